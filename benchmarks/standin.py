@@ -98,8 +98,8 @@ class StandIn:
         return Load(len(self._sequences) / self.profile.max_jobs, starved, 0, self._generated)
 
 
-@settings_flags("engine_settings", EngineSettings, "Engine")
-@settings_flags("settings", WorkerSettings, "Delivery")
+@settings_flags("engine_settings", EngineSettings)
+@settings_flags("settings", WorkerSettings)
 def worker(model: Annotated[str, typer.Option()], settings, engine_settings, step_seconds=0.0):
     from tokenspool.worker.delivery.serve import serve
 

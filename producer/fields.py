@@ -1,15 +1,14 @@
 """Job fields typed as text: in flags, and in the cells of a table."""
 
-import functools
 import inspect
 import json
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
 from tokenspool.producer.terminal import tell
 from tokenspool.schemas.errors import InvalidJob
-from tokenspool.schemas.flags import Command
+from tokenspool.schemas.flags import Command, as_flags, flag
 from tokenspool.schemas.job import PROMPT_FIELDS, Job
 
 _TEXTS = {"prompt", "regex", "grammar", "logprobs_mode"}
@@ -64,41 +63,33 @@ def warn_of_typed_newlines(flag: str, *texts: object) -> None:
         tell(f"warning: {flag} holds a backslash and an n; for a newline, quote it as $'\\n'")
 
 
-def job_flags(command: Command) -> Command:
-    """Replace a Typer command's `fields` with a flag for each job field but the prompt."""
-    flags = [_flag(name) for name in Job.model_fields if name not in PROMPT_FIELDS]
-
-    @functools.wraps(command)
-    def wrapper(**arguments: Any) -> None:
-        fields: dict[str, Any] = {}
-        for name in (flag.name for flag in flags):
-            value = arguments.pop(name)
-            if isinstance(value, bool):
-                fields[name] = value
-            elif value is not None:
-                fields[name] = parse_field(name, *(value if name in _LISTS else [value]))
-        warn_of_typed_newlines("--stop", *fields.get("stop", ()))
-        command(**arguments, fields=fields)
-
-    signature = inspect.signature(command)
-    parameters = [kept for kept in signature.parameters.values() if kept.name != "fields"] + flags
-    wrapper.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
-    return wrapper
+def _gather(given: dict[str, Any]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, value in given.items():
+        if isinstance(value, bool):
+            fields[name] = value
+        elif value is not None:
+            fields[name] = parse_field(name, *(value if name in _LISTS else [value]))
+    warn_of_typed_newlines("--stop", *fields.get("stop", ()))
+    return fields
 
 
 def _flag(name: str) -> inspect.Parameter:
-    kind: Any = bool if name in _SWITCHES else list[str] if name in _LISTS else str
-    option = typer.Option(
-        f"--{name.replace('_', '-')}",
-        help=f"{Job.model_fields[name].description}{' Repeatable.' * (name in _LISTS)}",
-        metavar="<json>"
-        if name in _OBJECTS
-        else "<str>"
-        if name in _TEXTS | _LISTS
-        else "<number>",
-    )
-    annotation = Annotated[kind | None, option]
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-    )
+    kind: Any = str
+    metavar, help = "<number>", Job.model_fields[name].description
+    if name in _SWITCHES:
+        kind = bool
+    elif name in _LISTS:
+        kind, metavar, help = list[str], "<str>", f"{help} Repeatable."
+    elif name in _TEXTS:
+        metavar = "<str>"
+    elif name in _OBJECTS:
+        metavar = "<json>"
+    option = typer.Option(f"--{name.replace('_', '-')}", help=help, metavar=metavar)
+    return flag(name, kind | None, None, option)
+
+
+def job_flags(command: Command) -> Command:
+    """Replace a Typer command's `fields` with a flag for each job field but the prompt."""
+    flags = [_flag(name) for name in Job.model_fields if name not in PROMPT_FIELDS]
+    return as_flags("fields", flags, _gather)(command)

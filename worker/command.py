@@ -11,8 +11,8 @@ from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.settings import WorkerSettings
 
 
-@settings_flags("engine_settings", EngineSettings, "Engine")
-@settings_flags("settings", WorkerSettings, "Delivery")
+@settings_flags("engine_settings", EngineSettings)
+@settings_flags("settings", WorkerSettings)
 def worker(
     model: Annotated[
         str, typer.Option(envvar=variable("model"), help="A Hugging Face name or a folder.")

@@ -35,11 +35,7 @@ from tokenspool.schemas.settings import EngineSettings
 MAX_SAMPLES = 10_000
 
 
-def _reading(*names: str, help: str) -> Any:
-    return typer.Option(*names, help=help, rich_help_panel="Reading the file")
-
-
-@settings_flags("settings", EngineSettings, "Private worker")
+@settings_flags("settings", EngineSettings)
 @job_flags
 def run(
     jobs: Annotated[
@@ -70,9 +66,9 @@ def run(
     window: Annotated[
         int, typer.Option(min=1, envvar="TOKENSPOOL_WINDOW", help="The most jobs in flight.")
     ] = DEFAULT_WINDOW,
-    encoding: Annotated[str | None, _reading(help="If not Unicode: cp1252, shift_jis.")] = None,
-    delimiter: Annotated[str | None, _reading(help="If not a comma, tab, ; or |.")] = None,
-    no_quotes: Annotated[bool, _reading("--no-quotes", help="Quotes are plain text.")] = False,
+    encoding: Annotated[str | None, typer.Option(help="If not Unicode: cp1252, shift_jis.")] = None,
+    delimiter: Annotated[str | None, typer.Option(help="If not a comma, tab, ; or |.")] = None,
+    no_quotes: Annotated[bool, typer.Option("--no-quotes", help="Quotes are plain text.")] = False,
     *,
     fields: dict[str, Any],
     settings: EngineSettings,
@@ -94,7 +90,8 @@ def run(
                 runner = Runner(results, progress, window, retry_failed)
                 _run_rows(runner, source, recipe, results, progress, redis, settings)
         except KeyboardInterrupt:
-            tell(f"Interrupted: {progress.summary()}" + ". The same command resumes" * bool(output))
+            advice = ". The same command resumes" if output else ""
+            tell(f"Interrupted: {progress.summary()}{advice}")
             raise typer.Exit(130) from None
         except BrokenPipeError:  # As after `| head`.
             raise typer.Exit(141) from None
@@ -144,7 +141,6 @@ def _unwritable(error: OSError | sqlite3.Error, output: Path | None) -> str:
     if isinstance(error, sqlite3.Error):
         return f"cannot write the index in the temporary folder (TMPDIR): {error}"
     message = f"cannot write {output or 'the results'}: {error.strerror}"
-    # Opening a file names it in the error; writing to one does not.
-    return message + "; mend that, and the same command resumes" * bool(
-        output and not error.filename
-    )
+    if output and not error.filename:  # Opening a file names it in the error; writing does not.
+        message += "; mend that, and the same command resumes"
+    return message

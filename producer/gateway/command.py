@@ -32,7 +32,7 @@ OriginsOption = Annotated[
 ]
 
 
-@settings_flags("engine", EngineSettings, "Private worker (without --redis)")
+@settings_flags("engine", EngineSettings)
 def serve(
     engine: EngineSettings,
     model: ModelOption = None,
