@@ -18,9 +18,9 @@ FROM base AS worker
 RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
-# On Linux, PyPI's torch is the CUDA build, of several GB. docker-compose.gpu.yml asks for that one.
+# On Linux, PyPI's torch is the CUDA build, of several GB. An empty TORCH_INDEX asks for that one.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-RUN pip install --index-url "$TORCH_INDEX" "torch>=2.11"
+RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "torch>=2.11"
 COPY . /usr/src/tokenspool
 RUN pip install "/usr/src/tokenspool[worker]"
 USER tokenspool

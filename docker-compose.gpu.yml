@@ -5,7 +5,7 @@ services:
     pull_policy: build
     build:
       args:
-        TORCH_INDEX: https://pypi.org/simple
+        TORCH_INDEX: ""
     environment:
       TOKENSPOOL_DEVICE: cuda
       TOKENSPOOL_MEMORY_FRACTION:
