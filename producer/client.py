@@ -9,12 +9,7 @@ from collections.abc import Coroutine, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
-from tokenspool.producer.async_client import (
-    DEFAULT_URL,
-    AsyncClient,
-    AsyncHandle,
-    JobLike,
-)
+from tokenspool.producer.async_client import DEFAULT_URL, AsyncClient, AsyncHandle, JobLike
 from tokenspool.producer.wire.batch import DEFAULT_WINDOW
 from tokenspool.schemas.chunk import Chunk, Result
 from tokenspool.schemas.ledger import Priority, Status

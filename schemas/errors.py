@@ -71,3 +71,8 @@ class JobTimeout(TokenspoolError, TimeoutError):
     def __init__(self, message: str, status: str | None = None) -> None:
         super().__init__(message)
         self.status = status
+
+
+def first_line(error: Exception) -> str:
+    """Another library's error, cut down to fit in one of ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -221,6 +221,16 @@ def parse_job(fields: object) -> Job:
         raise InvalidJob(explain(error)) from None
 
 
+def over_defaults(own: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """A job's own fields over the defaults, less those that its own rule out."""
+    ruled_out: tuple[str, ...] = ()
+    if "candidates" in own:
+        ruled_out = ("max_tokens", "min_tokens", *CONSTRAINT_FIELDS)
+    elif own.keys() & CONSTRAINT_FIELDS:
+        ruled_out = ("ignore_eos", *CONSTRAINT_FIELDS)
+    return {**{name: defaults[name] for name in defaults if name not in ruled_out}, **own}
+
+
 def explain(error: ValidationError) -> str:
     """The first fault of a validation error, as one line that names the field."""
     fault = error.errors(include_url=False)[0]
@@ -232,10 +242,9 @@ def explain(error: ValidationError) -> str:
 
 
 def _unknown_field(name: str) -> str:
-    nearest = difflib.get_close_matches(name[:64].lower(), Job.model_fields, n=1, cutoff=0)[0]
-    return (
-        f'unknown field "{repr(name[:64])[1:-1]}"; did you mean "{_SYNONYMS.get(name, nearest)}"?'
-    )
+    [nearest] = difflib.get_close_matches(name[:64].lower(), Job.model_fields, n=1, cutoff=0)
+    escaped = repr(name[:64])[1:-1]
+    return f'unknown field "{escaped}"; did you mean "{_SYNONYMS.get(name, nearest)}"?'
 
 
 def _check_plain(field: str, value: object, depth: int) -> None:

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
 from tokenspool.schemas.codec import decode_job
-from tokenspool.schemas.errors import InvalidJob, SetupError
+from tokenspool.schemas.errors import InvalidJob, SetupError, first_line
 from tokenspool.schemas.job import Job
 from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.engine.engine import Engine
@@ -163,8 +163,8 @@ def load_batcher(model: str, name: str, settings: EngineSettings) -> Batcher:
     except SetupError:
         raise
     except Exception as error:  # Damaged files, too little memory: each library has its own error.
-        cause = str(error).strip().partition("\n")[0]
-        raise SetupError(f"cannot load model {model!r}: {type(error).__name__}: {cause}") from error
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise SetupError(f"cannot load model {model!r}: {cause}") from error
     profile = Profile(
         fingerprint=checkpoint.fingerprint(),
         dtype=str(loaded.kernels.dtype).removeprefix("torch."),

@@ -82,11 +82,8 @@ def open_output(path: Path | None) -> Iterator[Output]:
             path.touch()
             stack.callback(lambda: None if journal.size else path.unlink())
         file = stack.enter_context(path.open("r+b"))
-        if (
-            not journal.notes.get("head", "")
-            .encode("latin-1")
-            .startswith(file.readline(_HEAD_BYTES))
-        ):
+        head = journal.notes.get("head", "").encode("latin-1")
+        if not head.startswith(file.readline(_HEAD_BYTES)):
             raise SetupError(
                 f"{path} exists and is not from this run; move it or choose another -o"
             )

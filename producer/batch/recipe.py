@@ -14,7 +14,7 @@ from tokenspool.producer.fields import as_chat, parse_field
 from tokenspool.producer.samples import samples
 from tokenspool.producer.terminal import tell
 from tokenspool.schemas.errors import ApiError, InvalidJob, SetupError
-from tokenspool.schemas.job import CONSTRAINT_FIELDS, PROMPT_FIELDS, Job, explain, parse_job
+from tokenspool.schemas.job import PROMPT_FIELDS, Job, explain, over_defaults, parse_job
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,13 +109,7 @@ class Recipe:
         return fields
 
     def _shaped(self, own: dict[str, Any]) -> dict[str, Any]:
-        """A row's own fields over the defaults, less those that its own rule out."""
-        ruled_out: tuple[str, ...] = ()
-        if "candidates" in own:
-            ruled_out = ("max_tokens", "min_tokens", *CONSTRAINT_FIELDS)
-        elif any(name in own for name in CONSTRAINT_FIELDS):
-            ruled_out = ("ignore_eos", *CONSTRAINT_FIELDS)
-        fields = {name: item for name, item in self.defaults.items() if name not in ruled_out} | own
+        fields = over_defaults(own, self.defaults)
         return as_chat(fields, self.system) if self.chat or self.system is not None else fields
 
     def _check_columns(self, columns: Collection[str]) -> str | None:

@@ -124,8 +124,10 @@ def _record(
     # Spreadsheets pad rows with empty cells, the header too.
     width = max(number for number, name in enumerate(header.names, 1) if name)
     if len(cells) < width or any(cells[len(columns) :]):
-        hint = f"; quote a cell that holds {header.dialect.delimiter!r}" * (len(cells) > width)
-        return Record(place, fault=f"the header has {width} cells, this row {len(cells)}{hint}")
+        fault = f"the header has {width} cells, this row {len(cells)}"
+        if len(cells) > width:
+            fault += f"; quote a cell that holds {header.dialect.delimiter!r}"
+        return Record(place, fault=fault)
     if all(map(str.__eq__, map(column_key, cells), map(column_key, header.names))) and width > 1:
         return Record(place, fault="the header is repeated here")
     named = zip(columns, cells, header.names, strict=False)

@@ -8,7 +8,13 @@ from tokenspool.producer.openai.errors import refusal
 from tokenspool.producer.samples import samples
 from tokenspool.schemas.codec import encode_job
 from tokenspool.schemas.errors import ApiError, InvalidJob
-from tokenspool.schemas.job import CONSTRAINT_FIELDS, MAX_ALTERNATIVES, Job, parse_job
+from tokenspool.schemas.job import (
+    CONSTRAINT_FIELDS,
+    MAX_ALTERNATIVES,
+    Job,
+    over_defaults,
+    parse_job,
+)
 
 MAX_CHOICES = 1024
 MAX_REQUEST_BYTES = 32 * 2**20  # Of all its jobs, each of which repeats what the choices share.
@@ -60,13 +66,9 @@ def read_request(body: object, *, chat: bool, defaults: Mapping[str, Any] = {}) 
     stream = _take_flag(rest, "stream")
     include_usage = _take_include_usage(rest)
 
-    own = _take_sampling(rest)
-    ruled_out = ("ignore_eos", *CONSTRAINT_FIELDS) if own.keys() & CONSTRAINT_FIELDS else ()
-    fields = {} if chat else {"max_tokens": COMPLETION_TOKENS}
-    fields |= {
-        key: defaults[key] for key in defaults if key in _JOB_FIELDS and key not in ruled_out
-    }
-    fields |= own
+    usable = {} if chat else {"max_tokens": COMPLETION_TOKENS}
+    usable |= {name: defaults[name] for name in defaults if name in _JOB_FIELDS}
+    fields = over_defaults(_take_sampling(rest), usable)
     fields |= _take_chat_outputs(rest) if chat else _take_completion_outputs(rest)
     prompts = [{"messages": _take_messages(rest)}] if chat else _take_prompts(rest)
     _refuse_unhonoured(rest, n)

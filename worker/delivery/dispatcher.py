@@ -103,11 +103,9 @@ class Dispatcher:
         except EngineDied as death:
             self._restart_engine(str(death))
             return
-        if engine.load is not before:
-            self._metrics.prompt_tokens.inc(engine.load.prompt_tokens - before.prompt_tokens)
-            self._metrics.generated_tokens.inc(
-                engine.load.generated_tokens - before.generated_tokens
-            )
+        after = engine.load
+        self._metrics.prompt_tokens.inc(after.prompt_tokens - before.prompt_tokens)
+        self._metrics.generated_tokens.inc(after.generated_tokens - before.generated_tokens)
         if engine.profile and engine.profile is not self._profile:
             self._profile = profile = engine.profile
             self._failed_restarts, self._tick_at = 0, 0.0

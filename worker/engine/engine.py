@@ -123,7 +123,5 @@ def _prompt_tokens(span: Span) -> int:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    # torch's CPU allocator raises a plain RuntimeError.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(
-        error
-    )
+    on_the_cpu = "allocate memory" in str(error)  # There torch raises a plain RuntimeError.
+    return on_the_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)

@@ -42,10 +42,10 @@ class Processors:
         self._mask(logits, sequences)
 
     def count(self, sequences: list[Sequence], tokens: Tensor) -> None:
-        one = tokens.new_ones(1, dtype=torch.float32) if self._counts else None
-        for row, sequence in enumerate(sequences):
-            if one is not None and sequence in self._counts:
-                self._counts[sequence].index_add_(0, tokens[row : row + 1], one)
+        if rows := [row for row, each in enumerate(sequences) if each in self._counts]:
+            one = tokens.new_ones(1, dtype=torch.float32)
+            for row in rows:
+                self._counts[sequences[row]].index_add_(0, tokens[row : row + 1], one)
 
     def _penalise(self, logits: Tensor, sequences: list[Sequence]) -> Tensor:
         samplings = [each.request.sampling for each in sequences]

@@ -1,6 +1,5 @@
 """Any other causal model, run by its transformers class with our paged attention inside."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch.nn import functional
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
-from tokenspool.schemas.errors import SetupError
+from tokenspool.schemas.errors import SetupError, first_line
 from tokenspool.worker.kernels.interface import Attention, Batch, Cache, Kernels
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
 from tokenspool.worker.models.checkpoint import Checkpoint, context_of, window_of
@@ -24,8 +23,17 @@ class PagedStep:
 
     batch: Batch
     kernels: Kernels
-    caches: Iterator[Cache]
-    seen: list[Attention]
+    attentions: list[Attention]
+    caches: list[Cache]
+    calls: int = 0
+
+    def next_cache(self, attention: Attention) -> Cache:
+        """The first step ever finds no caches. It records each layer's shape, and makes a page."""
+        if self.calls == len(self.caches):
+            self.attentions.append(attention)
+            self.caches.append(self.kernels.new_cache(attention, 1))
+        self.calls += 1
+        return self.caches[self.calls - 1]
 
 
 class Adapter:
@@ -33,6 +41,8 @@ class Adapter:
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
         self.kernels = kernels
+        self.attentions: list[Attention] = []
+        self._caches: list[Cache] = []
         config = checkpoint.config.get_text_config()
         name = (checkpoint.config.architectures or [config.model_type])[0]
         try:
@@ -43,24 +53,19 @@ class Adapter:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # A foreign architecture can fail in any way.
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
-            raise SetupError(f"{name} is not supported: {cause}") from error
+            raise SetupError(f"{name} is not supported: {first_line(error)}") from error
 
     def reserve(self, pages: int, tokens: int, logit_rows: int) -> None:
         self._caches = [self.kernels.new_cache(each, pages) for each in self.attentions]
 
     def forward(self, batch: Batch) -> Tensor:
-        return self._run(PagedStep(batch, self.kernels, iter(self._caches), []))
-
-    def _run(self, step: PagedStep) -> Tensor:
-        batch = step.batch
         # Some models scale or cap their logits after the head, so the model picks the rows.
         output = self._model(
             input_ids=batch.tokens[None].long(),
             position_ids=batch.positions[None].long(),
             logits_to_keep=0 if batch.logit_rows is None else batch.logit_rows.long(),
             use_cache=False,
-            paged_step=step,
+            paged_step=PagedStep(batch, self.kernels, self.attentions, self._caches),
         )
         logits: Tensor = output.logits[0].float().contiguous()
         return logits
@@ -83,15 +88,7 @@ class Adapter:
             span, starts = ids[start:end], ids.new_tensor([0, end - start])
             return Batch(tokens[start:end], span, span, starts, ids[:1], ids[:1], None, end - start)
 
-        def caches_as_needed() -> Iterator[Cache]:
-            while True:
-                self._caches.append(self.kernels.new_cache(self.attentions[-1], 1))
-                yield self._caches[-1]
-
-        self.attentions: list[Attention] = []
-        self._caches = []
-        first = self._run(PagedStep(part(0, 9), self.kernels, caches_as_needed(), self.attentions))
-        actual = torch.cat([first, self.forward(part(9, PAGE_TOKENS))])
+        actual = torch.cat([self.forward(part(0, 9)), self.forward(part(9, PAGE_TOKENS))])
         self.vocabulary = actual.shape[1]
 
         error = ((actual - expected).std(1) / expected.std(1)).mean().item()
@@ -143,8 +140,7 @@ def _paged_attention(
     _, heads, tokens, size = query.shape
     window = more.get("sliding_window") or window_of(module.config, module.layer_idx)
     attention = Attention(heads, key.shape[1], size, scaling or size**-0.5, window, softcap or 0.0)
-    paged_step.seen.append(attention)
-    kernels, batch, cache = paged_step.kernels, paged_step.batch, next(paged_step.caches)
+    kernels, batch, cache = paged_step.kernels, paged_step.batch, paged_step.next_cache(attention)
 
     value_size = value.shape[-1]  # Latent attention has smaller values than keys.
     qkv = torch.cat([query, key, functional.pad(value, (0, size - value_size))], dim=1)

@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from transformers import AutoConfig
 
-from tokenspool.schemas.errors import SetupError
+from tokenspool.schemas.errors import SetupError, first_line
 
 # With the weights, these decide what a job's output is.
 DEFINING_FILES = (
@@ -126,16 +126,17 @@ def window_of(config: Any, layer: int) -> int:
 
 
 def _download(model: str, revision: str | None, with_code: bool) -> Path:
-    wanted = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors"] + ["*.py"] * with_code
+    wanted = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors"]
+    if with_code:
+        wanted.append("*.py")
     try:
         folder = snapshot_download(
             model, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"]
         )
     except Exception as error:  # Its own errors, and those of whichever HTTP client it uses.
-        cause = str(error).strip().partition("\n")[0]
-        wanted_model = f"{model!r} at revision {revision!r}" if revision else repr(model)
-        message = f"model {wanted_model} is not a folder, and Hugging Face did not give it: {cause}"
-        raise SetupError(message) from None
+        named = f"{model!r} at revision {revision!r}" if revision else repr(model)
+        message = f"model {named} is not a folder, and Hugging Face did not give it"
+        raise SetupError(f"{message}: {first_line(error)}") from None
     return Path(folder)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tokenspool.schemas.errors import SetupError
-from tokenspool.worker.kernels.interface import Attention, Kernels, Rotation
+from tokenspool.worker.kernels.interface import Attention, Kernels, Rotation, Weight
 from tokenspool.worker.models.checkpoint import context_of, window_of
 from tokenspool.worker.models.decoder import Decoder, Layer
 
@@ -71,11 +71,11 @@ def build_decoder(config: Any, read: Read, kernels: Kernels) -> Decoder:
             down=kernels.pack(*merged(mlp, inner, down_proj=hidden)),
         )
 
-    head = embedding = kernels.pack(
-        need("model.embed_tokens.weight", config.vocab_size, hidden), None
-    )
-    if not config.tie_word_embeddings:
-        head = kernels.pack(need("lm_head.weight", config.vocab_size, hidden), None)
+    def per_token(name: str) -> Weight:
+        return kernels.pack(need(f"{name}.weight", config.vocab_size, hidden), None)
+
+    embedding = per_token("model.embed_tokens")
+    head = embedding if config.tie_word_embeddings else per_token("lm_head")
     layers = [layer(index) for index in range(config.num_hidden_layers)]
     final_gain = gain("model.norm", hidden)
     return Decoder(kernels, embedding, layers, final_gain, head, config.rms_norm_eps, context)

@@ -30,9 +30,8 @@ class Plan:
     @property
     def sequences(self) -> list[Sequence]:
         # The scoring one goes first: the others can use its pages, but it cannot use theirs.
-        return list(
-            dict.fromkeys(filter(None, [self.scoring, self.generating, *self.stems.values()]))
-        )
+        in_order = [self.scoring, self.generating, *self.stems.values()]
+        return [sequence for sequence in dict.fromkeys(in_order) if sequence]
 
     def prompt_scores(self) -> list[Score | None]:
         """From `prompt_from` on. Nothing comes before position 0, so it has no score."""

@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from tokenspool.schemas.errors import SetupError
+from tokenspool.schemas.errors import SetupError, first_line
 from tokenspool.worker.kernels.cuda.attention import attend
 from tokenspool.worker.kernels.cuda.graphs import Graphs
 from tokenspool.worker.kernels.cuda.logits import sample, score
@@ -98,7 +98,6 @@ def _processors(device: torch.device, dtype: torch.dtype) -> int:
     try:
         triton.runtime.driver.active.get_current_target()
     except Exception as error:  # It builds a C extension here, and that can fail in any way.
-        cause = str(error).strip().partition("\n")[0]
-        message = f"Triton cannot start (it needs a C compiler and Python's headers): {cause}"
-        raise SetupError(message) from error
+        needs = "it needs a C compiler and Python's headers"
+        raise SetupError(f"Triton cannot start ({needs}): {first_line(error)}") from error
     return int(gpu.multi_processor_count)
