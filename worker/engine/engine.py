@@ -29,10 +29,13 @@ class Engine:
         if buckets is None:
             most = min(limits.max_jobs, limits.logit_rows)
             buckets = model.kernels.buckets(most) if model.capturable else []
-        self.scheduler = Scheduler(PagePool(limits.pages), limits.step_tokens, limits.logit_rows)
+        gpu = model.kernels.device.type == "cuda"
+        # A GPU computes a few more tokens in less time than it takes to launch the copies.
+        pool = PagePool(limits.pages, lending=not gpu)
+        self.scheduler = Scheduler(pool, limits.step_tokens, limits.logit_rows)
         self.prompt_tokens = self.generated_tokens = 0  # Computed so far, for metrics.
         self._runner = Runner(model, limits, buckets)
-        self._overlap = model.kernels.device.type == "cuda" if overlap is None else overlap
+        self._overlap = gpu if overlap is None else overlap
         self._in_flight: Outputs | None = None
         self._changed: dict[Sequence, None] = {}
 

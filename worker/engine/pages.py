@@ -1,10 +1,10 @@
 """The pages of the KV cache: who holds each, and which prefix it can serve again."""
 
-import hashlib
 from array import array
 from collections import OrderedDict
 
-from tokenspool.worker.engine.sequence import Sequence
+from tokenspool.worker.engine.lenders import Lenders
+from tokenspool.worker.engine.sequence import Sequence, Span
 from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
 
 # Padding rows write here, so it is never handed out.
@@ -14,8 +14,10 @@ SCRATCH_PAGE = 0
 class PagePool:
     """A page is shared only once it is full, so no holder ever writes to a shared page."""
 
-    def __init__(self, pages: int) -> None:
+    def __init__(self, pages: int, lending: bool = False) -> None:
+        """With `lending`, the end of a prefix that fills no page is copied, and not computed."""
         self.size = pages
+        self._lending, self._lenders = lending, Lenders()
         self._holders = [0] * (pages + 1)
         # In the order of reuse: pages that serve no prefix, then the longest unused.
         self._free = OrderedDict.fromkeys(range(SCRATCH_PAGE + 1, pages + 1))
@@ -30,7 +32,7 @@ class PagePool:
         """Give a sequence pages for all its tokens, starting with its cached prefix."""
         cached = []
         for index in range(sequence.first_logit_row // PAGE_TOKENS):
-            page = self._page_of.get(_hash(sequence, index))
+            page = self._page_of.get(sequence.hash_of(index))
             if page is None:
                 break
             cached.append(page)
@@ -42,7 +44,8 @@ class PagePool:
             self._holders[page] += 1
         sequence.pages.extend(cached)
         sequence.shared = len(cached)
-        sequence.computed = len(cached) * PAGE_TOKENS
+        sequence.lender, lent = self._lenders.find(sequence, len(cached))
+        sequence.computed = len(cached) * PAGE_TOKENS + lent
         return self.grow(sequence)
 
     def grow(self, sequence: Sequence) -> bool:
@@ -63,10 +66,16 @@ class PagePool:
         """
         full = min(end, len(sequence.tokens)) // PAGE_TOKENS
         for index in range(sequence.shared, full):
-            digest, page = _hash(sequence, index), sequence.pages[index]
+            digest, page = sequence.hash_of(index), sequence.pages[index]
             if self._page_of.setdefault(digest, page) == page:
                 self._hash_of[page] = digest
         sequence.shared = full
+
+    def lend(self, span: Span) -> None:
+        """Offer a launched span's pages for copying. Copies precede a step, so no sooner."""
+        if self._lending:
+            for index in range(span.start // PAGE_TOKENS, pages_for(span.end)):
+                self._lenders.add(span.sequence, index)
 
     def release(self, sequence: Sequence) -> None:
         # The tail goes first, since a page is of no use without those before it.
@@ -76,24 +85,17 @@ class PagePool:
             self._holders[page] -= 1
             if not self._holders[page]:
                 self._free[page] = None
-                self._free.move_to_end(page, last=page in self._hash_of)
+                self._free.move_to_end(page, last=page in self._hash_of or page in self._lenders)
         sequence.pages = array("i")
         sequence.computed = sequence.shared = 0
+        sequence.lender = None
 
     def forget_prefixes(self) -> None:
         self._page_of.clear()
         self._hash_of.clear()
+        self._lenders = Lenders()
 
     def _forget(self, page: int) -> None:
+        self._lenders.remove(page)
         if page in self._hash_of:
             del self._page_of[self._hash_of.pop(page)]
-
-
-def _hash(sequence: Sequence, index: int) -> bytes:
-    """A cryptographic hash, because a collision would give one job another's context."""
-    hashes = sequence.hashes
-    while len(hashes) <= index:
-        start = len(hashes) * PAGE_TOKENS
-        tokens = array("i", sequence.tokens[start : start + PAGE_TOKENS]).tobytes()
-        hashes.append(hashlib.sha256((hashes[-1] if hashes else b"") + tokens).digest())
-    return hashes[index]

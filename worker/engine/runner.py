@@ -3,7 +3,9 @@
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable
+from itertools import chain
 
+import torch
 from torch import Tensor
 
 from tokenspool.worker.engine.inputs import Inputs
@@ -32,12 +34,22 @@ class Runner:
 
     def launch(self, spans: list[Span], previous: Outputs | None) -> Outputs:
         """On a GPU this returns at once. `previous` holds the tokens that are still in flight."""
+        self._copy_lent_pages(spans)
         bucket = self._bucket_for(spans)
         batch = self._inputs.write(spans, padding=bucket - len(spans) if bucket else 0)
         if previous is not None:
             self._forward_tokens(previous, spans, batch)
         logits = self._replay(batch) if bucket else self._model.forward(batch)
         return self._sampler(logits, spans)
+
+    def _copy_lent_pages(self, spans: list[Span]) -> None:
+        if borrowing := [span for span in spans if span.sequence.lender is not None]:
+            sources = [span.sequence.lender for span in borrowing]
+            targets = [span.sequence.pages[pages_for(span.start) - 1] for span in borrowing]
+            source, target = torch.tensor([sources, targets], device=self._device)
+            for half in chain(*self._model.caches):
+                # All are read before any is written: one job's lender may be another's new page.
+                half.index_copy_(0, target, half.index_select(0, source))
 
     def _bucket_for(self, spans: list[Span]) -> int | None:
         index = bisect_left(self._buckets, len(spans))

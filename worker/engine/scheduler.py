@@ -57,7 +57,8 @@ class Scheduler:
     def launched(self, spans: list[Span]) -> None:
         for span in spans:
             sequence = span.sequence
-            sequence.computed = span.end
+            sequence.computed, sequence.lender = span.end, None
+            self.pool.lend(span)
             sequence.in_flight += span.draws
             if span.end >= sequence.alone_until:
                 sequence.alone_until = 0

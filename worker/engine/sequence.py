@@ -1,11 +1,13 @@
 """A request in progress, and the part of it that one step runs."""
 
+import hashlib
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tokenspool.worker.engine.request import Request, Score
+from tokenspool.worker.kernels.paging import PAGE_TOKENS
 
 
 class Fault(NamedTuple):
@@ -18,12 +20,13 @@ class Sequence:
 
     __slots__ = (
         "__weakref__",
+        "_hashes",
         "alone_until",
         "computed",
         "fault",
         "finished",
-        "hashes",
         "in_flight",
+        "lender",
         "pages",
         "prompt_scores",
         "request",
@@ -42,8 +45,9 @@ class Sequence:
         self.alone_until = 0  # After a failed step, it runs alone up to here.
 
         self.pages = array("i")
-        self.hashes: list[bytes] = []  # Of each full page, with all the tokens before it.
         self.shared = 0  # How many of `pages` have been offered to the prefix cache.
+        self.lender: int | None = None  # A page to copy onto its last computed one, before it runs.
+        self._hashes = [b""]
 
         self.scores: list[Score] = []  # Of generated tokens. Their reader takes them away.
         self.prompt_scores: list[Score] = []  # From `score_from` on, then one per ending.
@@ -71,6 +75,16 @@ class Sequence:
     def first_logit_row(self) -> int:
         """The first position whose logits are needed. Row i scores or draws token i + 1."""
         return self.length - 1 if self.unscored is None else self.unscored - 1
+
+    def hash_of(self, index: int) -> bytes:
+        """Of all the tokens up to the end of page `index`; for -1, of none.
+
+        It is cryptographic, because a collision would give one job another's context.
+        """
+        for full in range(len(self._hashes) - 1, index + 1):
+            page = array("i", self.tokens[full * PAGE_TOKENS : (full + 1) * PAGE_TOKENS])
+            self._hashes.append(hashlib.sha256(self._hashes[-1] + page.tobytes()).digest())
+        return self._hashes[index + 1]
 
 
 @dataclass(frozen=True, slots=True)

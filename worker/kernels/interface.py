@@ -58,7 +58,7 @@ class Rotation:
 
 
 class Cache(NamedTuple):
-    """One layer's pages, laid out as its back end likes. Unwritten slots hold anything, NaN too."""
+    """One layer's [pages, ...], each as its back end likes. Unwritten slots hold even NaN."""
 
     keys: Tensor
     values: Tensor

@@ -42,7 +42,7 @@ class Adapter:
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
         self.kernels = kernels
         self.attentions: list[Attention] = []
-        self._caches: list[Cache] = []
+        self.caches: list[Cache] = []
         config = checkpoint.config.get_text_config()
         name = (checkpoint.config.architectures or [config.model_type])[0]
         try:
@@ -56,7 +56,7 @@ class Adapter:
             raise SetupError(f"{name} is not supported: {first_line(error)}") from error
 
     def reserve(self, pages: int, tokens: int, logit_rows: int) -> None:
-        self._caches = [self.kernels.new_cache(each, pages) for each in self.attentions]
+        self.caches = [self.kernels.new_cache(each, pages) for each in self.attentions]
 
     def forward(self, batch: Batch) -> Tensor:
         # Some models scale or cap their logits after the head, so the model picks the rows.
@@ -65,7 +65,7 @@ class Adapter:
             position_ids=batch.positions[None].long(),
             logits_to_keep=0 if batch.logit_rows is None else batch.logit_rows.long(),
             use_cache=False,
-            paged_step=PagedStep(batch, self.kernels, self.attentions, self._caches),
+            paged_step=PagedStep(batch, self.kernels, self.attentions, self.caches),
         )
         logits: Tensor = output.logits[0].float().contiguous()
         return logits

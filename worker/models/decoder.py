@@ -39,7 +39,7 @@ class Decoder:
         kernels, layer = self.kernels, self.layers[0]
         hidden, attention = layer.down.outputs, layer.attention
         mixed = attention.heads * attention.head_size
-        self._caches: list[Cache] = [kernels.new_cache(each, pages) for each in self.attentions]
+        self.caches: list[Cache] = [kernels.new_cache(each, pages) for each in self.attentions]
         self._buffers = [
             torch.empty(tokens, width, dtype=kernels.activations, device=kernels.device)
             for width in (hidden, hidden, hidden, attention.qkv_size, mixed, layer.gate_up.outputs)
@@ -54,7 +54,7 @@ class Decoder:
         residual, normed, delta, qkv, mixed, gated = (each[:tokens] for each in self._buffers)
 
         kernels.embed(batch.tokens, self.embedding, residual)  # [tokens, hidden]
-        for index, (layer, cache) in enumerate(zip(self.layers, self._caches, strict=True)):
+        for index, (layer, cache) in enumerate(zip(self.layers, self.caches, strict=True)):
             added = delta if index else None
             kernels.add_rms_norm(residual, added, layer.attention_gain, eps, normed)
             kernels.linear(normed, layer.qkv, qkv)

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from tokenspool.worker.kernels.interface import Attention, Batch, Kernels
+from tokenspool.worker.kernels.interface import Attention, Batch, Cache, Kernels
 
 
 class Model(Protocol):
@@ -12,6 +12,7 @@ class Model(Protocol):
     vocabulary: int  # The width of the logits.
     context: int
     attentions: list[Attention]  # One per layer of KV cache.
+    caches: list[Cache]  # Made by `reserve`.
     capturable: bool  # Whether a decode step is kernel calls alone, on buffers that never move.
 
     def reserve(self, pages: int, tokens: int, logit_rows: int) -> None:
