@@ -1,5 +1,5 @@
 // What one core can do at best, with the instructions that the kernels use.
-#include "vector.h"
+#include "tile.h"
 
 // Independent chains of multiply-adds on registers. Returns the floating-point operations done.
 double compute(int64_t rounds, const float *factors, float *out) {

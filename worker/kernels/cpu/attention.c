@@ -4,10 +4,13 @@
 // tiles: all their scores, then a softmax each, then the sum of values in position order.
 #include "cache.h"
 #include "pool.h"
+#include "tile.h"
 
 // Vectors across a tile. Few queries take more, so that their chains do not wait on each other.
 #define WIDTH_AT(queries) (2 * (queries) <= TILE_ROWS ? 4 : 2)
 #define MAX_SPAN (4 * LANES)
+// Values go this many positions at a time, so that they stay in the L1 cache across their columns.
+#define RUN (2 * PAGE)
 
 typedef struct {
     Cache cache;
@@ -27,81 +30,96 @@ typedef struct {
     const Cache *cache;
     const int32_t *pages;
     int64_t head;
-    float *queries;  // [head_size][TILE_ROWS]
+    float *queries;  // [strip][TILE_ROWS][STRIP]
     float *scores;   // [TILE_ROWS][stride], by position
     float *sums;     // [TILE_ROWS][padded_size]
     int64_t stride;
 } Tile;
 
-INLINE void score_keys(const Tile *tile, int queries, int64_t from, int64_t to) {
-    const int width = WIDTH_AT(queries);
-    const Cache *cache = tile->cache;
-    int64_t last = (to - 1) / LANES * LANES, size = cache->head_size;
-    for (int64_t position = from / LANES * LANES; position < to; position += width * LANES) {
-        const stored *keys[4], *ahead[4];
-        vec sums[TILE_ROWS][4];
-        UNROLLED for (int v = 0; v < width; v++) {
-            int64_t at = MIN(position + v * LANES, last), next = MIN(at + width * LANES, last);
-            keys[v] = key_at(cache, tile->head, tile->pages[at / PAGE], at % PAGE);
-            ahead[v] = key_at(cache, tile->head, tile->pages[next / PAGE], 0);
-            UNROLLED for (int q = 0; q < queries; q++) sums[q][v] = splat(0);
-        }
-        for (int64_t i = 0; i < size; i++)
+INLINE const stored *key_of(const Tile *tile, size_t position) {
+    return key_at(tile->cache, tile->head, tile->pages[position / PAGE], position % PAGE);
+}
+
+INLINE const stored *value_of(const Tile *tile, size_t position) {
+    return value_at(tile->cache, tile->head, tile->pages[position / PAGE], position % PAGE);
+}
+
+// Score `width` vectors of keys, and fetch the pages `ahead` meanwhile.
+INLINE void score_span(const Tile *tile, int queries, int width, const stored *keys[],
+                       const stored *ahead[], float *scores) {
+    const float *query = tile->queries;
+    Sums sums;
+    EACH_SUM(q, queries, v, width) sums[q][v] = splat(0);
+    for (int64_t strip = 0; strip < tile->cache->padded_size * PAGE; strip += STRIP * PAGE) {
+        keep_in_registers(sums, queries, width);
+        UNROLLED for (int i = 0; i < STRIP; i++)
             UNROLLED for (int v = 0; v < width; v += 2) {
-                __builtin_prefetch(ahead[v] + i * PAGE);
-                if (LANES == PAGE) __builtin_prefetch(ahead[v + 1] + i * PAGE);
-                vec left = load_stored(keys[v] + i * PAGE), right = load_stored(keys[v + 1] + i * PAGE);
-                UNROLLED for (int q = 0; q < queries; q++) {
-                    vec query = splat(tile->queries[i * TILE_ROWS + q]);
-                    accumulate(&sums[q][v], query, left);
-                    accumulate(&sums[q][v + 1], query, right);
-                }
+                int64_t at = strip + i / PER_WORD * PER_WORD * PAGE + i % PER_WORD;
+                if (i % PER_WORD == 0) __builtin_prefetch(ahead[v] + at);
+                if (i % PER_WORD == 0 && LANES == PAGE) __builtin_prefetch(ahead[v + 1] + at);
+                RELOAD(query);
+                add_products(sums, queries, v, query + i, STRIP, keys[v] + at, keys[v + 1] + at);
             }
-        UNROLLED for (int q = 0; q < queries; q++)
-            UNROLLED for (int v = 0; v < width; v++)
-                store(tile->scores + q * tile->stride + position + v * LANES, sums[q][v]);
+        query += TILE_ROWS * STRIP;
+    }
+    EACH_SUM(q, queries, v, width) store(scores + q * tile->stride + v * LANES, sums[q][v]);
+}
+
+INLINE void score_keys(const Tile *tile, int queries, int64_t from, int64_t to) {
+    const int width = WIDTH_AT(queries), span = width * LANES;
+    int64_t first = from / LANES * LANES, last = (to - 1) / LANES * LANES;
+    for (int64_t position = first; position < to; position += span) {
+        const stored *keys[4], *ahead[4];
+        int is_last = position + span >= to;  // Then the first values are needed next.
+        UNROLLED for (int v = 0; v < width; v++) {
+            keys[v] = key_of(tile, MIN(position + v * LANES, last));
+            int64_t next = MIN((is_last ? first : position + span) + v * LANES, last) / PAGE * PAGE;
+            ahead[v] = is_last ? value_of(tile, next) : key_of(tile, next);
+            __builtin_prefetch(ahead[v] - 1);  // `load_stored` starts there.
+        }
+        score_span(tile, queries, width, keys, ahead, tile->scores + position);
     }
 }
 
-// Add positions [from, to) of one page to `width` vectors of each query's sum.
-INLINE void add_strip(const Tile *tile, int queries, int width, int64_t query, int64_t column,
-                      const stored *values, const char *ahead, int64_t from, int64_t to) {
+// Add the values of one run, [from, to), to `width` vectors of each query's sum.
+INLINE void add_columns(const Tile *tile, int queries, int width, int64_t query, int64_t column,
+                        int64_t from, int64_t to, int64_t last) {
     int64_t size = tile->cache->padded_size, stride = tile->stride;
     float *out = tile->sums + query * size + column;
-    const float *weights = tile->scores + query * stride;
-    vec sums[TILE_ROWS][4];
-    UNROLLED for (int q = 0; q < queries; q++)
-        UNROLLED for (int v = 0; v < width; v++) sums[q][v] = load(out + q * size + v * LANES);
-    for (int64_t position = from; position < to; position++, values += size) {
-        __builtin_prefetch(ahead);
-        if (width * LANES * sizeof(stored) > 64) __builtin_prefetch(ahead + 64);
-        ahead += width * LANES * sizeof(stored);
-        UNROLLED for (int v = 0; v < width; v += 2) {
-            vec left = load_stored(values + column + v * LANES);
-            vec right = load_stored(values + column + (v + 1) * LANES);
-            UNROLLED for (int q = 0; q < queries; q++) {
-                vec weight = splat(weights[q * stride + position]);
-                accumulate(&sums[q][v], weight, left);
-                accumulate(&sums[q][v + 1], weight, right);
+    const float *weights = tile->scores + query * stride + from;
+    Sums sums;
+    EACH_SUM(q, queries, v, width) sums[q][v] = load(out + q * size + v * LANES);
+    for (int64_t end; from < to; from = end) {
+        end = MIN(to, (from / PAGE + 1) * PAGE);
+        const stored *values = value_of(tile, from) + column;
+        // Each set of columns fetches its share of the next run.
+        const stored *ahead = value_of(tile, MIN(from + RUN, last) / PAGE * PAGE) + column * PAGE;
+        __builtin_prefetch(ahead - 1);
+        for (const float *stop = weights + (end - from); weights < stop; weights++) {
+            keep_in_registers(sums, queries, width);
+            __builtin_prefetch(ahead);
+            if (width * LANES * sizeof(stored) > 64) __builtin_prefetch((const char *)ahead + 64);
+            UNROLLED for (int v = 0; v < width; v += 2) {
+                const stored *left = values + v * LANES;
+                RELOAD(weights);
+                add_products(sums, queries, v, weights, stride, left, left + NEXT_VALUES);
             }
+            values += size, ahead += width * LANES;
         }
     }
-    UNROLLED for (int q = 0; q < queries; q++)
-        UNROLLED for (int v = 0; v < width; v++) store(out + q * size + v * LANES, sums[q][v]);
+    EACH_SUM(q, queries, v, width) store(out + q * size + v * LANES, sums[q][v]);
 }
 
 INLINE void add_values(const Tile *tile, int queries, int64_t query, int64_t from, int64_t to) {
     const int width = WIDTH_AT(queries);
-    const Cache *cache = tile->cache;
+    int64_t size = tile->cache->padded_size;
     for (int64_t end; from < to; from = end) {
-        end = MIN(to, (from / PAGE + 1) * PAGE);
-        const stored *values = value_at(cache, tile->head, tile->pages[from / PAGE], from % PAGE);
-        const stored *next = value_at(cache, tile->head, tile->pages[MIN(end, to - 1) / PAGE], 0);
+        end = MIN(to, (from / RUN + 1) * RUN);
         int64_t column = 0;
-        for (; column + width * LANES <= cache->padded_size; column += width * LANES)
-            add_strip(tile, queries, width, query, column, values, (char *)(next + column * PAGE), from, end);
-        if (width > 2 && column < cache->padded_size)
-            add_strip(tile, queries, 2, query, column, values, (char *)(next + column * PAGE), from, end);
+        for (; column + width * LANES <= size; column += width * LANES)
+            add_columns(tile, queries, width, query, column, from, end, to - 1);
+        if (width > 2 && column < size)
+            add_columns(tile, queries, 2, query, column, from, end, to - 1);
     }
 }
 
@@ -143,9 +161,28 @@ static int64_t sequence_of(const Plan *plan, int64_t tile) {
     int64_t low = 0, high = plan->call.sequences;
     while (high - low > 1) {
         int64_t middle = (low + high) / 2;
-        *(plan->first_tiles[middle] <= tile ? &low : &high) = middle;
+        if (plan->first_tiles[middle] <= tile) low = middle;
+        else high = middle;
     }
     return low;
+}
+
+// The queries are copied in, scaled, and padded with zeros as the keys are.
+static void lay_out(Tile *tile, const float *const heads[], int queries, float scale, int64_t end) {
+    int64_t size = tile->cache->head_size, padded = tile->cache->padded_size;
+    // An odd number of cache lines, so that the rows fall in different cache sets.
+    tile->stride = (CEIL_DIV(end + MAX_SPAN, 16) | 1) * 16;
+    tile->scores = scratch(TASK_SCRATCH, 4 * TILE_ROWS * (tile->stride + 2 * padded));
+    tile->sums = tile->scores + TILE_ROWS * tile->stride;
+    tile->queries = tile->sums + TILE_ROWS * padded;
+    memset(tile->sums, 0, 4 * queries * padded);
+    for (int q = 0; q < queries; q++)
+        for (int64_t i = 0; i < padded; i += STRIP) {
+            float *restrict to = tile->queries + i * TILE_ROWS + q * STRIP;
+            const float *restrict from = heads[q] + i;
+            if (i + STRIP <= size) for (int j = 0; j < STRIP; j++) to[j] = from[j] * scale;
+            else for (int j = 0; j < STRIP; j++) to[j] = i + j < size ? from[j] * scale : 0;
+        }
 }
 
 // Tasks go head by head, so that pages which several sequences share stay in the processor's cache.
@@ -155,26 +192,22 @@ static void attend_tile(const void *args, int64_t index) {
     const Cache *cache = &call->cache;
     int64_t tiles = plan->first_tiles[call->sequences], sequence = sequence_of(plan, index % tiles);
     int64_t group = call->heads / cache->kv_heads, size = cache->head_size;
-    int64_t first = call->starts[sequence] * group + (index % tiles - plan->first_tiles[sequence]) * TILE_ROWS;
-    int64_t queries = MIN(TILE_ROWS, call->starts[sequence + 1] * group - first), last = queries - 1;
+    int64_t nth = index % tiles - plan->first_tiles[sequence];
+    int64_t first = call->starts[sequence] * group + nth * TILE_ROWS;
+    int64_t queries = MIN(TILE_ROWS, call->starts[sequence + 1] * group - first);
 
-    int64_t from[TILE_ROWS], to[TILE_ROWS], rows[TILE_ROWS], heads[TILE_ROWS];
     Tile tile = {cache, call->pages + call->page_starts[sequence], .head = index / tiles};
+    int64_t from[TILE_ROWS], to[TILE_ROWS], last = queries - 1;
+    const float *heads[TILE_ROWS];
+    float *outs[TILE_ROWS], totals[TILE_ROWS];
     for (int64_t q = 0; q < queries; q++) {
-        rows[q] = (first + q) / group, heads[q] = tile.head * group + (first + q) % group;
-        to[q] = call->positions[rows[q]] + 1;
+        int64_t row = (first + q) / group, head = tile.head * group + (first + q) % group;
+        heads[q] = call->qkv + (row * (call->heads + 2 * cache->kv_heads) + head) * size;
+        outs[q] = call->out + (row * call->heads + head) * size;
+        to[q] = call->positions[row] + 1;
         from[q] = call->window ? MAX(0, to[q] - call->window) : 0;
     }
-    tile.stride = (CEIL_DIV(to[last] + MAX_SPAN, 16) | 1) * 16;  // Odd, so rows fall in different cache sets.
-    tile.scores = scratch(TASK_SCRATCH, 4 * TILE_ROWS * (tile.stride + 2 * cache->padded_size));
-    tile.sums = tile.scores + TILE_ROWS * tile.stride;
-    tile.queries = tile.sums + TILE_ROWS * cache->padded_size;
-    memset(tile.sums, 0, 4 * queries * cache->padded_size);
-    float scale = call->scale, totals[TILE_ROWS];
-    for (int64_t q = 0; q < queries; q++) {
-        const float *query = call->qkv + (rows[q] * (call->heads + 2 * cache->kv_heads) + heads[q]) * size;
-        for (int64_t i = 0; i < size; i++) tile.queries[i * TILE_ROWS + q] = query[i] * scale;
-    }
+    lay_out(&tile, heads, queries, call->scale, to[last]);
 
     of_height[queries].score(&tile, from[0], to[last]);
     for (int64_t q = 0; q < queries; q++)
@@ -190,8 +223,8 @@ static void attend_tile(const void *args, int64_t index) {
         position = end;
     }
     for (int64_t q = 0; q < queries; q++) {
-        float *out = call->out + (rows[q] * call->heads + heads[q]) * size, share = 1 / totals[q];
-        for (int64_t i = 0; i < size; i++) out[i] = tile.sums[q * cache->padded_size + i] * share;
+        const float *sums = tile.sums + q * cache->padded_size, share = 1 / totals[q];
+        for (int64_t i = 0; i < size; i++) outs[q][i] = sums[i] * share;
     }
 }
 

@@ -27,6 +27,7 @@ Argument = Tensor | int | float | None
 
 KERNELS = ("embed", "linear", "add_rms_norm", "rotate_and_store", "attend", "sample", "score")
 ARENA_BYTES = 2**28
+MARGIN_BYTES = 64  # `load_stored` reads from just before its data. A whole line keeps alignment.
 
 
 class CKernels:
@@ -43,17 +44,19 @@ class CKernels:
         self._run = library.run
         self._run.argtypes = [ctypes.c_char_p, ctypes.c_size_t]
         self._addresses = {n: ctypes.cast(library[n], ctypes.c_void_p).value for n in KERNELS}
-        self._lanes = ctypes.c_int64.in_dll(library, "lanes").value
-        self._group = ctypes.c_int64.in_dll(library, "group_outputs").value
+        self._lanes, self._group, self._strip = (
+            ctypes.c_int64.in_dll(library, name).value
+            for name in ("lanes", "group_outputs", "strip_inputs")
+        )
         self._arena = torch.empty(0, dtype=dtype)
         self._recording: list[tuple[bytes, tuple[Argument, ...]]] | None = None
 
     def pack(self, matrix: Tensor, bias: Tensor | None) -> Weight:
         outputs, inputs = matrix.shape
-        padded = _pad_rows(matrix.to(self.dtype), self._group)
+        padding = [0, -inputs % self._strip, 0, -outputs % self._group]
+        words = functional.pad(matrix.to(self.dtype), padding).unflatten(1, (-1, self._per_word))
         # [panel, output, word, input in the word] -> [panel, word, output, input in the word]
-        panels = padded.view(-1, 2 * self._lanes, inputs * self.dtype.itemsize // 4, self._per_word)
-        panels = panels.transpose(1, 2)
+        panels = words.unflatten(0, (-1, 2 * self._lanes)).transpose(1, 2)
         if bias is not None:
             bias = _pad_rows(bias.float(), self._group)
         return Weight(self._allocate(panels.shape).copy_(panels), bias, outputs)
@@ -156,11 +159,11 @@ class CKernels:
         """Memory on huge pages where there are any: a step reads far more than the TLB maps."""
         size = math.prod(shape)
         if size > len(self._arena):
-            length = max(size * self.dtype.itemsize, ARENA_BYTES)
+            length = max(size * self.dtype.itemsize, ARENA_BYTES) + MARGIN_BYTES
             memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             with contextlib.suppress(AttributeError, OSError):
                 memory.madvise(mmap.MADV_HUGEPAGE)
-            self._arena = torch.frombuffer(memory, dtype=self.dtype)
+            self._arena = torch.frombuffer(memory, dtype=self.dtype, offset=MARGIN_BYTES)
         taken, self._arena = self._arena[:size], self._arena[size:]
         return taken.view(*shape)
 

@@ -1,72 +1,70 @@
 // Matrix products. Each output is one chain of multiply-adds over the inputs, first to last.
 //
 // Weights lie in panels of two vectors of outputs: [panel][input][PANEL] words. A bf16 word holds
-// two consecutive inputs, which is what the dot-product instruction takes, and costs one shift or
-// mask to widen without it. A gated panel holds a vector of gates and the matching vector of ups.
+// two consecutive inputs, which is what the dot-product instruction takes, and costs one mask
+// to widen without it. A gated panel holds a vector of gates and the matching vector of ups.
 #include "pool.h"
-#include "vector.h"
+#include "tile.h"
 
 #define PANEL (2 * LANES)
-#define PER_WORD (4 / (int)sizeof(stored))
 // Few rows leave registers free and chains waiting on each other, so they take more panels at once.
 #define GROUP 4
 #define PANELS_AT(rows) (TILE_ROWS / (rows) >= 4 ? 4 : TILE_ROWS / (rows) >= 2 ? 2 : 1)
 // A block of rows stays in the L2 cache while the weights stream past it.
 #define BLOCK_BYTES (192 * 1024)
 
-const int64_t lanes = LANES, group_outputs = GROUP * PANEL;
+const int64_t lanes = LANES, group_outputs = GROUP * PANEL, strip_inputs = STRIP;
 
 typedef struct {
     const float *x;
-    const uint32_t *weight;
+    const stored *weight;
     const float *bias;
     float *out;
     int64_t rows, inputs, outputs, gated;
 } Linear;
 
-typedef struct {
-    Linear call;
-    float *tiles;  // The rows of x, interleaved: [tile][word][row][ROW_STEP]
-    int64_t words, groups, block_tiles;
-} Plan;
-
 #if DOT
-#define ROW_STEP 1  // Rounded to bf16, two inputs to a word.
+typedef uint16_t input;
+INLINE input as_input(float x) { return narrow(x); }
 
-INLINE vec dot(uvec x, uvec w, vec sum) {
+INLINE vec dot(const input *x, const stored *w, vec sum) {
+    uint32_t pair;
+    memcpy(&pair, x, 4);
+    uvec both = pair + (uvec){0};
 #if AVX512
-    return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)w);
+    return _mm512_dpbf16_ps(sum, (__m512bh)both, (__m512bh)_mm512_loadu_si512(w));
 #else
-    sum = multiply_add((vec)(x & 0xffff0000), (vec)(w & 0xffff0000), sum);
-    return multiply_add((vec)(x << 16), (vec)(w << 16), sum);
+    sum = multiply_add((vec)(both & 0xffff0000), load_stored(w + 1), sum);
+    return multiply_add((vec)(both << 16), load_stored(w), sum);
 #endif
 }
 #else
-#define ROW_STEP PER_WORD
+typedef float input;
+INLINE input as_input(float x) { return x; }
 #endif
 
-INLINE void interleave_rows(const float *from, int64_t inputs, int rows, float *to) {
-    for (int64_t i = 0; i < inputs; i += PER_WORD)
-        UNROLLED for (int row = 0; row < rows; row++, to += ROW_STEP) {
-            const float *word = from + row * inputs + i;
-#if DOT
-            uint32_t pair = narrow(word[0]) | (uint32_t)narrow(word[1]) << 16;
-            memcpy(to, &pair, 4);
-#else
-            memcpy(to, word, 4 * ROW_STEP);
-#endif
-        }
+typedef struct {
+    Linear call;
+    input *tiles;    // The rows of x, interleaved: [tile][strip][row][STRIP]
+    int64_t inputs;  // Padded with zeros to whole strips, as the weights are.
+    int64_t groups, block_tiles;
+} Plan;
+
+INLINE void copy_strip(const float *restrict from, int64_t count, input *restrict to) {
+    for (int i = 0; i < STRIP; i++) to[i] = i < count ? as_input(from[i]) : 0;
 }
 
 static void interleave(const void *args, int64_t tile) {
     const Plan *plan = args;
-    int64_t first = tile * TILE_ROWS, rows = plan->call.rows - first, inputs = plan->call.inputs;
-    const float *from = plan->call.x + first * inputs;
-    float *to = plan->tiles + first * plan->words * ROW_STEP;
-    if (rows >= TILE_ROWS) return interleave_rows(from, inputs, TILE_ROWS, to);
-    for (int64_t row = 0; row < rows; row++)
-        for (int64_t i = 0; i < plan->words; i++)
-            interleave_rows(from + row * inputs + i * PER_WORD, PER_WORD, 1, to + (i * rows + row) * ROW_STEP);
+    int64_t first = tile * TILE_ROWS, end = MIN(first + TILE_ROWS, plan->call.rows);
+    int64_t inputs = plan->call.inputs;
+    const float *x = plan->call.x;
+    input *to = plan->tiles + first * plan->inputs;
+    for (int64_t i = 0; i < inputs; i += STRIP)
+        for (int64_t row = first; row < end; row++, to += STRIP) {
+            if (i + STRIP <= inputs) copy_strip(x + row * inputs + i, STRIP, to);
+            else copy_strip(x + row * inputs + i, inputs - i, to);
+        }
 }
 
 // Not inlined: the registers that it needs would be taken from the loop before it.
@@ -77,7 +75,10 @@ __attribute__((noinline)) static void finish(const Linear *call, const vec *sums
     for (float *out = call->out + row * outputs; rows--; out += outputs)
         for (int64_t panel = first_panel; panel < first_panel + panels; panel++) {
             vec left = *sums++, right = *sums++;
-            if (bias) left += load(bias + panel * PANEL), right += load(bias + panel * PANEL + LANES);
+            if (bias) {
+                left += load(bias + panel * PANEL);
+                right += load(bias + panel * PANEL + LANES);
+            }
             int64_t at = panel * (gated ? LANES : PANEL);
             if (gated) {
                 vec silu = left / (1 + exponential(-larger(splat(-88), left)));
@@ -89,44 +90,41 @@ __attribute__((noinline)) static void finish(const Linear *call, const vec *sums
         }
 }
 
+// Add one word of inputs, times one panel's weights for it, to two sums of each row.
+INLINE void add_word(Sums sums, int rows, int v, const input *x, const stored *w) {
+    const stored *right = w + LANES * PER_WORD;
+#if DOT
+    UNROLLED for (int row = 0; row < rows; row++) {
+        sums[row][v] = dot(x + row * STRIP, w, sums[row][v]);
+        sums[row][v + 1] = dot(x + row * STRIP, right, sums[row][v + 1]);
+    }
+#else
+    UNROLLED for (int i = 0; i < PER_WORD; i++)
+        add_products(sums, rows, v, x + i, STRIP, w + i, right + i);
+#endif
+}
+
 // `ahead` is read into the cache meanwhile, `pace` bytes a word: weights that are needed soon.
 INLINE void multiply_tile(const Plan *plan, int rows, int panels, int64_t row, int64_t panel,
                           const char *ahead, int64_t pace) {
-    int64_t words = plan->words;
-    const float *x = plan->tiles + row * words * ROW_STEP;
-    const uint32_t *w = plan->call.weight + panel * words * PANEL, *end = w + words * PANEL;
-    vec sums[TILE_ROWS][2 * GROUP], done[2 * TILE_ROWS];
-    UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int v = 0; v < 2 * panels; v++) sums[r][v] = splat(0);
-
+    int64_t panel_size = plan->inputs * PANEL;
+    const input *x = plan->tiles + row * plan->inputs;
+    const stored *w = plan->call.weight + panel * panel_size, *end = w + panel_size;
+    Sums sums;
+    EACH_SUM(r, rows, v, 2 * panels) sums[r][v] = splat(0);
     do {
-        UNROLLED for (int p = 0; p < panels; p++) {
-            __builtin_prefetch(ahead + p * words * PANEL * 4, 0, 2);
-            UNROLLED for (int half = 0; half < ROW_STEP; half++) {
-                // Loading twice is cheaper than the two registers that would hold the words.
-                const volatile uvec *pair = (const uvec *)(w + p * words * PANEL);
-                uvec left = pair[0], right = pair[1];
-                if (ROW_STEP == 2 && half == 0) left <<= 16, right <<= 16;
-                if (ROW_STEP == 2 && half == 1) left &= 0xffff0000, right &= 0xffff0000;
-                UNROLLED for (int r = 0; r < rows; r++) {
-                    vec *sum = &sums[r][2 * p];
-#if DOT
-                    uint32_t both;
-                    memcpy(&both, x + r, 4);
-                    sum[0] = dot(both + (uvec){0}, left, sum[0]);
-                    sum[1] = dot(both + (uvec){0}, right, sum[1]);
-#else
-                    vec input = splat(x[r * ROW_STEP + half]);
-                    accumulate(&sum[0], input, (vec)left);
-                    accumulate(&sum[1], input, (vec)right);
-#endif
-                }
+        keep_in_registers(sums, rows, 2 * panels);
+        UNROLLED for (int i = 0; i < STRIP; i += PER_WORD, ahead += pace)
+            UNROLLED for (int p = 0; p < panels; p++) {
+                // The processor fetches four streams best by itself.
+                if (panels < 4) __builtin_prefetch(ahead + p * panel_size * sizeof(stored), 0, 2);
+                RELOAD(x);
+                add_word(sums, rows, 2 * p, x + i, w + p * panel_size + i * PANEL);
             }
-        }
-        w += PANEL, x += rows * ROW_STEP, ahead += pace;
+        w += STRIP * PANEL, x += rows * STRIP;
     } while (w < end);
-    UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int v = 0; v < 2 * panels; v++) done[r * 2 * panels + v] = sums[r][v];
+    vec done[2 * TILE_ROWS];
+    EACH_SUM(r, rows, v, 2 * panels) done[r * 2 * panels + v] = sums[r][v];
     finish(&plan->call, done, rows, panels, row, panel);
 }
 
@@ -146,28 +144,29 @@ static void multiply_block(const void *args, int64_t index) {
     int64_t first = index / plan->groups * plan->block_tiles * TILE_ROWS;
     int64_t end = MIN(first + plan->block_tiles * TILE_ROWS, plan->call.rows);
     int64_t whole = (end - first) / TILE_ROWS, rest = (end - first) % TILE_ROWS;
-    int64_t panel_bytes = plan->words * PANEL * 4, from = index % plan->groups * GROUP;
+    int64_t words = plan->inputs / PER_WORD, panel_bytes = words * PANEL * 4;
+    int64_t from = index % plan->groups * GROUP;
 
     for (int64_t panel = from; panel < from + GROUP; panel++) {
         const char *weights = (const char *)plan->call.weight + panel * panel_bytes;
         for (int64_t tile = 0; tile < whole; tile++) {
             // The tiles of a panel share the fetching of the next, so memory is read evenly.
             int64_t pace = CEIL_DIV(PANEL * 4, whole);
-            const char *ahead = weights + panel_bytes + tile * pace * plan->words;
+            const char *ahead = weights + panel_bytes + tile * pace * words;
             tile_of_height[TILE_ROWS](plan, first + tile * TILE_ROWS, panel, ahead, pace);
         }
         if (rest && (panel + 1) % PANELS_AT(rest) == 0) {
             int64_t back = PANELS_AT(rest) - 1;
-            // The processor fetches several streams well by itself, but a lone one needs a long lead.
-            const char *ahead = weights - back * panel_bytes + (back ? 512 : 8192);
+            // A lone stream needs a longer lead.
+            const char *ahead = weights - back * panel_bytes + (back ? 1024 : 8192);
             tile_of_height[rest](plan, end - rest, panel - back, ahead, PANEL * 4);
         }
     }
 }
 
 void linear(const Linear *call) {
-    Plan plan = {*call, .words = call->inputs / PER_WORD};
-    int64_t row_bytes = plan.words * ROW_STEP * 4, tiles = CEIL_DIV(call->rows, TILE_ROWS);
+    Plan plan = {*call, .inputs = CEIL_DIV(call->inputs, STRIP) * STRIP};
+    int64_t row_bytes = plan.inputs * sizeof(input), tiles = CEIL_DIV(call->rows, TILE_ROWS);
     if (!tiles) return;
     int64_t blocks = CEIL_DIV(tiles, MAX(4, BLOCK_BYTES / (row_bytes * TILE_ROWS)));
     plan.block_tiles = CEIL_DIV(tiles, blocks);
@@ -187,13 +186,11 @@ typedef struct {
 // Reading the panels lets a tied model keep one copy of its largest matrix.
 static void embed_row(const void *args, int64_t row) {
     const Embed *call = args;
-    int64_t token = call->tokens[row];
-    const stored *from = call->weight + token / PANEL * PANEL * call->inputs + token % PANEL * PER_WORD;
-    char *to = (char *)(call->out + row * call->inputs);
-    memset(to, 0, 4 * call->inputs);
-    for (int64_t i = 0; i < call->inputs; i++)  // A bf16 is the upper half of its float32.
-        memcpy(to + 4 * (i + 1) - sizeof(stored), from + i / PER_WORD * PER_WORD * PANEL + i % PER_WORD,
-               sizeof(stored));
+    int64_t token = call->tokens[row], panel_size = CEIL_DIV(call->inputs, STRIP) * STRIP * PANEL;
+    const stored *from = call->weight + token / PANEL * panel_size + token % PANEL * PER_WORD;
+    float *to = call->out + row * call->inputs;
+    for (int64_t i = 0; i < call->inputs; i++)
+        to[i] = widen(from[i / PER_WORD * PER_WORD * PANEL + i % PER_WORD]);
 }
 
 void embed(const Embed *call) { parallel(embed_row, call, call->rows); }

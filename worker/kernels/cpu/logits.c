@@ -49,7 +49,8 @@ INLINE float stretch_mass(const Field *field, int64_t start, float floor, int co
 
 INLINE double mass(const Field *field, float floor, int counting) {
     double total = 0;
-    for (int64_t i = 0; i < field->size; i += STRETCH) total += stretch_mass(field, i, floor, counting);
+    for (int64_t i = 0; i < field->size; i += STRETCH)
+        total += stretch_mass(field, i, floor, counting);
     return total;
 }
 
@@ -70,8 +71,8 @@ static void drop_below(Field *field, float floor) {
 
 // Floats and integers in the same order; the map is its own inverse.
 static int32_t flip(int32_t bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; }
-static int64_t rank_of(float x) { int32_t bits; memcpy(&bits, &x, 4); return flip(bits); }
-static float float_of(int64_t rank) { int32_t bits = flip(rank); float x; memcpy(&x, &bits, 4); return x; }
+static int64_t rank_of(float x) { return flip((Word){.value = x}.bits); }
+static float float_of(int64_t rank) { return (Word){.bits = flip(rank)}.value; }
 
 // Keep the fewest best tokens that reach `wanted`, and return the lowest logit among them.
 INLINE float keep_best(Field *field, float best, float temperature, double wanted, int counting) {
@@ -82,7 +83,8 @@ INLINE float keep_best(Field *field, float best, float temperature, double wante
     int64_t enough = rank_of(low), too_high = rank_of(best) + 1;
     while (too_high - enough > 1) {
         int64_t middle = enough + (too_high - enough) / 2;
-        *(mass(field, float_of(middle), counting) >= wanted ? &enough : &too_high) = middle;
+        if (mass(field, float_of(middle), counting) >= wanted) enough = middle;
+        else too_high = middle;
     }
     drop_below(field, float_of(enough));
     return float_of(enough);
@@ -91,8 +93,10 @@ INLINE float keep_best(Field *field, float best, float temperature, double wante
 static int32_t draw(const Field *field, double uniform) {
     double left = uniform * mass(field, -INFINITY, 0);
     int64_t start = 0;
-    for (float here; left >= (here = stretch_mass(field, start, -INFINITY, 0)); start += STRETCH) left -= here;
-    int64_t chosen = start;  // Rounding can carry the sum past the end: then the last possible token.
+    for (float here; left >= (here = stretch_mass(field, start, -INFINITY, 0)); start += STRETCH)
+        left -= here;
+    // Rounding can carry the sum past the end: then it is the last possible token.
+    int64_t chosen = start;
     for (int64_t i = start; i < start + STRETCH && left >= 0; i++)
         if (field->weights[i] > 0) left -= field->weights[chosen = i];
     return field->ids[chosen];
@@ -130,8 +134,10 @@ static void sample_row(const void *args, int64_t row) {
 
     float floor = -INFINITY;
     if (knobs.top_k) floor = keep_best(&field, best, knobs.temperature, knobs.top_k, 1);
-    if (knobs.top_p < 1)
-        floor = keep_best(&field, best, knobs.temperature, knobs.top_p * mass(&field, -INFINITY, 0), 0);
+    if (knobs.top_p < 1) {
+        double wanted = knobs.top_p * mass(&field, -INFINITY, 0);
+        floor = keep_best(&field, best, knobs.temperature, wanted, 0);
+    }
     if (knobs.min_p) {
         floor = fmaxf(floor, best + knobs.temperature * logf(knobs.min_p));
         drop_below(&field, floor);
@@ -159,7 +165,8 @@ static void find_top(const float *logits, int64_t size, int64_t top, int32_t *id
         for (int64_t id = start; id < MIN(start + LANES, size); id++) {
             if (!(logits[id] > values[top - 1])) continue;
             int64_t at = top - 1;
-            for (; at > 0 && values[at - 1] < logits[id]; at--) values[at] = values[at - 1], ids[at] = ids[at - 1];
+            for (; at > 0 && values[at - 1] < logits[id]; at--)
+                values[at] = values[at - 1], ids[at] = ids[at - 1];
             values[at] = logits[id], ids[at] = id;
         }
     }

@@ -53,7 +53,7 @@ static void rotate(float *restrict head, const float *restrict angles, int64_t h
 
 static void store_row(const Store *call, int64_t row) {
     const Cache cache = call->cache;
-    int64_t size = cache.head_size, page = call->slots[row] / PAGE, offset = call->slots[row] % PAGE;
+    int64_t size = cache.head_size;
     float *q = call->qkv + row * (call->heads + 2 * cache.kv_heads) * size;
     const float *k = q + call->heads * size, *v = k + cache.kv_heads * size;
 
@@ -63,9 +63,11 @@ static void store_row(const Store *call, int64_t row) {
         rotate(q + head * size, call->table + call->positions[row] * size, size / 2);
     }
     for (int64_t head = 0; head < cache.kv_heads; head++) {
-        stored *key = key_at(&cache, head, page, offset), *value = value_at(&cache, head, page, offset);
-        for (int64_t i = 0; i < size; i++) key[i * PAGE] = narrow(k[head * size + i]);
+        stored key[cache.padded_size], value[cache.padded_size];
+        for (int64_t i = 0; i < size; i++) key[i] = narrow(k[head * size + i]);
         for (int64_t i = 0; i < size; i++) value[i] = narrow(v[head * size + i]);
+        for (int64_t i = size; i < cache.padded_size; i++) key[i] = value[i] = 0;
+        store_token(&cache, head, call->slots[row], key, value);
     }
 }
 
@@ -75,4 +77,6 @@ static void store_rows(const void *args, int64_t task) {
         store_row(call, row);
 }
 
-void rotate_and_store(const Store *call) { parallel(store_rows, call, CEIL_DIV(call->rows, TASK_ROWS)); }
+void rotate_and_store(const Store *call) {
+    parallel(store_rows, call, CEIL_DIV(call->rows, TASK_ROWS));
+}

@@ -28,15 +28,6 @@
 #define LANES 4
 #endif
 
-// A tile of this many rows by two vectors fills the registers.
-#if LANES == 16
-#define TILE_ROWS 12
-#define EACH_TILE_HEIGHT(DO) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6) DO(7) DO(8) DO(9) DO(10) DO(11) DO(12)
-#else
-#define TILE_ROWS 6
-#define EACH_TILE_HEIGHT(DO) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6)
-#endif
-
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 64")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -45,13 +36,16 @@
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef uint16_t hvec __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
+typedef union { float value; uint32_t bits; } Word;
 
 INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec load(const float *from) { return *(const vec *)from; }
 INLINE void store(float *to, vec x) { *(vec *)to = x; }
-INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+
+INLINE vec choose(ivec mask, vec yes, vec no) {
+    return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
+}
 
 // These two touch only the first `count` floats, so a row may end anywhere.
 INLINE vec load_some(const float *from, int64_t count, float filler) {
@@ -77,17 +71,6 @@ INLINE vec multiply_add(vec a, vec b, vec sum) {
     return vfmaq_f32(sum, a, b);
 #else
     return a * b + sum;
-#endif
-}
-
-// For the tiles, which use every register. Left free, GCC reorders these and then has to spill.
-INLINE void accumulate(vec *sum, vec a, vec b) {
-#if AVX2 || AVX512
-    vec held = *sum;
-    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(held) : "v"(a), "v"(b));
-    *sum = held;
-#else
-    *sum = multiply_add(a, b, *sum);
 #endif
 }
 
@@ -144,26 +127,21 @@ INLINE vec exponential(vec x) {
 typedef uint16_t stored;
 
 INLINE stored narrow(float x) {
-    uint32_t bits;
-    memcpy(&bits, &x, 4);
+    uint32_t bits = (Word){x}.bits;
     return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // To nearest, ties to even.
 }
 
-INLINE vec load_stored(const stored *from) {
-#if AVX512
-    return (vec)((uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)from)) << 16);
-#elif AVX2
-    // One shuffle, where extending and shifting would be two operations on the same ports.
-    const __m256i spread = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706,
-                                             -1, 0x908, -1, 0xb0a, -1, 0xd0c, -1, 0xf0e);
-    __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)from));
-    return (vec)_mm256_shuffle_epi8(twice, spread);
-#else
-    return (vec)(__builtin_convertvector(*(const hvec *)from, uvec) << 16);
-#endif
-}
+INLINE float widen(stored x) { return (Word){.bits = (uint32_t)x << 16}.value; }
+
+// Two to a word, so this reads from[0], from[2], from[4] and so on. A load that starts one element
+// early puts each in the upper half of its lane, and a mask then costs less than a shift or a
+// shuffle would. The element before `from` must be readable.
+INLINE vec load_stored(const stored *from) { return (vec)(*(const uvec *)(from - 1) & 0xffff0000); }
 #else
 typedef float stored;
 INLINE stored narrow(float x) { return x; }
+INLINE float widen(stored x) { return x; }
 INLINE vec load_stored(const stored *from) { return load(from); }
 #endif
+
+#define PER_WORD (4 / (int)sizeof(stored))
