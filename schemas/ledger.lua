@@ -20,12 +20,12 @@
 --   models                  set      the models that have unfinished jobs
 --   workers, worker:<name>  zset, string   the live workers, and what each last said of itself
 --
--- A record holds: format, model, payload, digest, state, submitted, notify, deadline; while it
--- waits: lane, popped; from its first claim: started, seed, weights, seq, first_chunk, losses,
--- strikes; while it is owned: owner, strike_limit. Times are milliseconds on Redis's clock.
--- Jobs and chunks are opaque here.
+-- A record holds: format, model, payload, digest, state, submitted; if they were given: notify,
+-- deadline, interval; while it waits: lane, popped; from its first claim: started, seed, weights,
+-- seq, first_chunk, losses, strikes; while it is owned: owner, strike_limit. Times are milliseconds
+-- on Redis's clock. Jobs and chunks are opaque here.
 
-local VERSION = 1
+local VERSION = 2
 local RECORD_FORMAT = 1
 
 local LEASE = 5000
@@ -211,16 +211,18 @@ local function is_name(text)
   return not text:find('[\128-\255]')
 end
 
--- Returns the options, or nothing and what is wrong with the arguments.
+-- Returns the options, with times in milliseconds, or nothing and what is wrong with the arguments.
 local function submit_options(args)
   if #args < 3 or #args % 2 == 0 then
     return nil, 'expected <model> <id> <job> [PRIORITY high|normal|low] [NOTIFY <name>] '
-      .. '[EXPIRES <seconds>]'
+      .. '[EXPIRES <seconds>] [INTERVAL <seconds>]'
   end
-  local options = { PRIORITY = 'normal', NOTIFY = false, EXPIRES = false }
+  local options = { PRIORITY = 'normal', NOTIFY = false, EXPIRES = false, INTERVAL = false }
   for index = 4, #args, 2 do
     local name = args[index]:upper()
-    if options[name] == nil then return nil, 'the options are PRIORITY, NOTIFY and EXPIRES' end
+    if options[name] == nil then
+      return nil, 'the options are PRIORITY, NOTIFY, EXPIRES and INTERVAL'
+    end
     options[name] = args[index + 1]
   end
   local rule = ' must be 1 to ' .. MAX_NAME_BYTES .. ' bytes of UTF-8'
@@ -232,10 +234,13 @@ local function submit_options(args)
   if not SUFFIXES[options.PRIORITY] or options.PRIORITY == 'takeover' then
     return nil, 'PRIORITY must be high, normal or low'
   end
-  if options.EXPIRES then
-    options.EXPIRES = tonumber(options.EXPIRES) or 0
-    if not (options.EXPIRES > 0 and options.EXPIRES <= 1e9) then
-      return nil, 'EXPIRES must be a number of seconds, above 0 and at most 1e9'
+  for _, name in ipairs({ 'EXPIRES', 'INTERVAL' }) do
+    if options[name] then
+      local seconds = tonumber(options[name]) or 0
+      if not (seconds > 0 and seconds <= 1e9) then
+        return nil, name .. ' must be a number of seconds, above 0 and at most 1e9'
+      end
+      options[name] = math.ceil(seconds * 1000)
     end
   end
   return options
@@ -265,8 +270,9 @@ local function submit(_, args)
   call('HSET', record, 'format', RECORD_FORMAT, 'model', model, 'payload', payload,
     'digest', digest, 'state', 'queued', 'submitted', now)
   if options.NOTIFY then call('HSET', record, 'notify', options.NOTIFY) end
+  if options.INTERVAL then call('HSET', record, 'interval', options.INTERVAL) end
   if options.EXPIRES then
-    local deadline = now + math.ceil(options.EXPIRES * 1000)
+    local deadline = now + options.EXPIRES
     call('HSET', record, 'deadline', deadline)
     call('ZADD', key('deadlines', model), deadline, id)
   end
@@ -355,10 +361,10 @@ local function claim_one(request, now, id, owner, seed)
   end
   call('ZADD', key('leases', job.model), now + LEASE, id)
 
-  local payload, drawn, submitted, started, first_chunk, losses = unpack(
-    call('HMGET', job.record, 'payload', 'seed', 'submitted', 'started', 'first_chunk', 'losses'))
+  local payload, drawn, submitted, started, first_chunk, losses, interval = unpack(call('HMGET',
+    job.record, 'payload', 'seed', 'submitted', 'started', 'first_chunk', 'losses', 'interval'))
   return {
-    payload = payload, seed = drawn, seq = job.seq,
+    payload = payload, seed = drawn, seq = job.seq, interval = tonumber(interval),
     tokens = job.seq > 0 and call('GET', key('tokens', id)) or '',
     queued = started - submitted, elapsed = now - started,
     first_chunk = first_chunk and first_chunk - submitted or nil,

@@ -28,7 +28,7 @@ Priority = Literal["high", "normal", "low"]
 Status = Literal["queued", "running", "done", "unknown"]
 Call = tuple[str | bytes | int | float, ...]
 
-VERSION = 1
+VERSION = 2
 
 
 def call(function: str, *arguments: str | bytes | float) -> Call:
@@ -44,12 +44,12 @@ def submit(
     priority: Priority = "normal",
     notify: str | None = None,
     expires: float | None = None,
+    interval: float | None = None,
 ) -> Call:
     command = call("submit", model, id, payload, "PRIORITY", priority)
-    if notify is not None:
-        command += ("NOTIFY", notify)
-    if expires is not None:
-        command += ("EXPIRES", expires)
+    for name, value in {"NOTIFY": notify, "EXPIRES": expires, "INTERVAL": interval}.items():
+        if value is not None:
+            command += (name, value)
     return command
 
 
@@ -60,19 +60,21 @@ def source() -> str:
 
 def load(redis: "Redis") -> None:
     """Load the library if it is missing or older than ours."""
-    if _is_outdated(*_send(redis, [call("version")])):
-        _check_loaded(*_send(redis, [("FUNCTION", "LOAD", "REPLACE", source())]))
+    [version] = _send(redis, [call("version")])
+    if _is_outdated(version):
+        _check_loaded(version, *_send(redis, [_load_call()]))
 
 
 async def load_async(redis: "AsyncRedis") -> None:
-    if _is_outdated(*await _send_async(redis, [call("version")])):
-        _check_loaded(*await _send_async(redis, [("FUNCTION", "LOAD", "REPLACE", source())]))
+    [version] = await _send_async(redis, [call("version")])
+    if _is_outdated(version):
+        _check_loaded(version, *await _send_async(redis, [_load_call()]))
 
 
 def execute(redis: "Redis", calls: Sequence[Call]) -> list[Any]:
     """Send the calls in one round trip. A refused call has its exception in place of a reply."""
     replies = _send(redis, calls)
-    if any(map(_is_missing, replies)):
+    if any(map(_needs_loading, replies)):
         load(redis)
         replies = _send(redis, calls)
     return [_refusal(reply) if isinstance(reply, ResponseError) else reply for reply in replies]
@@ -80,7 +82,7 @@ def execute(redis: "Redis", calls: Sequence[Call]) -> list[Any]:
 
 async def execute_async(redis: "AsyncRedis", calls: Sequence[Call]) -> list[Any]:
     replies = await _send_async(redis, calls)
-    if any(map(_is_missing, replies)):
+    if any(map(_needs_loading, replies)):
         await load_async(redis)
         replies = await _send_async(redis, calls)
     return [_refusal(reply) if isinstance(reply, ResponseError) else reply for reply in replies]
@@ -97,6 +99,10 @@ def redact(url: str) -> str:
     """A Redis URL that is fit to print, even one whose password holds `@`, `/` or `#`."""
     url = re.sub(r"([?&]\w*password=)[^&]*", r"\1***", url)
     return re.sub(r"(?s)^(\w+://)?+(?!/)([^:@/]*:)?.*@", r"\1\2***@", url)
+
+
+def _load_call() -> Call:
+    return ("FUNCTION", "LOAD", "REPLACE", source())
 
 
 def _send(redis: "Redis", calls: Sequence[Call]) -> list[Any]:
@@ -117,6 +123,12 @@ def _is_missing(reply: object) -> bool:
     return isinstance(reply, ResponseError) and str(reply).startswith("Function not found")
 
 
+def _needs_loading(reply: object) -> bool:
+    """Redis may come back from a restart with no library, or with one that lacks an option."""
+    lacks_option = isinstance(reply, ResponseError) and str(reply).startswith("INVALID the options")
+    return lacks_option or _is_missing(reply)
+
+
 def _is_outdated(version: Any) -> bool:
     if _is_missing(version):
         return True
@@ -127,10 +139,12 @@ def _is_outdated(version: Any) -> bool:
     return bool(version < VERSION)
 
 
-def _check_loaded(reply: object) -> None:
+def _check_loaded(version: object, reply: object) -> None:
     if isinstance(reply, OutOfMemoryError):
-        raise _refusal(reply)
-    if isinstance(reply, ResponseError):
+        # A full Redis takes no new job, and an older library is enough to finish those it has.
+        if _is_missing(version):
+            raise _refusal(reply)
+    elif isinstance(reply, ResponseError):
         raise SetupError(f"cannot load tokenspool's functions into Redis: {reply}")
 
 

@@ -16,11 +16,12 @@ from tokenspool.schemas.errors import InvalidJob, SetupError, first_line
 from tokenspool.schemas.job import Job
 from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.engine.engine import Engine
-from tokenspool.worker.engine.limits import choose_limits
+from tokenspool.worker.engine.limits import Limits, choose_limits
 from tokenspool.worker.engine.sequence import Fault, Sequence
 from tokenspool.worker.handoff import Assignment, Cut, Load, Profile
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
 from tokenspool.worker.models.checkpoint import open_checkpoint
+from tokenspool.worker.models.interface import Model
 from tokenspool.worker.models.load import load_model
 from tokenspool.worker.text.constraints import constraint_field
 from tokenspool.worker.text.generation import Generation, failure
@@ -90,7 +91,7 @@ class Batcher:
                 continue  # Even out of time it sees its prompt through: it may have asked about it.
             if now >= generation.deadline:
                 self._end(generation, out_of_time=True)
-            elif (interval_over or not generation.opened) and (cut := generation.cut()):
+            elif (interval_over or not generation.opened) and (cut := generation.cut(now)):
                 self._due[cut.key] = cut
         cuts, self._due = self._due, {}
         return list(cuts.values())
@@ -165,14 +166,18 @@ def load_batcher(model: str, name: str, settings: EngineSettings) -> Batcher:
     except Exception as error:  # Damaged files, too little memory: each library has its own error.
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise SetupError(f"cannot load model {model!r}: {cause}") from error
-    profile = Profile(
-        fingerprint=checkpoint.fingerprint(),
-        dtype=str(loaded.kernels.dtype).removeprefix("torch."),
-        device=str(loaded.kernels.device),
-        backend=loaded.kernels.name,
-        max_jobs=limits.max_jobs,
-        context=loaded.context,
-        kv_tokens=limits.pages * PAGE_TOKENS,
-    )
+    profile = profile_of(loaded, limits, checkpoint.fingerprint())
     gc.freeze()  # Or a full collection would walk all of torch and transformers between two steps.
     return Batcher(engine, planner, name, profile)
+
+
+def profile_of(model: Model, limits: Limits, fingerprint: str) -> Profile:
+    return Profile(
+        fingerprint=fingerprint,
+        dtype=str(model.kernels.dtype).removeprefix("torch."),
+        device=str(model.kernels.device),
+        backend=model.kernels.name,
+        max_jobs=limits.max_jobs,
+        context=model.context,
+        kv_tokens=limits.pages * PAGE_TOKENS,
+    )

@@ -14,6 +14,7 @@ class Assignment:
     elapsed: float  # Seconds from the first claim to this one.
     first_token: float | None  # Seconds from submission to the first chunk; None if there is none.
     token_ids: list[int]  # The tokens that the published chunks cover.
+    interval: float = 0  # Seconds between its chunks, if it wants fewer than a reader would.
 
 
 @dataclass(frozen=True, slots=True)

@@ -86,6 +86,7 @@ def engine(model, dtype):
     """Our own batcher, with no Redis, Celery or producer around it."""
     import msgpack
 
+    from tokenspool.producer.wire.batch import CHUNK_SECONDS
     from tokenspool.schemas.settings import EngineSettings
     from tokenspool.worker.batcher import load_batcher
     from tokenspool.worker.handoff import Assignment
@@ -96,7 +97,7 @@ def engine(model, dtype):
         batcher.engine.scheduler.pool.forget_prefixes()
         for key, job in enumerate(jobs):
             payload = msgpack.packb({name: job[name] for name in job.keys() - {"id", "ids"}})
-            batcher.start(Assignment(str(key), payload, 0, 0, 0, None, []))
+            batcher.start(Assignment(str(key), payload, 0, 0, 0, None, [], CHUNK_SECONDS))
         while not batcher.idle:
             assert all(cut.finish_reason != "error" for cut in batcher.step())
 

@@ -12,6 +12,8 @@ from tokenspool.schemas.errors import QueueFull, RedisFull
 
 DEFAULT_WINDOW = 1024  # Jobs in flight: enough to keep several GPUs busy.
 TRIM_EVERY = 1000
+# Nobody reads these jobs as they run, so chunks matter only as the points where a takeover goes on.
+CHUNK_SECONDS = 2
 
 
 class Batch:
@@ -30,7 +32,9 @@ class Batch:
         """Submit a job, unless it is there already, and wait for it. It is not released."""
         ending = self._expect(id)
         try:
-            call = ledger.submit(model, id, payload, priority=priority, notify=self._name)
+            call = ledger.submit(
+                model, id, payload, priority=priority, notify=self._name, interval=CHUNK_SECONDS
+            )
             fresh = await self._submit(call) == b"queued"
             self._accepted += 1
             try:

@@ -106,3 +106,13 @@ def test_a_takeover_keeps_the_drawn_seed_penalties_stops_constraint_and_clock(sm
     assert resumed[1]["text"] == text[:-40]
     for job, ended in zip(jobs, resumed, strict=False):
         assert ended == result(redis, submit(redis, "tiny", job | {"seed": ended["seed"]}))
+
+
+def test_with_an_interval_the_same_result_comes_in_a_first_and_a_last_chunk(tiny_stack):
+    redis = tiny_stack.redis
+    job = {"prompt_token_ids": [5], "max_tokens": 400, "ignore_eos": True, "seed": 1}
+    job |= {"logprobs": True, "stop": "never said"}
+    streamed = follow(redis, submit(redis, "tiny", job))
+    sparse = follow(redis, submit(redis, "tiny", job, "INTERVAL", 1e9))
+    assert len(sparse) == 2 < len(streamed)
+    assert fold(sparse) == fold(streamed)

@@ -105,7 +105,11 @@ def test_another_job_under_a_taken_id_is_a_conflict(redis, model, payload):
         ("m", "x", "job", "PRIORITY", "takeover"),
         ("m", "x", "job", "NOTIFY", ""),
         ("m", "x", "job", "COLOUR", "red"),
-        *(("m", "x", "job", "EXPIRES", bad) for bad in ("0", "-1", "soon", "nan", "inf")),
+        *(
+            ("m", "x", "job", option, bad)
+            for option in ("EXPIRES", "INTERVAL")
+            for bad in ("0", "-1", "soon", "nan", "inf")
+        ),
     ],
 )
 def test_bad_arguments_are_invalid_and_write_nothing(redis, arguments):
@@ -334,6 +338,35 @@ def test_an_older_library_is_replaced_and_a_newer_one_is_kept(redis, step):
     redis.function_load(theirs, replace=True)
     ledger.load(redis)
     assert redis.fcall("tokenspool_version", 0) == ledger.VERSION + max(step, 0)
+
+
+def load_version_1(redis):
+    """It differs from ours in taking no INTERVAL."""
+    source = ledger.source().replace(f"local VERSION = {ledger.VERSION}", "local VERSION = 1")
+    redis.function_load(source.replace(", INTERVAL = false", ""), replace=True)
+    with pytest.raises(ResponseError, match="the options are"):
+        submit(redis, "m", {}, "INTERVAL", 1)
+
+
+def test_an_older_library_that_comes_back_is_replaced_and_its_jobs_run(redis):
+    load_version_1(redis)
+    old = submit(redis, "m", {})
+    assert ledger.execute(redis, [ledger.submit("m", "new", b"", interval=0.25)]) == [b"queued"]
+    assert [pop(redis), pop(redis)] == [old, "new"]
+    assert b"interval" not in claim(redis, old, "a")
+    assert claim(redis, "new", "b")[b"interval"] == 250
+
+
+def test_a_full_redis_that_cannot_take_our_library_is_drained_with_the_older_one(redis):
+    load_version_1(redis)
+    id = submit(redis, "m", {})
+    redis.config_set("maxmemory", 1)
+    ledger.load(redis)
+    assert redis.fcall("tokenspool_version", 0) == 1
+    assert claim(redis, id, "a")
+    redis.function_flush()
+    with pytest.raises(RedisFull):
+        ledger.load(redis)
 
 
 @pytest.mark.parametrize(

@@ -253,3 +253,14 @@ def test_the_sync_client_works_inside_a_running_loop_as_in_a_notebook(client):
         return client.submit(job(4)).result().text
 
     assert asyncio.run(cell()) == standin.text(4, 8)
+
+
+def test_map_asks_for_few_chunks_and_submit_for_all(server):
+    with Client(server.url, "fast") as client, ThreadPoolExecutor(1) as pool:
+        client.submit(job(1), id="streamed")
+        mapped = pool.submit(list, client.map([job(2)]))
+        [id] = wait_until(lambda: job_ids(server.redis) - {"streamed"})
+        intervals = [server.redis.hget(f"tokenspool:job:{i}", "interval") for i in (id, "streamed")]
+        client.job(id).cancel()
+        assert [result.finish_reason for result in mapped.result()] == ["cancelled"]
+    assert intervals == [b"2000", None]

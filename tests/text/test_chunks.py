@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import oracle
-from tests.driving import batcher_for, chunks_of, result_of, results_of, saying
+from tests.driving import assignment, batcher_for, chunks_of, result_of, results_of, saying
 from tokenspool.schemas.chunk import fold
 from tokenspool.schemas.job import Extra
 
@@ -185,3 +185,15 @@ def test_the_seed_that_was_drawn_repeats_the_job(tiny_folder):
     drawn = result_of(batcher, **job, include=["seed"])
     same, other = results_of(batcher, job | {"seed": drawn.seed}, job | {"seed": drawn.seed + 1})
     assert drawn.text == same.text != other.text
+
+
+def test_jobs_with_an_interval_get_their_chunks_together_once_in_each(tiny_folder, monkeypatch):
+    batcher, now, cut_at = batcher_for(tiny_folder), 100, {"early": [], "late": []}
+    monkeypatch.setattr("tokenspool.worker.batcher.time.monotonic", lambda: now)
+    job = {"prompt": "a", "max_tokens": 20, "logit_bias": {260: 100}}
+    for now in range(100, 123):
+        if key := {100: "early", 103: "late"}.get(now):
+            batcher.start(assignment(key, job, interval=8))
+        for cut in batcher.step():
+            cut_at[cut.key].append(now)
+    assert cut_at == {"early": [100, 104, 112, 119], "late": [103, 104, 112, 120, 122]}

@@ -43,6 +43,7 @@ class Generation:
         self._transcript = Transcript(job.stop, job.include_stop_str_in_output)
         self._read = self._released = len(plan.prompt.ids) + len(assignment.token_ids)
         self._unsent = 0  # Released tokens with nothing to show, which ride with the next chunk.
+        self._quiet_until = 0.0
 
     def read(self) -> bool:
         """Take in the new tokens. Return whether the job is over."""
@@ -60,8 +61,13 @@ class Generation:
     def generated(self) -> int:
         return self._read - len(self._plan.prompt.ids)
 
-    def cut(self) -> Cut | None:
-        """The next chunk of a job that goes on, if there is anything to put in it."""
+    def cut(self, now: float) -> Cut | None:
+        """The next chunk of a job that goes on, if it is due and there is anything to put in it."""
+        if now < self._quiet_until:
+            return None
+        if interval := self._assignment.interval:
+            # On multiples of the clock, so that a whole batch's chunks share one call to Redis.
+            self._quiet_until = (now // interval + 1) * interval
         tokens, chunk = self._body(*self._transcript.release())
         if not chunk:
             self._unsent = len(tokens)
