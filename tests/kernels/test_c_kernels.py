@@ -148,6 +148,13 @@ def test_attention_is_right_and_has_the_same_bits_however_it_is_split(kernels, a
         assert attend(kernels, attention, how, qkvs, ragged).equal(whole)
 
 
+def test_a_head_of_odd_size_reads_no_nan_from_the_other_half_of_its_last_word(kernels):
+    attention = Attention(2, 1, 7, 0.3)
+    qkvs = [exact_in_bf16(40, attention.qkv_size)]
+    ours, expected = (attend(each, attention, None, qkvs, [[40]]) for each in (kernels, REFERENCE))
+    torch.testing.assert_close(ours, expected, atol=2e-5, rtol=0)
+
+
 @pytest.mark.parametrize("column", [70, -1], ids=["key", "value"])
 def test_nan_at_a_later_position_never_reaches_an_earlier_row(kernels, column):
     attention = Attention(2, 1, 32, 0.2)
