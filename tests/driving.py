@@ -7,10 +7,10 @@ import msgpack
 
 from tests import oracle
 from tokenspool.schemas.chunk import fold
-from tokenspool.worker.batcher import Batcher
+from tokenspool.worker.batcher import Batcher, profile_of
 from tokenspool.worker.engine.engine import Engine
 from tokenspool.worker.engine.limits import choose_limits
-from tokenspool.worker.handoff import Assignment, Profile
+from tokenspool.worker.handoff import Assignment
 from tokenspool.worker.models.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
 from tokenspool.worker.text.plan import Planner
@@ -29,8 +29,7 @@ def batcher_for(model, backend="c", dtype="float32", tamper=None, kv_tokens=8192
     loaded, planner = _loaded(model, backend, dtype)
     limits = choose_limits(loaded, kv_tokens=kv_tokens, **limits)
     engine = Engine(Tampered(loaded, tamper) if tamper else loaded, limits)
-    profile = Profile("0123", dtype, "cpu", backend, limits.max_jobs, loaded.context, kv_tokens)
-    return Batcher(engine, planner, "model", profile)
+    return Batcher(engine, planner, "model", profile_of(loaded, limits, "0123"))
 
 
 class Tampered:

@@ -80,47 +80,32 @@ class RedisServer:
         self.stop()
 
 
-class Worker:
-    """A `tokenspool worker` process. Settings go as flags: `max_jobs=2` is `--max-jobs 2`."""
+class Program:
+    """A process with a log in `folder`. Settings go as flags: `max_jobs=2` is `--max-jobs 2`."""
 
-    def __init__(self, server, model, *, command=WORKER, wait=True, **settings):
-        self.server = server
-        self.model = str(settings.get("name", model))
+    def __init__(self, folder, command, settings):
         flags = []
-        for name, value in {"model": model, "redis": server.url, **settings}.items():
+        for name, value in settings.items():
             flag = "--" + name.replace("_", "-")
             flags += [flag] if value is True else [flag, str(value)]
-        self._log = server.folder / f"worker-{time.monotonic_ns()}.log"
+        self._log = folder / f"{type(self).__name__.lower()}-{time.monotonic_ns()}.log"
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [*command, *flags], stdout=log, stderr=log, cwd=ROOT, env=clean_environment()
             )
-        if wait:
-            try:
-                self.wait_ready()
-            except BaseException:
-                self.stop()
-                raise
 
-    def wait_ready(self):
-        def ready():
-            assert self.process.poll() is None, f"the worker exited:\n{self.log()}"
-            presence = self.presence()
-            return presence and presence.ready
+    def wait_until(self, condition):
+        """If it never comes true, or the process ends first, the process is not left behind."""
 
-        wait_until(ready, timeout=300, interval=0.05)
+        def while_running():
+            assert self.process.poll() is None, f"the process exited:\n{self.log()}"
+            return condition()
 
-    def presence(self):
-        """This worker in the ledger's overview, or None."""
-        model = self.server.overview().get(self.model)
-        workers = model.workers if model else []
-        return next((each for each in workers if f":{self.process.pid}:" in each.name), None)
-
-    def engine_pid(self):
-        """None between one engine's death and the start of the next."""
-        pid = self.process.pid
-        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-        return int(children[0]) if children else None
+        try:
+            return wait_until(while_running, timeout=300, interval=0.05)
+        except BaseException:
+            self.stop()
+            raise
 
     def log(self):
         return self._log.read_text(errors="replace")
@@ -134,6 +119,29 @@ class Worker:
 
     def __exit__(self, *_):
         self.stop()
+
+
+class Worker(Program):
+    """A `tokenspool worker`."""
+
+    def __init__(self, server, model, *, command=WORKER, wait=True, **settings):
+        super().__init__(server.folder, command, {"model": model, "redis": server.url, **settings})
+        self.server = server
+        self.model = str(settings.get("name", model))
+        if wait:
+            self.wait_until(lambda: (presence := self.presence()) and presence.ready)
+
+    def presence(self):
+        """This worker in the ledger's overview, or None."""
+        model = self.server.overview().get(self.model)
+        workers = model.workers if model else []
+        return next((each for each in workers if f":{self.process.pid}:" in each.name), None)
+
+    def engine_pid(self):
+        """None between one engine's death and the start of the next."""
+        pid = self.process.pid
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        return int(children[0]) if children else None
 
 
 class Stack:

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
+
+from benchmarks.shapes import config_of, layer_weights
 
 
 class Workload(NamedTuple):
@@ -26,12 +28,6 @@ class Job(NamedTuple):
 SINGLE = Workload("single", 1, (128, 128), (256, 256))
 BATCH = Workload("batch", 256, (100, 1024), (100, 1024))
 
-# Model type, hidden size, MLP size, layers, heads, KV heads, head size, vocabulary, tied head.
-SHAPES = {
-    "qwen3-0.6b": ("qwen3", 1024, 3072, 28, 16, 8, 128, 151936, True),
-    "llama-3.1-8b": ("llama", 4096, 14336, 32, 32, 8, 128, 128256, False),
-    "tiny": ("qwen3", 64, 96, 2, 4, 2, 16, 512, True),
-}
 WORKLOADS = {
     "qwen3-0.6b": [SINGLE, BATCH],
     "llama-3.1-8b": [SINGLE],
@@ -48,23 +44,11 @@ class Bench:
         self.dtype = torch.bfloat16 if self.on_gpu else torch.float32
         self.bandwidth = self._copy_rate(2**31 if self.on_gpu else 2**24)
 
-        kind, hidden, inner, layers, heads, kv_heads, size, self.vocabulary, tied = SHAPES[shape]
-        self._config = AutoConfig.for_model(
-            kind,
-            hidden_size=hidden,
-            intermediate_size=inner,
-            num_hidden_layers=layers,
-            num_attention_heads=heads,
-            num_key_value_heads=kv_heads,
-            head_dim=size,
-            vocab_size=self.vocabulary,
-            tie_word_embeddings=tied,
-            max_position_embeddings=8192,
-            eos_token_id=None,
-        )
-        per_layer = hidden * (2 * (heads + kv_heads) * size + 3 * inner)
-        self._step_bytes = (layers * per_layer + hidden * self.vocabulary) * self.dtype.itemsize
-        self.token_bytes = layers * 2 * kv_heads * size * self.dtype.itemsize
+        self._config = config = config_of(shape, max_position_embeddings=8192, eos_token_id=None)
+        self.vocabulary, size = config.vocab_size, self.dtype.itemsize
+        self._step_bytes = (layer_weights(config) + config.hidden_size * self.vocabulary) * size
+        kv_size = config.num_key_value_heads * config.head_dim
+        self.token_bytes = config.num_hidden_layers * 2 * kv_size * size
 
     def model(self) -> Any:
         """transformers' own, with random weights that are the same in every process."""

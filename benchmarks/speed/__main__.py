@@ -56,12 +56,10 @@ def main():
     options = parse_arguments()
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     config = AutoConfig.from_pretrained(options.model)
-    jobs = {
-        name: workloads.with_ids(workloads.read_jobs(options.jobs, name), tokenizer)[
-            :: options.every
-        ]
-        for name in {*options.workloads, "chat"}
-    }
+    jobs = {}
+    for name in {*options.workloads, "chat"}:
+        taken = workloads.read_jobs(options.jobs, name)[:: options.every]
+        jobs[name] = workloads.with_ids(taken, tokenizer)
     warm_up = workloads.with_ids(workloads.warm_up_jobs(), tokenizer)
     host = machine.Machine(workloads.least_work([{"ids": [0], "max_tokens": 1}], config)[1])
     folder = Path(tempfile.mkdtemp(prefix="tokenspool-speed-"))
@@ -98,6 +96,7 @@ def main():
     seconds = report.medians(timings)
     print(f"{machine.describe()}: {rates[0] / 1e9:.0f} GFLOP/s, {rates[1] / 1e9:.0f} GB/s\n")
     print(report.times_table(seconds, list(contenders), limits))
+    print(report.overheads_table(timings))
     print(report.memory_table(timings, list(contenders)))
     if steady:
         print(report.latency_table({name: timing.arrivals for name, timing in steady.items()}))

@@ -35,6 +35,21 @@ def times_table(seconds, names, limits):
     )
 
 
+def overheads_table(timings):
+    """Each round's own ratio, since the machine drifts less within a round than between two."""
+    chat, sampled = timings.get("chat", {}), timings.get("sampled", {})
+    pairs = {
+        "`chat` over the engine alone": (chat.get("tokenspool"), chat.get("engine alone")),
+        "`sampled` over `chat`": (sampled.get("tokenspool"), chat.get("tokenspool")),
+    }
+    rows = []
+    for name, runs in pairs.items():
+        if all(runs):
+            extra = [more.seconds / less.seconds - 1 for more, less in zip(*runs, strict=True)]
+            rows.append([name, f"{median(extra):+.1%}", " ".join(f"{e:+.1%}" for e in extra)])
+    return table(["", "Median", "By round"], rows) if rows else ""
+
+
 def memory_table(timings, names):
     runs = {name: [t for of in timings.values() for t in of.get(name, [])] for name in names}
     peaks = [f"{max(t.peak_bytes for t in of) / 1e9:.2f}" if of else "" for of in runs.values()]

@@ -3,6 +3,8 @@
 import json
 import random
 
+from benchmarks.shapes import layer_weights
+
 NAMES = ("single", "chat", "sampled", "classify", "score")
 WORDS = ("the", "of", "and", "to", "in", "is", "that", "for", "it", "with", "was", "on", "by")
 
@@ -59,11 +61,8 @@ def least_work(jobs, config):
 
     The longest output sets how many times the weights must be read.
     """
-    hidden, layers = config.hidden_size, config.num_hidden_layers
-    mixed = config.num_attention_heads * config.head_dim
-    kv = config.num_key_value_heads * config.head_dim
-    body = layers * hidden * (2 * mixed + 2 * kv + 3 * config.intermediate_size)
-    head = hidden * config.vocab_size
+    layers, mixed = config.num_hidden_layers, config.num_attention_heads * config.head_dim
+    body, head = layer_weights(config), config.hidden_size * config.vocab_size
     prefixes, multiply_adds = {}, 0
     for job in jobs:
         node, ids, new = prefixes, job["ids"], job["max_tokens"]

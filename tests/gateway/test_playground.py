@@ -86,7 +86,7 @@ def test_a_gateway_killed_in_mid_stream_loses_nothing(page, tiny_stack, tmp_path
         page.get_by_label("API key").fill("sesame")
         id = generate(page, "Hi", 1000, regex="[a-z ]*", min_tokens=1000, seed=1)
         page.wait_for_function("document.querySelector('#output span')")
-        first.kill()
+        first.stop()
         expect(page.get_by_role("status")).to_have_text("Reconnecting…")
         before = page.locator("#output").text_content()
         with Gateway(tmp_path, port=first.port, **settings):

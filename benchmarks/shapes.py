@@ -1,0 +1,43 @@
+"""The shapes of models that are timed with random weights.
+
+    python -m benchmarks.shapes qwen3-0.6b FOLDER
+
+writes one as a bf16 checkpoint, with SmolLM2's tokenizer.
+"""
+
+import sys
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+FIELDS = (
+    *("model_type", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size"),
+    "tie_word_embeddings",
+)
+SHAPES = {
+    "qwen3-0.6b": ("qwen3", 1024, 3072, 28, 16, 8, 128, 151936, True),
+    "llama-3.1-8b": ("llama", 4096, 14336, 32, 32, 8, 128, 128256, False),
+    "tiny": ("qwen3", 64, 96, 2, 4, 2, 16, 512, True),
+}
+
+
+def config_of(shape, **more):
+    return AutoConfig.for_model(**dict(zip(FIELDS, SHAPES[shape], strict=True)), **more)
+
+
+def layer_weights(config):
+    """How many weights the layers' matrices hold, all together."""
+    heads = config.num_attention_heads + config.num_key_value_heads
+    per_input = 2 * heads * config.head_dim + 3 * config.intermediate_size
+    return config.num_hidden_layers * config.hidden_size * per_input
+
+
+if __name__ == "__main__":
+    from tests.checkpoints import SMOL
+
+    shape, folder = sys.argv[1:]
+    torch.manual_seed(0)
+    config = config_of(shape, max_position_embeddings=40_960, eos_token_id=2)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
