@@ -30,7 +30,7 @@ class Engine:
             most = min(limits.max_jobs, limits.logit_rows)
             buckets = model.kernels.buckets(most) if model.capturable else []
         gpu = model.kernels.device.type == "cuda"
-        # A GPU computes a few more tokens in less time than it takes to launch the copies.
+        # On a GPU, copying pages would take four launches a layer, to spare it a few tokens.
         pool = PagePool(limits.pages, lending=not gpu)
         self.scheduler = Scheduler(pool, limits.step_tokens, limits.logit_rows)
         self.prompt_tokens = self.generated_tokens = 0  # Computed so far, for metrics.

@@ -4,9 +4,7 @@ Sharing whole pages leaves up to 15 tokens of a prefix to each job. After a long
 that can be a sixth of its work.
 """
 
-from itertools import takewhile
-
-from tokenspool.worker.engine.sequence import Sequence
+from tokenspool.worker.engine.sequence import Sequence, shared_length
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
 
 Opening = tuple[bytes, int]  # The hash of all that comes before a page, and its first token.
@@ -37,10 +35,10 @@ class Lenders:
     def find(self, sequence: Sequence, index: int) -> tuple[int | None, int]:
         """A page that begins as the sequence's page `index` does, and for how many tokens."""
         wanted = _page_tokens(sequence, index, sequence.first_logit_row)
-        if not (found := wanted and self._by_opening.get((sequence.hash_of(index - 1), wanted[0]))):
+        if not wanted:
             return None, 0
-        page, tokens = found
-        return page, sum(takewhile(bool, map(int.__eq__, wanted, tokens)))
+        page, tokens = self._by_opening.get((sequence.hash_of(index - 1), wanted[0]), (None, []))
+        return page, shared_length(wanted, tokens)
 
 
 def _page_tokens(sequence: Sequence, index: int, end: int) -> list[int]:

@@ -110,3 +110,9 @@ class Span:
     @property
     def logit_rows(self) -> int:
         return len(self.scored) + self.closes
+
+
+def shared_length(first: list[int], second: list[int]) -> int:
+    """The length of their common prefix."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.job import Job
+from tokenspool.worker.engine.sequence import shared_length
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +47,7 @@ class PromptEncoder:
             self._encode(f"{text}{each}", job) if isinstance(each, str) else ids + each
             for each in job.candidates
         ]
-        shared = min(_shared_length(ids, whole) for whole in wholes)
+        shared = min(shared_length(ids, whole) for whole in wholes)
         if not shared:
             raise InvalidJob('the "candidates" merge with the whole prompt into one token')
         for whole in wholes:
@@ -114,8 +115,3 @@ class PromptEncoder:
             after = self._tokenizer.encode(rendered.split("ANSWER")[-1], add_special_tokens=False)
             return next((id for id in after if id in self._eos_ids), self._eos_ids[0])
         return self._eos_ids[0]
-
-
-def _shared_length(first: list[int], second: list[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
