@@ -1,6 +1,7 @@
 """Job files, and the command as a process of its own."""
 
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,9 @@ from pathlib import Path
 from tests.stack import clean_environment
 
 COMMAND = (sys.executable, "-m", "tokenspool")
+
+# A shell's `&` ignores SIGINT. Children would inherit that, and never hear a test's Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def write_rows(path, rows):

@@ -27,7 +27,8 @@ class Runner:
         self._sampler = Sampler(model.kernels, model.vocabulary)
         longest = min(limits.pages, pages_for(model.context))
         self._inputs = Inputs(self._device, limits.step_tokens, limits.logit_rows, longest)
-        model.reserve(limits.pages + 1, limits.step_tokens, limits.logit_rows)
+        self._pages = limits.pages + 1  # With the scratch page.
+        model.reserve(self._pages, limits.step_tokens, limits.logit_rows)
         if self._device.type == "cuda":  # There a capture is too slow to do while jobs wait.
             for bucket in reversed(buckets):
                 self._replay(self._inputs.write([], padding=bucket))
@@ -48,8 +49,8 @@ class Runner:
             targets = [span.sequence.pages[pages_for(span.start) - 1] for span in borrowing]
             source, target = torch.tensor([sources, targets], device=self._device)
             for half in chain(*self._model.caches):
-                # All are read before any is written: one job's lender may be another's new page.
-                half.index_copy_(0, target, half.index_select(0, source))
+                pages = half.view(self._pages, -1)
+                pages.index_copy_(0, target, pages.index_select(0, source))
 
     def _bucket_for(self, spans: list[Span]) -> int | None:
         index = bisect_left(self._buckets, len(spans))

@@ -58,7 +58,7 @@ class Rotation:
 
 
 class Cache(NamedTuple):
-    """One layer's [pages, ...], each as its back end likes. Unwritten slots hold even NaN."""
+    """One layer's pages, in order, each as its back end likes. Unwritten slots may hold NaN."""
 
     keys: Tensor
     values: Tensor

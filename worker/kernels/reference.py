@@ -40,7 +40,7 @@ class ReferenceKernels:
         return Weight(both.matrix, both.bias, both.outputs // 2)
 
     def new_cache(self, attention: Attention, pages: int) -> Cache:
-        shape = (2, pages, PAGE_TOKENS, attention.kv_heads, attention.head_size)
+        shape = (2, pages * PAGE_TOKENS, attention.kv_heads, attention.head_size)
         return Cache(*torch.empty(shape, dtype=self.dtype, device=self.device))
 
     def embed(self, tokens: Tensor, weight: Weight, out: Tensor) -> None:
@@ -75,19 +75,21 @@ class ReferenceKernels:
                 normed = heads if gain is None else _rms_norm(heads, gain, rotation.eps)
                 low, high = normed.chunk(2, dim=-1)
                 heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
-        cache.keys.flatten(0, 1)[batch.slots] = k.to(self.dtype)
-        cache.values.flatten(0, 1)[batch.slots] = v.to(self.dtype)
+        cache.keys[batch.slots] = k.to(self.dtype)
+        cache.values[batch.slots] = v.to(self.dtype)
 
     def attend(
         self, qkv: Tensor, attention: Attention, cache: Cache, batch: Batch, out: Tensor
     ) -> None:
         q = _split(qkv, attention)[0].unflatten(1, (attention.kv_heads, -1))
         positions = batch.positions.tolist()
+        offsets = torch.arange(PAGE_TOKENS, device=self.device)
         spans = pairwise(batch.starts.tolist())
         for (start, end), first in zip(spans, batch.page_starts.tolist(), strict=True):
             length = positions[end - 1] + 1
-            pages = batch.pages[first : first + pages_for(length)]
-            keys, values = (half[pages].flatten(0, 1)[:length].float() for half in cache)
+            pages = batch.pages[first : first + pages_for(length), None]
+            slots = (pages * PAGE_TOKENS + offsets).flatten()[:length]
+            keys, values = cache.keys[slots].float(), cache.values[slots].float()
             if end - start > 1:
                 # A mask hides a bad key, but not a bad value. So the fault moves to the key.
                 keys += values * 0
