@@ -96,7 +96,6 @@ def main():
     seconds = report.medians(timings)
     print(f"{machine.describe()}: {rates[0] / 1e9:.0f} GFLOP/s, {rates[1] / 1e9:.0f} GB/s\n")
     print(report.times_table(seconds, list(contenders), limits))
-    print(report.overheads_table(timings))
     print(report.memory_table(timings, list(contenders)))
     if steady:
         print(report.latency_table({name: timing.arrivals for name, timing in steady.items()}))

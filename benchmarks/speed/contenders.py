@@ -55,25 +55,40 @@ class Tokenspool:
         self._model, self._folder, self._warm_up = model, folder, warm_up
 
     def run(self, jobs, interval=0):
-        with Stack(self._folder / "redis", self._model, device="cpu") as stack:
-            self._run_file(stack, self._warm_up)
-            result = (
-                self._stream(stack, jobs, interval) if interval else self._run_file(stack, jobs)
-            )
+        with self.warm_stack() as stack:
+            result = self._stream(stack, jobs, interval) if interval else self._time(stack, jobs)
             servers = stack.worker.process, stack.server.process
             return Timing(*result, sum(peak_bytes(each.pid) for each in servers))
 
-    def _run_file(self, stack, jobs):
+    @contextlib.contextmanager
+    def warm_stack(self):
+        with Stack(self._folder / "redis", self._model, device="cpu") as stack:
+            self._time(stack, self._warm_up)
+            yield stack
+
+    @contextlib.contextmanager
+    def running(self, stack, jobs):
+        """The command's process. Afterwards, its results are checked."""
         source, results = self._folder / "jobs.jsonl", self._folder / f"{time.time_ns()}.jsonl"
         source.write_text("".join(json.dumps(job | {"ids": None}) + "\n" for job in jobs))
         command = [sys.executable, "-m", "tokenspool", "run", source, "-o", results]
         command += ["--redis", stack.url, "--model", stack.model]
         environment = clean_environment(PYTHONDONTWRITEBYTECODE="")  # An install has its bytecode.
-        start = time.perf_counter()
-        subprocess.run(command, check=True, capture_output=True, env=environment)
-        seconds = time.perf_counter() - start
+        process = subprocess.Popen(command, stderr=subprocess.PIPE, env=environment)
+        try:
+            yield process
+        finally:
+            process.kill()
+        _, errors = process.communicate()
+        assert process.returncode == 0, errors
         made = [json.loads(line)["completion_tokens"] for line in results.open()]
         assert made == [job["max_tokens"] for job in jobs]
+
+    def _time(self, stack, jobs):
+        start = time.perf_counter()
+        with self.running(stack, jobs) as process:
+            process.wait()
+            seconds = time.perf_counter() - start
         return seconds, None
 
     def _stream(self, stack, jobs, interval):
@@ -99,18 +114,28 @@ class Library(contextlib.AbstractContextManager):
             env=os.environ | environment,
             process_group=0,
         )
+        self.pid = self._process.pid
         self.run(warm_up)
 
     def run(self, jobs, interval=0):
-        os.killpg(self._process.pid, signal.SIGCONT)
+        os.killpg(self.pid, signal.SIGCONT)
+        self.send(jobs, interval)
+        timing = self.receive()
+        os.killpg(self.pid, signal.SIGSTOP)
+        return timing
+
+    def send(self, jobs, interval=0):
+        """Returns the file on which the answer will come."""
         print(json.dumps([jobs, interval]), file=self._process.stdin, flush=True)
+        return self._process.stdout
+
+    def receive(self):
         answer = self._process.stdout.readline()
         assert answer, "the contender exited; see its log"
-        os.killpg(self._process.pid, signal.SIGSTOP)
-        return Timing(*json.loads(answer), peak_bytes(self._process.pid))
+        return Timing(*json.loads(answer), peak_bytes(self.pid))
 
     def __exit__(self, *_):
-        os.killpg(self._process.pid, signal.SIGKILL)
+        os.killpg(self.pid, signal.SIGKILL)
 
 
 def vllm_environment(venv):

@@ -35,19 +35,13 @@ def times_table(seconds, names, limits):
     )
 
 
-def overheads_table(timings):
-    """Each round's own ratio, since the machine drifts less within a round than between two."""
-    chat, sampled = timings.get("chat", {}), timings.get("sampled", {})
-    pairs = {
-        "`chat` over the engine alone": (chat.get("tokenspool"), chat.get("engine alone")),
-        "`sampled` over `chat`": (sampled.get("tokenspool"), chat.get("tokenspool")),
-    }
-    rows = []
-    for name, runs in pairs.items():
-        if all(runs):
-            extra = [more.seconds / less.seconds - 1 for more, less in zip(*runs, strict=True)]
-            rows.append([name, f"{median(extra):+.1%}", " ".join(f"{e:+.1%}" for e in extra)])
-    return table(["", "Median", "By round"], rows) if rows else ""
+def overheads_table(extras):
+    """{comparison: the share of time that each round added}."""
+    rows = [
+        [name, f"{median(shares):+.1%}", ", ".join(f"{share:+.1%}" for share in shares)]
+        for name, shares in extras.items()
+    ]
+    return table(["", "Median", "By round"], rows)
 
 
 def memory_table(timings, names):

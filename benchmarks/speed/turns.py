@@ -1,0 +1,110 @@
+"""What the queue adds to the engine, and sampling to greedy decoding, on a machine that drifts.
+
+    python -m benchmarks.speed.turns [--jobs FOLDER] [--rounds N]
+
+Two runs a minute apart can differ by more than either overhead. So the two sides of a comparison
+take turns of a quarter of a second, and each is charged only for its own.
+"""
+
+import argparse
+import os
+import select
+import signal
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+from benchmarks.speed import report, workloads
+from benchmarks.speed.contenders import Library, Tokenspool
+from tests.checkpoints import SMOL
+
+TURN = 0.25
+
+
+class Side:
+    """`begin` starts the work, adds any process to `pids`, and gives a file to wait on."""
+
+    def __init__(self, pids, begin):
+        self.pids, self.seconds, self.done = pids, 0.0, False
+        self._begin, self._ending = begin, None
+        self._signal(signal.SIGSTOP)
+
+    def take_turn(self):
+        start = time.perf_counter()
+        self._signal(signal.SIGCONT)
+        self._ending = self._ending or self._begin()
+        self.done = bool(select.select([self._ending], [], [], TURN)[0])
+        self._signal(signal.SIGSTOP)
+        self.seconds += time.perf_counter() - start
+
+    def _signal(self, number):
+        for pid in self.pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+
+@contextmanager
+def engine_alone(jobs, warm_up, folder):
+    with (folder / "engine.log").open("w") as log, Library("engine", SMOL, "", log, warm_up) as own:
+        yield Side([own.pid], lambda: own.send(jobs))
+        own.receive()
+
+
+@contextmanager
+def whole_stack(jobs, warm_up, folder):
+    ours = Tokenspool(SMOL, folder, warm_up)
+    with ours.warm_stack() as stack, ExitStack() as running:
+        pids = [stack.server.process.pid, stack.worker.process.pid, stack.worker.engine_pid()]
+
+        def begin():
+            command = running.enter_context(ours.running(stack, jobs))
+            pids.append(command.pid)
+            ending = os.pidfd_open(command.pid)
+            running.callback(os.close, ending)
+            return ending
+
+        yield Side(pids, begin)
+
+
+COMPARISONS = {
+    "`chat` over the engine alone": [(whole_stack, "chat"), (engine_alone, "chat")],
+    "`sampled` over `chat`": [(whole_stack, "sampled"), (whole_stack, "chat")],
+}
+
+
+def extra_time(pair, jobs, warm_up):
+    """How much longer the first side takes than the second. Both start new, and are warmed up."""
+    with ExitStack() as stack:
+        sides = []
+        for side, workload in pair:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            sides.append(stack.enter_context(side(jobs[workload], warm_up, folder)))
+        while unfinished := [side for side in sides if not side.done]:
+            for side in unfinished:
+                side.take_turn()
+    return sides[0].seconds / sides[1].seconds - 1
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed.turns", description=__doc__)
+    parser.add_argument("--jobs", type=Path, help="a folder of <workload>.jsonl files")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    warm_up = workloads.with_ids(workloads.warm_up_jobs(), tokenizer)
+    jobs = {
+        name: workloads.with_ids(workloads.read_jobs(options.jobs, name), tokenizer)
+        for name in ("chat", "sampled")
+    }
+    extras = {
+        name: [extra_time(pair, jobs, warm_up) for _ in range(options.rounds)]
+        for name, pair in COMPARISONS.items()
+    }
+    print(report.overheads_table(extras))
+
+
+if __name__ == "__main__":
+    main()
