@@ -1,7 +1,10 @@
 // The threads, and the loop that runs a list of recorded kernel calls.
 //
-// Tasks are taken one at a time and the caller waits only for those already taken. So when Redis
-// or Celery borrows a core, the other threads do its share; at a barrier they would all wait.
+// Each thread starts on its own share of the tasks. It then meets the same rows in one kernel after
+// another, and reads the weights as one stream, so both are found in its core's cache.
+//
+// A thread that has done its share helps with the others, and the caller waits only for tasks that
+// are already taken. So when Redis or Celery borrows a core, the rest do not wait at a barrier.
 #include "pool.h"
 
 #include <pthread.h>
@@ -10,11 +13,13 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "vector.h"
+
 // Long enough to span the Python between two steps. An idle engine then sleeps.
 #define SPIN_NANOSECONDS 1000000
+#define MAX_THREADS 1024
 
 static struct {
-    _Alignas(64) _Atomic int64_t untaken;
     Task task;
     const void *args;
     int64_t count;
@@ -22,18 +27,26 @@ static struct {
     _Alignas(64) _Atomic int sleepers;
 } work;
 
+static struct { _Alignas(64) _Atomic int64_t untaken; } shares[MAX_THREADS];
+static _Atomic int threads = 1;  // The caller is thread 0.
+
 static pthread_mutex_t caller = PTHREAD_MUTEX_INITIALIZER, bed = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t alarm_clock = PTHREAD_COND_INITIALIZER;
 
-static void take_tasks(void) {
-    int64_t left = work.untaken;
-    while (left > 0) {
-        if (!atomic_compare_exchange_weak(&work.untaken, &left, left - 1)) continue;
-        // Holding an unfinished task keeps the caller from replacing these fields.
-        work.task(work.args, work.count - left);
-        work.unfinished--;
-        left = work.untaken;
+static int64_t share_start(int owner) { return CEIL_DIV(work.count * owner, threads); }
+
+static void take_tasks(int thread) {
+    int64_t done = 0;
+    for (int turn = 0; turn < threads; turn++) {
+        int owner = (thread + turn) % threads;
+        for (int64_t left; (left = shares[owner].untaken);) {
+            if (!atomic_compare_exchange_weak(&shares[owner].untaken, &left, left - 1)) continue;
+            // Holding an unfinished task keeps the caller from replacing these fields.
+            work.task(work.args, share_start(owner + 1) - left);
+            done++;
+        }
     }
+    if (done) work.unfinished -= done;
 }
 
 static void relax(unsigned spins) {
@@ -49,36 +62,38 @@ static int64_t now(void) {
     return time.tv_sec * 1000000000LL + time.tv_nsec;
 }
 
-static void await_tasks(void) {
+static void await_tasks(int thread) {
     int64_t bedtime = now() + SPIN_NANOSECONDS;
-    for (unsigned spins = 1; !work.untaken; spins++) {
+    for (unsigned spins = 1; !shares[thread].untaken; spins++) {
         relax(spins);
         if (spins % 256 || now() < bedtime) continue;
         pthread_mutex_lock(&bed);
         work.sleepers++;
-        if (!work.untaken) pthread_cond_wait(&alarm_clock, &bed);
+        if (!shares[thread].untaken) pthread_cond_wait(&alarm_clock, &bed);
         work.sleepers--;
         pthread_mutex_unlock(&bed);
         return;
     }
 }
 
-static void *serve(void *unused) {
-    for (;; await_tasks()) take_tasks();
-    return unused;
+static void *serve(void *number) {
+    int thread = (intptr_t)number;
+    for (;; await_tasks(thread)) take_tasks(thread);
+    return NULL;
 }
 
 void parallel(Task task, const void *args, int64_t count) {
     if (count == 1) return task(args, 0);
     work.task = task, work.args = args, work.count = count;
     work.unfinished = count;
-    work.untaken = count;
+    for (int owner = threads; owner--;)
+        shares[owner].untaken = share_start(owner + 1) - share_start(owner);
     if (work.sleepers) {
         pthread_mutex_lock(&bed);
         pthread_cond_broadcast(&alarm_clock);
         pthread_mutex_unlock(&bed);
     }
-    take_tasks();
+    take_tasks(0);
     for (unsigned spins = 1; work.unfinished; spins++) relax(spins);
 }
 
@@ -93,11 +108,12 @@ void *scratch(enum Scratch which, size_t bytes) {
     return buffers[which].start;
 }
 
-// Grow the pool to `threads`, the caller's included.
-void start_threads(int threads) {
-    static int started = 1;
-    for (pthread_t thread; started < threads; started++)
-        if (pthread_create(&thread, NULL, serve, NULL)) return;
+// Grow the pool to `wanted` threads, the caller's included.
+void start_threads(int wanted) {
+    pthread_mutex_lock(&caller);
+    for (pthread_t id; threads < MIN(wanted, MAX_THREADS); threads++)
+        if (pthread_create(&id, NULL, serve, (void *)(intptr_t)threads)) break;
+    pthread_mutex_unlock(&caller);
 }
 
 // A call is 8-byte words: the kernel, the number of its arguments, then the arguments.
