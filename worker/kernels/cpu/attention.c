@@ -180,7 +180,7 @@ static void lay_out(Tile *tile, const float *const heads[], int queries, float s
         for (int64_t i = 0; i < padded; i += STRIP) {
             float *restrict to = tile->queries + i * TILE_ROWS + q * STRIP;
             const float *restrict from = heads[q] + i;
-            if (i + STRIP <= size) for (int j = 0; j < STRIP; j++) to[j] = from[j] * scale;
+            if (i + STRIP <= size) *(Strip *)to = *(const Strip *)from * scale;
             else for (int j = 0; j < STRIP; j++) to[j] = i + j < size ? from[j] * scale : 0;
         }
 }
@@ -204,6 +204,8 @@ static void attend_tile(const void *args, int64_t index) {
         int64_t row = (first + q) / group, head = tile.head * group + (first + q) % group;
         heads[q] = call->qkv + (row * (call->heads + 2 * cache->kv_heads) + head) * size;
         outs[q] = call->out + (row * call->heads + head) * size;
+        for (int64_t i = 0; i < size; i += 16)  // Another core may have had these lines last.
+            __builtin_prefetch(heads[q] + i), __builtin_prefetch(outs[q] + i, 1);
         to[q] = call->positions[row] + 1;
         from[q] = call->window ? MAX(0, to[q] - call->window) : 0;
     }

@@ -51,7 +51,8 @@ typedef struct {
 } Plan;
 
 INLINE void copy_strip(const float *restrict from, int64_t count, input *restrict to) {
-    for (int i = 0; i < STRIP; i++) to[i] = i < count ? as_input(from[i]) : 0;
+    if (count == STRIP && sizeof(input) == sizeof(float)) memcpy(to, from, sizeof(float[STRIP]));
+    else for (int i = 0; i < STRIP; i++) to[i] = i < count ? as_input(from[i]) : 0;
 }
 
 static void interleave(const void *args, int64_t tile) {

@@ -17,6 +17,7 @@
 
 // A row's factors lie in strips of this many: the unit of copying, and of an unrolled loop.
 #define STRIP 8
+typedef float Strip __attribute__((vector_size(4 * STRIP), aligned(4), may_alias));
 
 typedef vec Sums[TILE_ROWS][8];
 
