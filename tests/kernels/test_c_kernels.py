@@ -90,6 +90,16 @@ def test_add_and_norm_match_the_reference(kernels):
     torch.testing.assert_close(out, torch.nn.functional.rms_norm(residual, [75], gain, 1e-5))
 
 
+def test_any_number_of_threads_does_each_task_once():
+    start, delta, gain = torch.randn(300, 8), torch.randn(300, 8), torch.ones(8)
+    for threads in 1, 3, 7:
+        kernels = CKernels(torch.float32, threads, target=["-O0"])  # A build has its own pool.
+        for rows in range(300):
+            residual = start[:rows].clone()
+            kernels.add_rms_norm(residual, delta, gain, 1e-5, torch.empty(rows, 8))
+            assert residual.equal((start + delta)[:rows])
+
+
 def attend(kernels, attention, rotation, qkvs, steps):
     """Run sequences through a poisoned cache. A step says how many tokens each one gets."""
     counts = [pages_for(len(qkv)) for qkv in qkvs]

@@ -20,6 +20,7 @@
 #define MAX_THREADS 1024
 
 static struct {
+    _Alignas(64) _Atomic int64_t round;
     Task task;
     const void *args;
     int64_t count;
@@ -35,18 +36,19 @@ static pthread_cond_t alarm_clock = PTHREAD_COND_INITIALIZER;
 
 static int64_t share_start(int owner) { return CEIL_DIV(work.count * owner, threads); }
 
-static void take_tasks(int thread) {
+static void take_share(int owner) {
     int64_t done = 0;
-    for (int turn = 0; turn < threads; turn++) {
-        int owner = (thread + turn) % threads;
-        for (int64_t left; (left = shares[owner].untaken);) {
-            if (!atomic_compare_exchange_weak(&shares[owner].untaken, &left, left - 1)) continue;
-            // Holding an unfinished task keeps the caller from replacing these fields.
-            work.task(work.args, share_start(owner + 1) - left);
-            done++;
-        }
+    for (int64_t left; (left = shares[owner].untaken);) {
+        if (!atomic_compare_exchange_weak(&shares[owner].untaken, &left, left - 1)) continue;
+        // Holding an unfinished task keeps the caller from replacing these fields.
+        work.task(work.args, share_start(owner + 1) - left);
+        done++;
     }
     if (done) work.unfinished -= done;
+}
+
+static void take_tasks(int thread) {
+    for (int turn = 0; turn < threads; turn++) take_share((thread + turn) % threads);
 }
 
 static void relax(unsigned spins) {
@@ -62,23 +64,26 @@ static int64_t now(void) {
     return time.tv_sec * 1000000000LL + time.tv_nsec;
 }
 
-static void await_tasks(int thread) {
+static void await_round_after(int64_t round) {
     int64_t bedtime = now() + SPIN_NANOSECONDS;
-    for (unsigned spins = 1; !shares[thread].untaken; spins++) {
+    for (unsigned spins = 1; work.round == round; spins++) {
         relax(spins);
         if (spins % 256 || now() < bedtime) continue;
         pthread_mutex_lock(&bed);
         work.sleepers++;
-        if (!shares[thread].untaken) pthread_cond_wait(&alarm_clock, &bed);
+        if (work.round == round) pthread_cond_wait(&alarm_clock, &bed);
         work.sleepers--;
         pthread_mutex_unlock(&bed);
         return;
     }
 }
 
-static void *serve(void *number) {
-    int thread = (intptr_t)number;
-    for (;; await_tasks(thread)) take_tasks(thread);
+static void *serve(void *thread) {
+    for (;;) {
+        int64_t round = work.round;
+        take_tasks((intptr_t)thread);
+        await_round_after(round);
+    }
     return NULL;
 }
 
@@ -86,8 +91,9 @@ void parallel(Task task, const void *args, int64_t count) {
     if (count == 1) return task(args, 0);
     work.task = task, work.args = args, work.count = count;
     work.unfinished = count;
-    for (int owner = threads; owner--;)
+    for (int owner = 0; owner < threads; owner++)
         shares[owner].untaken = share_start(owner + 1) - share_start(owner);
+    work.round++;
     if (work.sleepers) {
         pthread_mutex_lock(&bed);
         pthread_cond_broadcast(&alarm_clock);
