@@ -1,9 +1,12 @@
 """The models that tests run: two real ones, and small random ones of any architecture."""
 
+import math
+import shutil
 from pathlib import Path
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+POISON = 666
 
 SMALL = {
     "vocab_size": 49152,
@@ -41,3 +44,13 @@ def tiny_model(folder, model_type="llama", **changes):
     random_model(model_type, **changes).save_pretrained(folder)
     AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
     return Path(folder)
+
+
+def write_poisoned(folder, original):
+    """Copy a model, with NaN for the embedding of the token POISON."""
+    from safetensors.torch import load_file, save_file
+
+    shutil.copytree(original, folder, dirs_exist_ok=True)
+    tensors = load_file(original / "model.safetensors")
+    tensors["model.embed_tokens.weight"][POISON] = math.nan
+    save_file(tensors, folder / "model.safetensors")

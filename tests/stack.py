@@ -94,7 +94,7 @@ class Program:
                 [*command, *flags], stdout=log, stderr=log, cwd=ROOT, env=clean_environment()
             )
 
-    def wait_until(self, condition):
+    def wait_until(self, condition, timeout=120):
         """If it never comes true, or the process ends first, the process is not left behind."""
 
         def while_running():
@@ -102,7 +102,7 @@ class Program:
             return condition()
 
         try:
-            return wait_until(while_running, timeout=300, interval=0.05)
+            return wait_until(while_running, timeout, interval=0.05)
         except BaseException:
             self.stop()
             raise
@@ -129,7 +129,7 @@ class Worker(Program):
         self.server = server
         self.model = str(settings.get("name", model))
         if wait:
-            self.wait_until(lambda: (presence := self.presence()) and presence.ready)
+            self.wait_until(lambda: (presence := self.presence()) and presence.ready, timeout=300)
 
     def presence(self):
         """This worker in the ledger's overview, or None."""

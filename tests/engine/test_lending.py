@@ -1,13 +1,10 @@
 """A prefix that ends inside a page is copied from a page that has it."""
 
-import math
 import random
-import shutil
 
 import pytest
-from safetensors.torch import load_file, save_file
 
-from tests.checkpoints import tiny_model
+from tests.checkpoints import POISON, tiny_model, write_poisoned
 from tests.driving import batcher_for, result_of, results_of
 
 PREFIX = list(range(100, 146))  # Two pages and 14 tokens.
@@ -61,14 +58,11 @@ def test_lenders_that_are_evicted_or_overwritten_change_no_bit(tiny_folder, seed
 
 
 def test_nan_after_the_copied_tokens_does_not_reach_the_borrower(tmp_path, tiny_folder):
-    shutil.copytree(tiny_folder, tmp_path, dirs_exist_ok=True)
-    tensors = load_file(tiny_folder / "model.safetensors")
-    tensors["model.embed_tokens.weight"][666] = math.nan
-    save_file(tensors, tmp_path / "model.safetensors")
+    write_poisoned(tmp_path, tiny_folder)
     good = job([*PREFIX[:5], 9])
     expected = result_of(batcher_for(tmp_path), **good)
 
     # The bad job's first step fills the lender, and its second makes room for the good one.
     batcher = batcher_for(tmp_path, step_tokens=16)
-    computed, (failed, result) = computed_for(batcher, job([*PREFIX[:5], *[666] * 20]), good)
+    computed, (failed, result) = computed_for(batcher, job([*PREFIX[:5], *[POISON] * 20]), good)
     assert (failed.error.code, result, computed) == ("engine_failed", expected, 25 + 1)

@@ -1,17 +1,13 @@
 """What the engine computes, what it spares, and whom a fault reaches."""
 
-import math
-import shutil
-
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
+from tests.checkpoints import POISON, write_poisoned
 from tests.driving import assignment, batcher_for, drain, result_of, results_of, unpack
 from tokenspool.worker.kernels.cpu.backend import CKernels
 
 PREFIX = list(range(100, 260))  # Ten pages.
-POISON = 666
 
 
 def job(ids, **fields):
@@ -116,10 +112,7 @@ def test_a_job_that_needs_more_pages_than_there_are_fails_and_never_waits(tiny_f
 
 @pytest.mark.parametrize("backend", ["c", "reference"])
 def test_nan_fails_its_own_job_and_its_pages_harm_no_later_one(tmp_path, tiny_folder, backend):
-    shutil.copytree(tiny_folder, tmp_path, dirs_exist_ok=True)
-    tensors = load_file(tiny_folder / "model.safetensors")
-    tensors["model.embed_tokens.weight"][POISON] = math.nan
-    save_file(tensors, tmp_path / "model.safetensors")
+    write_poisoned(tmp_path, tiny_folder)
     good = [job([*PREFIX[:16], 5]), job([9, 8, 7])]
     expected = [result_of(batcher_for(tmp_path, backend), **each) for each in good]
 
