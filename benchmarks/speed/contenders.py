@@ -56,9 +56,12 @@ class Tokenspool:
 
     def run(self, jobs, interval=0):
         with self.warm_stack() as stack:
-            result = self._stream(stack, jobs, interval) if interval else self._time(stack, jobs)
+            if interval:
+                seconds, arrivals = self._stream(stack, jobs, interval)
+            else:
+                seconds, arrivals = self._time(stack, jobs), None
             servers = stack.worker.process, stack.server.process
-            return Timing(*result, sum(peak_bytes(each.pid) for each in servers))
+            return Timing(seconds, arrivals, sum(peak_bytes(each.pid) for each in servers))
 
     @contextlib.contextmanager
     def warm_stack(self):
@@ -74,13 +77,14 @@ class Tokenspool:
         command = [sys.executable, "-m", "tokenspool", "run", source, "-o", results]
         command += ["--redis", stack.url, "--model", stack.model]
         environment = clean_environment(PYTHONDONTWRITEBYTECODE="")  # An install has its bytecode.
-        process = subprocess.Popen(command, stderr=subprocess.PIPE, env=environment)
+        log = self._folder / "run.log"
+        with log.open("w") as errors:
+            process = subprocess.Popen(command, stderr=errors, env=environment)
         try:
             yield process
         finally:
             process.kill()
-        _, errors = process.communicate()
-        assert process.returncode == 0, errors
+        assert process.wait() == 0, log.read_text()
         made = [json.loads(line)["completion_tokens"] for line in results.open()]
         assert made == [job["max_tokens"] for job in jobs]
 
@@ -88,8 +92,7 @@ class Tokenspool:
         start = time.perf_counter()
         with self.running(stack, jobs) as process:
             process.wait()
-            seconds = time.perf_counter() - start
-        return seconds, None
+            return time.perf_counter() - start
 
     def _stream(self, stack, jobs, interval):
         def stream(job):
@@ -114,8 +117,11 @@ class Library(contextlib.AbstractContextManager):
             env=os.environ | environment,
             process_group=0,
         )
-        self.pid = self._process.pid
         self.run(warm_up)
+
+    @property
+    def pid(self):
+        return self._process.pid
 
     def run(self, jobs, interval=0):
         os.killpg(self.pid, signal.SIGCONT)

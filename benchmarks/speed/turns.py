@@ -97,7 +97,8 @@ def main():
     warm_up = workloads.with_ids(workloads.warm_up_jobs(), tokenizer)
     jobs = {
         name: workloads.with_ids(workloads.read_jobs(options.jobs, name), tokenizer)
-        for name in ("chat", "sampled")
+        for pair in COMPARISONS.values()
+        for _, name in pair
     }
     extras = {
         name: [extra_time(pair, jobs, warm_up) for _ in range(options.rounds)]
