@@ -8,22 +8,18 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig
 
 from benchmarks import machine
 from benchmarks.speed import report, workloads
 from benchmarks.speed.contenders import Library, LlamaCpp, Tokenspool, vllm_environment
-from tests.checkpoints import SMOL
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     add = parser.add_argument
     add("workloads", nargs="*", default=workloads.NAMES, help="also `long`; by default, the five")
-    add("--jobs", type=Path, help="a folder of <workload>.jsonl files; otherwise jobs are made up")
-    add("--model", default=SMOL)
-    add("--rounds", type=int, default=3)
-    add("--every", type=int, default=1, help="take only every nth job, for a larger model")
+    workloads.add_flags(parser)
     add("--transformers-rounds", type=int, default=1, help="it is slow, and never the closest")
     add("--vllm", type=Path, help="a virtual environment that has vLLM")
     add("--llama-cpp", nargs=2, metavar=("SERVER", "GGUF"))
@@ -54,13 +50,8 @@ def start_contenders(options, folder, warm_up, stack):
 
 def main():
     options = parse_arguments()
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
     config = AutoConfig.from_pretrained(options.model)
-    jobs = {}
-    for name in {*options.workloads, "chat"}:
-        taken = workloads.read_jobs(options.jobs, name)[:: options.every]
-        jobs[name] = workloads.with_ids(taken, tokenizer)
-    warm_up = workloads.with_ids(workloads.warm_up_jobs(), tokenizer)
+    jobs, warm_up = workloads.load(options, {*options.workloads, "chat"})
     host = machine.Machine(workloads.least_work([{"ids": [0], "max_tokens": 1}], config)[1])
     folder = Path(tempfile.mkdtemp(prefix="tokenspool-speed-"))
     print(f"Logs and results are in {folder}", file=sys.stderr)

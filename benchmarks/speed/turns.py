@@ -1,7 +1,5 @@
 """What the queue adds to the engine, and sampling to greedy decoding, on a machine that drifts.
 
-    python -m benchmarks.speed.turns [--jobs FOLDER] [--rounds N]
-
 Two runs a minute apart can differ by more than either overhead. So the two sides of a comparison
 take turns of a quarter of a second, and each is charged only for its own.
 """
@@ -15,11 +13,8 @@ import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from transformers import AutoTokenizer
-
 from benchmarks.speed import report, workloads
 from benchmarks.speed.contenders import Library, Tokenspool
-from tests.checkpoints import SMOL
 
 TURN = 0.25
 
@@ -47,15 +42,18 @@ class Side:
 
 
 @contextmanager
-def engine_alone(jobs, warm_up, folder):
-    with (folder / "engine.log").open("w") as log, Library("engine", SMOL, "", log, warm_up) as own:
+def engine_alone(model, jobs, warm_up, folder):
+    with (
+        (folder / "engine.log").open("w") as log,
+        Library("engine", model, "", log, warm_up) as own,
+    ):
         yield Side([own.pid], lambda: own.send(jobs))
         own.receive()
 
 
 @contextmanager
-def whole_stack(jobs, warm_up, folder):
-    ours = Tokenspool(SMOL, folder, warm_up)
+def whole_stack(model, jobs, warm_up, folder):
+    ours = Tokenspool(model, folder, warm_up)
     with ours.warm_stack() as stack, ExitStack() as running:
         pids = [stack.server.process.pid, stack.worker.process.pid, stack.worker.engine_pid()]
 
@@ -75,13 +73,13 @@ COMPARISONS = {
 }
 
 
-def extra_time(pair, jobs, warm_up):
+def extra_time(pair, model, jobs, warm_up):
     """How much longer the first side takes than the second. Both start new, and are warmed up."""
     with ExitStack() as stack:
         sides = []
         for side, workload in pair:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            sides.append(stack.enter_context(side(jobs[workload], warm_up, folder)))
+            sides.append(stack.enter_context(side(model, jobs[workload], warm_up, folder)))
         while unfinished := [side for side in sides if not side.done]:
             for side in unfinished:
                 side.take_turn()
@@ -90,18 +88,12 @@ def extra_time(pair, jobs, warm_up):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed.turns", description=__doc__)
-    parser.add_argument("--jobs", type=Path, help="a folder of <workload>.jsonl files")
-    parser.add_argument("--rounds", type=int, default=3)
+    workloads.add_flags(parser)
     options = parser.parse_args()
-    tokenizer = AutoTokenizer.from_pretrained(SMOL)
-    warm_up = workloads.with_ids(workloads.warm_up_jobs(), tokenizer)
-    jobs = {
-        name: workloads.with_ids(workloads.read_jobs(options.jobs, name), tokenizer)
-        for pair in COMPARISONS.values()
-        for _, name in pair
-    }
+    names = {name for pair in COMPARISONS.values() for _, name in pair}
+    jobs, warm_up = workloads.load(options, names)
     extras = {
-        name: [extra_time(pair, jobs, warm_up) for _ in range(options.rounds)]
+        name: [extra_time(pair, options.model, jobs, warm_up) for _ in range(options.rounds)]
         for name, pair in COMPARISONS.items()
     }
     print(report.overheads_table(extras))

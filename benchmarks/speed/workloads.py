@@ -2,11 +2,31 @@
 
 import json
 import random
+from pathlib import Path
+
+from transformers import AutoTokenizer
 
 from benchmarks.shapes import layer_weights
+from tests.checkpoints import SMOL
 
 NAMES = ("single", "chat", "sampled", "classify", "score")
 WORDS = ("the", "of", "and", "to", "in", "is", "that", "for", "it", "with", "was", "on", "by")
+
+
+def add_flags(parser):
+    add = parser.add_argument
+    add("--jobs", type=Path, help="a folder of <workload>.jsonl files; otherwise jobs are made up")
+    add("--model", default=SMOL)
+    add("--every", type=int, default=1, help="take only every nth job, for a larger model")
+    add("--rounds", type=int, default=3)
+
+
+def load(options, names):
+    """The jobs of each named workload, and those that warm a contender up."""
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    taken = {name: read_jobs(options.jobs, name)[:: options.every] for name in names}
+    jobs = {name: with_ids(each, tokenizer) for name, each in taken.items()}
+    return jobs, with_ids(warm_up_jobs(), tokenizer)
 
 
 def read_jobs(folder, name):
