@@ -1,0 +1,48 @@
+"""What earlier releases stored. Each folder was written by the commit that it is named for.
+
+It holds an eight-row run, killed after three rows, and its Redis: a fourth row that has ended, a
+fifth in mid-sentence, three queued, and a finished job named "story". The worker was the stand-in.
+The expiry of jobs and streams was taken off before the snapshot; nothing else is ever edited.
+"""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from benchmarks import standin
+from tests.producer.support import job_ids, read_rows, spawn
+from tests.stack import RedisServer, Worker
+from tokenspool import Client
+
+RELEASES = sorted(dump.parent for dump in Path(__file__).parent.glob("*/dump.rdb"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def server(request, tmp_path):
+    shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
+    with RedisServer(tmp_path) as server:
+        yield server
+
+
+def test_a_finished_job_is_read_whole(server):
+    with Client(server.url) as client:
+        result = client.job("story").result(timeout=60)
+    assert (result.text, result.finish_reason) == (standin.text(9, 4), "length")
+
+
+def test_an_interrupted_run_resumes_and_no_token_is_made_twice(server):
+    redis = server.redis
+    lengths = [redis.xlen(f"tokenspool:stream:{id}") for id in job_ids(redis) - {"story"}]
+    owed = [12 - length for length in lengths if length < 12]
+    assert 0 < min(owed) < max(owed) == 12
+
+    with Worker(server, "fast", command=standin.COMMAND):
+        arguments = "jobs.jsonl", "-o", "out.jsonl", "--redis", server.url, "--model", "fast"
+        _, stderr = spawn("run", *arguments, cwd=server.folder).communicate(timeout=120)
+    assert "8 of 8 rows succeeded; 3 were in the journal" in stderr
+    rows = [(row["id"], row["text"], row["meta"]) for row in read_rows(server.folder / "out.jsonl")]
+    assert rows == [(f"row {n}", standin.text(n, 12), {"n": n}) for n in range(8)]
+    assert job_ids(redis) == {"story"}
+    # The stand-in sends a token a chunk, and a job that ends sends one notice.
+    assert redis.info("commandstats")["cmdstat_xadd"]["calls"] == sum(owed) + len(owed)
