@@ -33,6 +33,13 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def is_alive(pid):
+    try:
+        return "(zombie)" not in Path(f"/proc/{pid}/status").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
 def clean_environment(**variables):
     """This process's environment, less the developer's own TOKENSPOOL_* settings."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("TOKENSPOOL_")}

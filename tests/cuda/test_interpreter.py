@@ -3,18 +3,15 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 import triton
-from transformers import AutoModelForCausalLM
 
-from tests.stack import clean_environment
+from tests import oracle
+from tests.stack import ROOT, clean_environment
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.kernels.choose import choose_kernels
-
-ROOT = Path(__file__).parents[2]
 
 
 def interpreted(*arguments):
@@ -42,13 +39,10 @@ def test_a_file_of_jobs_gives_transformers_tokens_end_to_end(tiny_folder, tmp_pa
     backend = ["--backend", "triton", "--device", "cpu", "--dtype", "float32"]
     output = interpreted("tokenspool", "run", jobs, "--model", tiny_folder, *backend)
 
-    peer = AutoModelForCausalLM.from_pretrained(tiny_folder)
     results = [json.loads(line) for line in output.splitlines()]
     assert len(results) == len(prompts)
     for result in results:
-        prompt = torch.tensor([result["prompt_token_ids"]])
-        expected = peer.generate(prompt, max_new_tokens=5, do_sample=False)[0, prompt.shape[1] :]
-        assert result["token_ids"] == expected.tolist()
+        assert result["token_ids"] == oracle.generate(tiny_folder, result["prompt_token_ids"], 5)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A producer and reader with nothing but redis and msgpack, as the contract describes one."""
+"""A producer and reader with nothing but redis and msgpack, as docs/protocol.md describes one."""
 
 import time
 import uuid

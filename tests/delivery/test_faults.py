@@ -2,13 +2,12 @@
 
 import os
 import signal
-from pathlib import Path
 
 import pytest
 
 from benchmarks import standin
 from tests.delivery.plain import fcall, follow, published, result, stream, submit, wait_for_chunk
-from tests.stack import DURABLE, RedisServer, wait_until
+from tests.stack import DURABLE, RedisServer, is_alive, wait_until
 
 
 def start_job(redis, tokens=100):
@@ -28,13 +27,6 @@ def assert_unbroken(redis, id, tokens=100):
 
 def record(redis, id, field):
     return redis.hget(f"tokenspool:job:{id}", field)
-
-
-def is_alive(pid):
-    try:
-        return "(zombie)" not in Path(f"/proc/{pid}/status").read_text()
-    except (FileNotFoundError, ProcessLookupError):
-        return False
 
 
 def test_a_job_whose_every_step_outlasts_a_lease_runs_once(server, start_worker):

@@ -5,8 +5,8 @@ import signal
 
 import msgpack
 import pytest
-from transformers import AutoTokenizer
 
+from tests import oracle
 from tests.delivery.plain import fcall, fold, follow, published, result, submit, wait_for_chunk
 from tests.stack import Stack, wait_until
 
@@ -20,7 +20,7 @@ def small_stack(tmp_path_factory, tiny_folder):
 
 
 def test_redis_and_msgpack_are_enough_to_submit_and_follow_a_job(tiny_stack, tiny_folder):
-    redis, tokenizer = tiny_stack.redis, AutoTokenizer.from_pretrained(tiny_folder)
+    redis, tokenizer = tiny_stack.redis, oracle.tokenizer(tiny_folder)
     job = {"prompt": "Once upon a time,", "max_tokens": 400, "ignore_eos": True, "seed": 1}
     id = submit(redis, "tiny", job | {"include": ["token_ids"]})
     chunks = follow(redis, id)

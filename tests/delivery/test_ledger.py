@@ -249,7 +249,10 @@ def test_a_job_that_has_not_started_in_time_expires(redis, notice):
     submit(redis, "m", {}, "EXPIRES", 0.001, id="x")
     start = redis.time()
     wait_until(lambda: redis.time() > (start[0], start[1] + 3000))
-    assert not notice(redis) if notice else fcall(redis, "status", "x") == "done"
+    if notice:
+        assert not notice(redis)
+    else:
+        assert fcall(redis, "status", "x") == "done"
     [chunk] = published(redis, "x")
     assert (chunk["error"]["code"], chunk["completion_tokens"]) == ("expired", 0)
 

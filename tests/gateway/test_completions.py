@@ -3,8 +3,8 @@
 import openai
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests import oracle
 from tests.checkpoints import SMOL
 from tests.gateway.shapes import check_error, complete, joined, stream_completion
 from tokenspool import Client, Job
@@ -17,16 +17,14 @@ PROMPT = "The capital of France is"
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return AutoTokenizer.from_pretrained(SMOL)
+    return oracle.tokenizer(SMOL)
 
 
 def test_echo_on_token_ids_gives_the_prompts_entries_then_one_more(smol, tokenizer):
     ids = tokenizer(PROMPT).input_ids
     body = complete(smol, SMOL, prompt=ids, echo=True, logprobs=1, max_tokens=1, temperature=0)
 
-    with torch.no_grad():
-        model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-        scores = model(torch.tensor([ids])).logits[0].log_softmax(-1)
+    scores = oracle.logits(SMOL, ids).log_softmax(-1)
     every = [*ids, int(scores[-1].argmax())]
     expected = [float(row[id]) for row, id in zip(scores, every[1:], strict=True)]
     [choice] = body["choices"]

@@ -13,7 +13,7 @@ from openai.types import Model
 from benchmarks import standin
 from tests.gateway.process import Gateway, events
 from tests.gateway.shapes import check, check_error, complete
-from tests.stack import RedisServer, Worker, clean_environment, wait_until
+from tests.stack import DURABLE, RedisServer, Worker, clean_environment, wait_until
 from tokenspool import Client
 
 # The package marks the whole completions route as deprecated.
@@ -152,7 +152,7 @@ def test_a_full_queue_gets_a_429_and_keeps_none_of_the_requests_jobs(server, tmp
 
 def test_with_redis_down_new_requests_get_a_503_and_those_under_way_go_on_after(tmp_path):
     with (
-        RedisServer(tmp_path, "--appendonly", "yes", "--appendfsync", "always") as server,
+        RedisServer(tmp_path, *DURABLE) as server,
         Worker(server, "standin", command=standin.COMMAND, step_seconds=0.005),
         Gateway(tmp_path, redis=server.url) as gateway,
     ):

@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks import standin
 from tests.producer.support import job_ids, queued
-from tests.stack import RedisServer, free_port, wait_until
+from tests.stack import DURABLE, RedisServer, free_port, wait_until
 from tokenspool import (
     AsyncClient,
     Client,
@@ -24,8 +24,6 @@ from tokenspool import (
     SetupError,
     UnknownJob,
 )
-
-DURABLE = ("--appendonly", "yes", "--appendfsync", "always")
 
 
 def job(seed, tokens=8):

@@ -10,7 +10,7 @@ import pytest
 
 import tokenspool
 from tests.producer.support import read_rows, spawn, write_rows
-from tests.stack import clean_environment, wait_until
+from tests.stack import clean_environment, is_alive, wait_until
 
 # The thread that starts the stack ends, and a forked child outlives the process.
 IN_A_THREAD = """
@@ -41,13 +41,6 @@ def stack_processes(owner):
     return found
 
 
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    except OSError:
-        return False
-
-
 def sockets(folder):
     return list(folder.glob("tokenspool-*/redis.sock"))
 
@@ -70,7 +63,7 @@ def test_run_starts_a_stack_and_leaves_nothing_behind(tmp_path, temporary, tiny_
     assert process.returncode == 0, stderr
     assert read_rows(tmp_path / "out.jsonl")[0]["model"]["dtype"] == "bfloat16"
     assert not list(temporary.glob("tokenspool-*"))
-    assert wait_until(lambda: not any(map(is_running, started)))
+    assert wait_until(lambda: not any(map(is_alive, started)))
 
 
 def test_local_outlives_the_thread_that_started_it_but_not_a_sigkill(temporary, tiny_folder):
@@ -84,7 +77,7 @@ def test_local_outlives_the_thread_that_started_it_but_not_a_sigkill(temporary, 
         started = stack_processes(process.pid)
         assert len(started) >= 4  # The keeper, Redis, the worker and its engine.
         process.kill()
-        assert wait_until(lambda: not any(map(is_running, started)))
+        assert wait_until(lambda: not any(map(is_alive, started)))
         assert not list(temporary.glob("tokenspool-*"))
 
 
