@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tokenspool.producer.async_client import new_id
 from tokenspool.producer.client import Client
 from tokenspool.producer.commands.job import JsonOption, follow
 from tokenspool.producer.fields import as_chat, job_flags
@@ -59,11 +60,12 @@ def generate(
         served = {name for name, each in client.overview().items() if each.workers}
         if model not in served:
             tell(no_worker(model, served))
-        handle = client.submit(job)
+        id = new_id()  # Ctrl-C may come before Redis has answered the submit.
         try:
-            status = follow(handle, 0, as_json)
+            status = follow(client.submit(job, id=id), 0, as_json)
         finally:
+            client.close()  # Waits for such a submit, so that the cancel cannot overtake it.
             with contextlib.suppress(RedisUnreachable), Client(url, patience=0) as hasty:
-                hasty.job(handle.id).cancel()
-                hasty.job(handle.id).release()
+                hasty.job(id).cancel()
+                hasty.job(id).release()
     raise typer.Exit(status)

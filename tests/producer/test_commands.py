@@ -47,6 +47,18 @@ def test_ctrl_c_cancels_generate_s_job(server):
     assert (process.returncode, job_ids(server.redis)) == (130, set())
 
 
+def test_ctrl_c_cancels_a_job_whose_submit_is_still_unanswered(server):
+    server.overview()  # Loading the ledger is a write too.
+    server.redis.client_pause(120_000, all=False)
+    process = spawn("generate", "Hi", "--redis", server.url, "--model", "fast")
+    assert "no worker serves 'fast'" in process.stderr.readline()
+    wait_until(lambda: server.redis.info("clients")["blocked_clients"])
+    process.send_signal(signal.SIGINT)
+    server.redis.client_unpause()
+    process.communicate(timeout=120)
+    assert (process.returncode, job_ids(server.redis)) == (130, set())
+
+
 def test_status_shows_queues_workers_and_single_jobs(cli, server, start_worker, monkeypatch):
     monkeypatch.setenv("TOKENSPOOL_REDIS", server.url)
     assert cli("status").stdout == "no workers and no jobs\n"
