@@ -13,6 +13,7 @@ import zipfile
 import pytest
 
 import tokenspool
+from tests import oracle
 from tests.checkpoints import SMOL
 from tests.stack import ROOT
 
@@ -72,17 +73,12 @@ def test_the_classify_example_labels_its_reviews(smol_stack):
 
 
 def test_the_perplexity_example_agrees_with_transformers(smol_stack):
-    import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
     shown = output_of(sys.executable, EXAMPLES / "perplexity.py", smol_stack.url, SMOL).stdout
-    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(SMOL)
     scores = [line.split(maxsplit=1) for line in shown.splitlines()]
     assert len(scores) == 2
     for perplexity, text in scores:
-        ids = tokenizer(text, return_tensors="pt").input_ids
-        expected = math.exp(model(ids, labels=ids).loss.item())
+        logprobs = oracle.logprobs(SMOL, oracle.tokenizer(SMOL).encode(text))
+        expected = math.exp(-sum(logprobs) / len(logprobs))
         assert float(perplexity) == pytest.approx(expected, rel=1e-3)
 
 
