@@ -50,6 +50,7 @@ class Runner:
             source, target = torch.tensor([sources, targets], device=self._device)
             for half in chain(*self._model.caches):
                 pages = half.view(self._pages, -1)
+                # All are read before any is written: one job's lender may be another's new page.
                 pages.index_copy_(0, target, pages.index_select(0, source))
 
     def _bucket_for(self, spans: list[Span]) -> int | None:
