@@ -1,5 +1,5 @@
 """Whether `tokenspool run` stays flat as its file grows, with the engine's time taken out: a real
-Redis and a real worker whose batcher is the stand-in, all on this machine.
+Redis and a real worker whose engine is the stand-in, all on this machine.
 
     python -m benchmarks.batch [ROWS ...]
 """

@@ -1,4 +1,4 @@
-"""A seeded chaos run: real workers with the real batcher, a durable Redis, and one fault after
+"""A seeded chaos run: real workers with the real engine, a durable Redis, and one fault after
 another, each while jobs are in mid-sentence. Every result must equal that of an undisturbed run.
 
     python -m benchmarks.chaos [--seed 0] [--jobs 1200] [--rounds 3]

@@ -1,5 +1,5 @@
 """What the queue costs, with the engine's time taken out: a real Redis and a real worker whose
-batcher is the stand-in. Producer, Redis, worker and engine process share this machine.
+engine is the stand-in. Producer, Redis, worker and engine process share this machine.
 
     python -m benchmarks.delivery [--soak JOBS]
 """

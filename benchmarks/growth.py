@@ -35,7 +35,7 @@ def resident(key):
 
 
 def measure(model, jobs, prompt_tokens, fields):
-    from tests.driving import assignment, batcher_for
+    from tests.driving import assignment, engine_for
     from tokenspool.worker.kernels.cpu.backend import CKernels
 
     attend, new_cache, attending = CKernels.attend, CKernels.new_cache, 0.0
@@ -54,19 +54,19 @@ def measure(model, jobs, prompt_tokens, fields):
 
     CKernels.attend, CKernels.new_cache = timed_attend, resident_cache
     CKernels.buckets = lambda *_: []  # A replayed step cannot be timed kernel by kernel.
-    batcher = batcher_for(model, dtype="bfloat16", kv_tokens=32768)
+    engine = engine_for(model, dtype="bfloat16", kv_tokens=32768)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, attending, start = resident("VmRSS"), 0.0, time.perf_counter()
     started = finished = 0
     while finished < jobs:
-        while started < min(jobs, finished + batcher.profile.max_jobs):
+        while started < min(jobs, finished + engine.profile.max_jobs):
             prompt = [100 + (started + 7 * at) % 40_000 for at in range(prompt_tokens)]
-            batcher.start(assignment(started, {"prompt_token_ids": prompt, **fields}, seed=started))
+            engine.start(assignment(started, {"prompt_token_ids": prompt, **fields}, seed=started))
             started += 1
-        endings = [cut.finish_reason for cut in batcher.step() if cut.finish_reason]
+        endings = [chunk.finish_reason for chunk in engine.step() if chunk.finish_reason]
         assert "error" not in endings
         finished += len(endings)
-    tokens = batcher.load().generated_tokens or prompt_tokens
+    tokens = engine.load().generated_tokens or prompt_tokens
     seconds = time.perf_counter() - start - attending
     return f"{seconds / tokens * 1e6:,.0f} | {(resident('VmHWM') - before) / 1e6:.0f}"
 

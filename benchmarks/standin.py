@@ -1,4 +1,4 @@
-"""A real worker whose batcher has no model: what is left is the cost of the queue.
+"""A real worker whose engine has no model: what is left is the cost of the queue.
 
     python -m benchmarks.standin --model NAME --redis URL [any flag of `tokenspool worker`]
 
@@ -21,7 +21,7 @@ from tokenspool.schemas.codec import encode_chunk
 from tokenspool.schemas.flags import settings_flags
 from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.delivery.host import host
-from tokenspool.worker.handoff import Cut, Load, Profile
+from tokenspool.worker.handoff import EncodedChunk, Load, Profile
 from tokenspool.worker.settings import WorkerSettings
 
 COMMAND = (sys.executable, "-m", "benchmarks.standin")
@@ -73,14 +73,14 @@ class StandIn:
     def step(self):
         if self._step_seconds:
             time.sleep(self._step_seconds)
-        cuts = []
+        chunks = []
         for key, sequence in list(self._sequences.items()):
             if sequence.prompt == "crash":
                 os._exit(1)
             if sequence.prompt != "mute":
-                cuts.append(self._advance(key, sequence))
-        self._generated += len(cuts)
-        return cuts
+                chunks.append(self._advance(key, sequence))
+        self._generated += len(chunks)
+        return chunks
 
     def _advance(self, key, sequence):
         id = token(sequence.seed, sequence.position)
@@ -91,7 +91,7 @@ class StandIn:
         if sequence.position == sequence.max_tokens:
             chunk |= {"finish_reason": "length", "completion_tokens": sequence.position}
             del self._sequences[key]
-        return Cut(key, encode_chunk(chunk), [id], chunk.get("finish_reason"))
+        return EncodedChunk(key, encode_chunk(chunk), [id], chunk.get("finish_reason"))
 
     def load(self):
         starved = any(sequence.prompt == "starve" for sequence in self._sequences.values())

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
 from typing import Any, Self
 
 from tokenspool.producer.samples import samples
-from tokenspool.producer.wire.batch import DEFAULT_WINDOW, Batch
+from tokenspool.producer.wire.bulk import DEFAULT_WINDOW, Bulk
 from tokenspool.producer.wire.link import Entries, Link
 from tokenspool.producer.wire.streams import Streams
 from tokenspool.schemas import ledger
@@ -33,12 +33,12 @@ class _Session:
     def __init__(self, url: str, patience: float) -> None:
         self.link = Link(url, patience)
         self.streams = Streams(self.link)
-        self.batch = Batch(self.link, new_id())
+        self.bulk = Bulk(self.link, new_id())
         self.mapped: set[str] = set()  # Jobs of a `map`, which nobody else could collect.
 
     async def close(self) -> None:
-        self.batch.discard(self.mapped, cancel=True)
-        await self.link.close(*self.streams.farewell(), *self.batch.farewell())
+        self.bulk.discard(self.mapped, cancel=True)
+        await self.link.close(*self.streams.cleanup_calls(), *self.bulk.cleanup_calls())
 
 
 class AsyncClient:
@@ -142,13 +142,13 @@ class AsyncClient:
             return fold(id, [{"finish_reason": "error", "completion_tokens": 0, "error": failure}])
         session.mapped.add(id)
         try:
-            result = await session.batch.run(model, id, payload, priority)
+            result = await session.bulk.run(model, id, payload, priority)
         except asyncio.CancelledError:
-            session.batch.discard([id], cancel=True)
+            session.bulk.discard([id], cancel=True)
             raise
         finally:
             session.mapped.discard(id)
-        await session.batch.discard([id], cancel=False)
+        await session.bulk.discard([id], cancel=False)
         return result
 
     def _model(self, model: str | None) -> str:

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
 from tokenspool.producer.async_client import DEFAULT_URL, AsyncClient, AsyncHandle, JobLike
-from tokenspool.producer.wire.batch import DEFAULT_WINDOW
+from tokenspool.producer.wire.bulk import DEFAULT_WINDOW
 from tokenspool.schemas.chunk import Chunk, Result
 from tokenspool.schemas.ledger import Priority, Status
 from tokenspool.schemas.overview import ModelOverview

@@ -1,4 +1,4 @@
-"""Run jobs through a batcher in this process, as delivery would."""
+"""Run jobs through an engine in this process, as delivery would."""
 
 import dataclasses
 import functools
@@ -7,13 +7,13 @@ import msgpack
 
 from tests import oracle
 from tokenspool.schemas.chunk import fold
-from tokenspool.worker.batcher import Batcher, profile_of
 from tokenspool.worker.engine.engine import Engine
 from tokenspool.worker.engine.limits import choose_limits
 from tokenspool.worker.handoff import Assignment
 from tokenspool.worker.models.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
 from tokenspool.worker.text.plan import Planner
+from tokenspool.worker.text_engine import TextEngine, profile_of
 
 
 @functools.lru_cache(maxsize=4)
@@ -24,12 +24,12 @@ def _loaded(model, backend, dtype):
     return loaded, Planner(tokenizer, checkpoint.eos_ids, loaded.vocabulary, loaded.context)
 
 
-def batcher_for(model, backend="c", dtype="float32", tamper=None, kv_tokens=8192, **limits):
-    """A new batcher with a cold cache. It shares its weights with the last, which it replaces."""
+def engine_for(model, backend="c", dtype="float32", tamper=None, kv_tokens=8192, **limits):
+    """A new engine with a cold cache. It shares its weights with the last, which it replaces."""
     loaded, planner = _loaded(model, backend, dtype)
     limits = choose_limits(loaded, kv_tokens=kv_tokens, **limits)
     engine = Engine(Tampered(loaded, tamper) if tamper else loaded, limits)
-    return Batcher(engine, planner, "model", profile_of(loaded, limits, "0123"))
+    return TextEngine(engine, planner, "model", profile_of(loaded, limits, "0123"))
 
 
 class Tampered:
@@ -51,14 +51,14 @@ class Tampered:
 
 
 def saying(model, ids, prompt_tokens=1):
-    """A batcher whose model follows any prompt of `prompt_tokens` with `ids`."""
+    """An engine whose model follows any prompt of `prompt_tokens` with `ids`."""
 
     def tamper(logits, tokens, positions):
         for row, position in enumerate(positions):
             if 0 <= (index := position + 1 - prompt_tokens) < len(ids):
                 logits[row, ids[index]] = 100
 
-    return batcher_for(model, tamper=tamper)
+    return engine_for(model, tamper=tamper)
 
 
 def assignment(key, fields, **changes):
@@ -66,29 +66,29 @@ def assignment(key, fields, **changes):
     return dataclasses.replace(fresh, **changes)
 
 
-def drain(batcher):
-    """Step until idle, and return each job's cuts."""
-    cuts = {}
-    while not batcher.idle:
-        for cut in batcher.step():
-            cuts.setdefault(cut.key, []).append(cut)
-    return cuts
+def drain(engine):
+    """Step until idle, and return each job's chunks."""
+    encoded = {}
+    while not engine.idle:
+        for each in engine.step():
+            encoded.setdefault(each.key, []).append(each)
+    return encoded
 
 
-def unpack(cuts):
-    return [msgpack.unpackb(cut.chunk) for cut in cuts]
+def unpack(encoded):
+    return [msgpack.unpackb(each.payload) for each in encoded]
 
 
-def chunks_of(batcher, *jobs):
+def chunks_of(engine, *jobs):
     for key, fields in enumerate(jobs):
-        batcher.start(assignment(key, fields))
-    cuts = drain(batcher)
-    return [unpack(cuts[str(key)]) for key in range(len(jobs))]
+        engine.start(assignment(key, fields))
+    encoded = drain(engine)
+    return [unpack(encoded[str(key)]) for key in range(len(jobs))]
 
 
-def results_of(batcher, *jobs):
-    return [fold("job", chunks) for chunks in chunks_of(batcher, *jobs)]
+def results_of(engine, *jobs):
+    return [fold("job", chunks) for chunks in chunks_of(engine, *jobs)]
 
 
-def result_of(batcher, **fields):
-    return results_of(batcher, fields)[0]
+def result_of(engine, **fields):
+    return results_of(engine, fields)[0]

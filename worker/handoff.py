@@ -1,4 +1,4 @@
-"""What passes between delivery and the batcher. Every field is plain enough for msgpack."""
+"""What passes between delivery and the engine. Every field is plain enough for msgpack."""
 
 from dataclasses import dataclass
 
@@ -18,18 +18,18 @@ class Assignment:
 
 
 @dataclass(frozen=True, slots=True)
-class Cut:
+class EncodedChunk:
     """A job's next chunk, ready to publish."""
 
     key: str
-    chunk: bytes
+    payload: bytes  # The chunk, as msgpack.
     token_ids: list[int]  # The tokens that it covers, whether or not the job asked for them.
     finish_reason: str | None  # Set on the last chunk only.
 
 
 @dataclass(frozen=True, slots=True)
 class Profile:
-    """What a loaded batcher is."""
+    """What a loaded engine is."""
 
     fingerprint: str  # Of the weights, the configuration and the tokenizer.
     dtype: str
@@ -42,7 +42,7 @@ class Profile:
 
 @dataclass(frozen=True, slots=True)
 class Load:
-    """How busy a batcher is. The token counts only ever grow."""
+    """How busy an engine is. The token counts only ever grow."""
 
     kv_use: float  # The share of pages that running sequences hold.
     starved: bool  # A sequence is waiting for pages, so another job would only wait too.

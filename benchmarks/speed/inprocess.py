@@ -83,23 +83,23 @@ def vllm(model, dtype):
 
 
 def engine(model, dtype):
-    """Our own batcher, with no Redis, Celery or producer around it."""
+    """Our own engine, with no Redis, Celery or producer around it."""
     import msgpack
 
-    from tokenspool.producer.wire.batch import CHUNK_SECONDS
+    from tokenspool.producer.wire.bulk import CHUNK_SECONDS
     from tokenspool.schemas.settings import EngineSettings
-    from tokenspool.worker.batcher import load_batcher
     from tokenspool.worker.handoff import Assignment
+    from tokenspool.worker.text_engine import load_text_engine
 
-    batcher = load_batcher(model, model, EngineSettings(device="cpu"))
+    engine = load_text_engine(model, model, EngineSettings(device="cpu"))
 
     def run(jobs, interval):
-        batcher.engine.scheduler.pool.forget_prefixes()
+        engine.core.scheduler.pool.forget_prefixes()
         for key, job in enumerate(jobs):
             payload = msgpack.packb({name: job[name] for name in job.keys() - {"id", "ids"}})
-            batcher.start(Assignment(str(key), payload, 0, 0, 0, None, [], CHUNK_SECONDS))
-        while not batcher.idle:
-            assert all(cut.finish_reason != "error" for cut in batcher.step())
+            engine.start(Assignment(str(key), payload, 0, 0, 0, None, [], CHUNK_SECONDS))
+        while not engine.idle:
+            assert all(chunk.finish_reason != "error" for chunk in engine.step())
 
     return run
 

@@ -10,10 +10,10 @@ from typing import Annotated, Any
 
 import typer
 
+from tokenspool.producer.batch.file_run import FileRun
 from tokenspool.producer.batch.output import Output, check_resumable, open_output
 from tokenspool.producer.batch.progress import Progress
 from tokenspool.producer.batch.recipe import Recipe
-from tokenspool.producer.batch.runner import Runner
 from tokenspool.producer.batch.source import Source, Spelling, open_source
 from tokenspool.producer.batch.template import Template
 from tokenspool.producer.fields import job_flags, warn_of_typed_newlines
@@ -26,7 +26,7 @@ from tokenspool.producer.options import (
     required,
 )
 from tokenspool.producer.terminal import json_line, tell
-from tokenspool.producer.wire.batch import DEFAULT_WINDOW
+from tokenspool.producer.wire.bulk import DEFAULT_WINDOW
 from tokenspool.producer.wire.link import Link
 from tokenspool.schemas.errors import RedisUnreachable, SetupError
 from tokenspool.schemas.flags import settings_flags
@@ -87,8 +87,8 @@ def run(
         try:
             with open_output(output) as results:
                 check_resumable(results.journal, recipe.model, source.name, recipe.rows(source))
-                runner = Runner(results, progress, window, retry_failed)
-                _run_rows(runner, source, recipe, results, progress, redis, settings)
+                file_run = FileRun(results, progress, window, retry_failed)
+                _run_rows(file_run, source, recipe, results, progress, redis, settings)
         except KeyboardInterrupt:
             advice = ". The same command resumes" if output else ""
             tell(f"Interrupted: {progress.summary()}{advice}")
@@ -104,7 +104,7 @@ def run(
 
 
 def _run_rows(
-    runner: Runner,
+    file_run: FileRun,
     source: Source,
     recipe: Recipe,
     results: Output,
@@ -112,7 +112,7 @@ def _run_rows(
     redis: str | None,
     settings: EngineSettings,
 ) -> None:
-    todos = runner.sift(recipe.rows(source))
+    todos = file_run.sift(recipe.rows(source))
     # Neither Redis nor a model is needed until some row has to run.
     if first := next(filter(None, todos), None):
         model = required(first.row.model)
@@ -121,7 +121,9 @@ def _run_rows(
             # A batch outlasts a laptop's sleep, but a private Redis never comes back.
             link = Link(url, patience=math.inf if redis else 0)
             results.begin(source.name)
-            asyncio.run(runner.run(itertools.chain([first], todos), link, None if redis else model))
+            asyncio.run(
+                file_run.run(itertools.chain([first], todos), link, None if redis else model)
+            )
     results.finish()
 
 

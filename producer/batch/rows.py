@@ -11,7 +11,7 @@ from tokenspool.schemas.codec import encode_job
 from tokenspool.schemas.job import Job
 
 if TYPE_CHECKING:
-    from tokenspool.producer.openai.request import Request
+    from tokenspool.producer.openai.request import ApiRequest
 
 # What the journal keeps of a finished row. It holds nothing that an edit elsewhere in the file
 # would change, such as the row's number. The row failed if its "error" is set.
@@ -65,7 +65,7 @@ class NativeRow(_Row):
 @dataclass(slots=True, kw_only=True)
 class OpenAIRow(_Row):
     value: Any = None
-    request: "Request | None" = None
+    request: "ApiRequest | None" = None
 
     def digest(self) -> bytes:
         return self._digest(self.value)

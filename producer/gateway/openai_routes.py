@@ -19,7 +19,7 @@ from tokenspool.producer.gateway.transport import (
     unless_left,
 )
 from tokenspool.producer.openai.errors import error_body
-from tokenspool.producer.openai.request import Request, read_request
+from tokenspool.producer.openai.request import ApiRequest, read_request
 from tokenspool.producer.openai.response import Response
 from tokenspool.schemas.chunk import Chunk, Result
 from tokenspool.schemas.errors import ApiError, TokenspoolError, UnknownJob
@@ -64,7 +64,7 @@ async def _answer(spool: Spool, http: fastapi.Request, *, chat: bool) -> fastapi
     return await asyncio.to_thread(lambda: json_response(response.body(results)))
 
 
-async def _events(spool: Spool, request: Request, response: Response) -> AsyncGenerator[bytes]:
+async def _events(spool: Spool, request: ApiRequest, response: Response) -> AsyncGenerator[bytes]:
     begun = False
     try:
         async with (
@@ -86,7 +86,9 @@ async def _events(spool: Spool, request: Request, response: Response) -> AsyncGe
 
 
 @asynccontextmanager
-async def _submitted(spool: Spool, request: Request, id: str) -> AsyncIterator[list[AsyncHandle]]:
+async def _submitted(
+    spool: Spool, request: ApiRequest, id: str
+) -> AsyncIterator[list[AsyncHandle]]:
     """Run the request's jobs. However it ends, none goes on and none is left in Redis."""
     ids = [f"{id}-{index}" for index in range(len(request.jobs))]
     submits = (

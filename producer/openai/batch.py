@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenspool.producer.openai.errors import error_body, refusal, status_of
-from tokenspool.producer.openai.request import Request, read_request
+from tokenspool.producer.openai.request import ApiRequest, read_request
 from tokenspool.producer.openai.response import Response
 from tokenspool.schemas.chunk import Result
 from tokenspool.schemas.errors import ApiError
@@ -22,7 +22,7 @@ def is_batch_line(row: object) -> bool:
 
 def read_batch_line(
     row: Mapping[str, Any], model: str | None, defaults: Mapping[str, Any]
-) -> Request:
+) -> ApiRequest:
     """Translate `row`, or raise `ApiError`. `model`, if given, replaces the one that it names."""
     if row.get("custom_id") is None:
         raise refusal('an OpenAI Batch line needs a "custom_id"')
@@ -38,7 +38,7 @@ def read_batch_line(
 
 
 def answer_line(
-    row: Mapping[str, Any], request: Request, results: Sequence[Result]
+    row: Mapping[str, Any], request: ApiRequest, results: Sequence[Result]
 ) -> dict[str, Any]:
     """`results` are in the order of `request.jobs`. If one of them failed, so does the line."""
     try:

@@ -49,7 +49,7 @@ _IDLE_VALUES: dict[str, tuple[object, ...]] = {
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class ApiRequest:
     chat: bool
     model: str
     jobs: list[Job]  # One per choice: each prompt's `n` samples stand together.
@@ -58,7 +58,7 @@ class Request:
     include_usage: bool
 
 
-def read_request(body: object, *, chat: bool, defaults: Mapping[str, Any] = {}) -> Request:
+def read_request(body: object, *, chat: bool, defaults: Mapping[str, Any] = {}) -> ApiRequest:
     """Translate `body`, or raise `ApiError`. `defaults` are job fields that it may override."""
     # Each step takes the parameters that it honours out of `rest`.
     model, rest = split_model(body)
@@ -72,7 +72,7 @@ def read_request(body: object, *, chat: bool, defaults: Mapping[str, Any] = {}) 
     fields |= _take_chat_outputs(rest) if chat else _take_completion_outputs(rest)
     prompts = [{"messages": _take_messages(rest)}] if chat else _take_prompts(rest)
     _refuse_unhonoured(rest, n)
-    return Request(chat, model, _jobs(fields, prompts, n), n, stream, include_usage)
+    return ApiRequest(chat, model, _jobs(fields, prompts, n), n, stream, include_usage)
 
 
 def split_model(body: object) -> tuple[str, dict[str, Any]]:

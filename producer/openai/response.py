@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenspool.producer.openai.errors import raise_if_failed
 from tokenspool.producer.openai.logprobs import chat_logprobs, completion_logprobs
-from tokenspool.producer.openai.request import Request
+from tokenspool.producer.openai.request import ApiRequest
 from tokenspool.schemas.chunk import Chunk, Result
 
 _FINISH_REASONS = {None: None, "stop": "stop", "length": "length", "time_limit": "length"}
@@ -19,7 +19,7 @@ class Response:
     Both ways build their choices with the same code, so streaming and waiting cannot disagree.
     """
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: ApiRequest) -> None:
         self.id = ("chatcmpl-" if request.chat else "cmpl-") + uuid.uuid4().hex
         self._request = request
         self._created = int(time.time())

@@ -28,7 +28,7 @@ class Streams:
         finally:
             lane.readers.pop(news, None)
 
-    def farewell(self) -> list[ledger.Call]:
+    def cleanup_calls(self) -> list[ledger.Call]:
         return [("DEL", lane.bell) for lane in self._lanes if lane.rung]
 
 

@@ -79,10 +79,10 @@ def test_a_launch_that_runs_out_of_memory_behind_another_changes_nothing(
     expected = plain(model, mixed_requests(VOCABULARY))
     calls, sample = iter(range(10**6)), model.kernels.sample
 
-    def short_of_memory(logits, knobs):
+    def short_of_memory(logits, parameters):
         if next(calls) == failing and len(logits) > 1:
             raise torch.OutOfMemoryError
-        return sample(logits, knobs)
+        return sample(logits, parameters)
 
     monkeypatch.setattr(model.kernels, "sample", short_of_memory)
     engine = Engine(model, ROOMY, overlap=True, buckets=[4, 16])

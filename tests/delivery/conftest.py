@@ -8,7 +8,7 @@ from tests.stack import Worker
 
 @pytest.fixture
 def start_worker(server):
-    """Starts real workers for the model "m" whose batcher is the stand-in, which needs no torch
+    """Starts real workers for the model "m" whose engine is the stand-in, which needs no torch
     and can be told to crash. Each step takes 10 ms."""
     with contextlib.ExitStack() as workers:
 

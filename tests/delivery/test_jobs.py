@@ -1,4 +1,4 @@
-"""Jobs from a producer with only redis and msgpack, through a worker with the real batcher."""
+"""Jobs from a producer with only redis and msgpack, through a worker with the real engine."""
 
 import os
 import signal

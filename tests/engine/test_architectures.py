@@ -10,7 +10,6 @@ from tests import oracle
 from tests.checkpoints import SMOL, random_model
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.settings import EngineSettings
-from tokenspool.worker.batcher import load_batcher
 from tokenspool.worker.engine.engine import Engine
 from tokenspool.worker.engine.limits import choose_limits
 from tokenspool.worker.engine.request import Request
@@ -18,6 +17,7 @@ from tokenspool.worker.engine.sequence import Sequence
 from tokenspool.worker.models.checkpoint import open_checkpoint
 from tokenspool.worker.models.decoder import Decoder
 from tokenspool.worker.models.load import load_model
+from tokenspool.worker.text_engine import load_text_engine
 
 
 def rope(kind, **more):
@@ -141,7 +141,7 @@ def test_a_models_own_code_runs_only_with_the_flag(tmp_path):
     changes = {"model_type": "own", "auto_map": classes}
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))
     with pytest.raises(SetupError, match="--trust-remote-code"):
-        load_batcher(str(tmp_path), "own", EngineSettings())
+        load_text_engine(str(tmp_path), "own", EngineSettings())
     assert not marker.exists()
     assert load_model(open_checkpoint(str(tmp_path), None, True), "cpu").vocabulary == 211
     assert marker.exists()
@@ -169,4 +169,4 @@ def test_the_fingerprint_follows_the_weights_and_not_the_folder(tmp_path):
 )
 def test_what_was_asked_for_by_name_never_falls_back(tiny_folder, settings, cause):
     with pytest.raises(SetupError, match=cause):
-        load_batcher(str(tiny_folder), "tiny", EngineSettings(**{"device": "cpu"} | settings))
+        load_text_engine(str(tiny_folder), "tiny", EngineSettings(**{"device": "cpu"} | settings))

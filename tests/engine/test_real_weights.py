@@ -7,7 +7,7 @@ import torch
 
 from tests import oracle
 from tests.checkpoints import GPT2, SMOL
-from tests.driving import batcher_for, result_of, results_of
+from tests.driving import engine_for, result_of, results_of
 
 STORY = (
     "The lighthouse keeper climbed the stairs each evening to trim the wick, wind the clockwork and"
@@ -54,7 +54,7 @@ def assert_scores_match(model, result):
 @BACKENDS
 @pytest.mark.parametrize("model", [SMOL, GPT2])
 def test_a_job_alone_has_transformers_tokens_and_scores(model, backend):
-    result = result_of(batcher_for(model, backend), prompt=STORY, max_tokens=20, **EVERYTHING)
+    result = result_of(engine_for(model, backend), prompt=STORY, max_tokens=20, **EVERYTHING)
     assert result.token_ids == greedy(model, STORY)
     assert result.text == oracle.tokenizer(model).decode(result.token_ids)
     assert result.prompt_logprobs[0] is result.prompt_ranks[0] is None
@@ -64,14 +64,14 @@ def test_a_job_alone_has_transformers_tokens_and_scores(model, backend):
 
 @BACKENDS
 def test_a_mixed_batch_under_preemption_has_transformers_tokens_and_scores(backend):
-    batcher = batcher_for(SMOL, backend, kv_tokens=128, step_tokens=24)
+    engine = engine_for(SMOL, backend, kv_tokens=128, step_tokens=24)
     plain = {"temperature": 0, "include": ["token_ids"]}
     jobs = [
         {"prompt": prompt, "max_tokens": 20, **(plain if index % 2 else EVERYTHING)}
         for index, prompt in enumerate(PROMPTS)
     ]
-    results = results_of(batcher, *jobs, {"prompt": "Noise", "max_tokens": 9, "top_p": 0.9})[:-1]
-    assert batcher.engine.scheduler.preemptions > 0
+    results = results_of(engine, *jobs, {"prompt": "Noise", "max_tokens": 9, "top_p": 0.9})[:-1]
+    assert engine.core.scheduler.preemptions > 0
     assert [result.token_ids for result in results] == [greedy(SMOL, each) for each in PROMPTS]
     for result in results[::2]:
         assert_scores_match(SMOL, result)
@@ -80,8 +80,8 @@ def test_a_mixed_batch_under_preemption_has_transformers_tokens_and_scores(backe
 @BACKENDS
 def test_bf16_is_no_further_from_float32_than_transformers_own_bf16(backend):
     ids = oracle.tokenizer(SMOL).encode(STORY) + greedy(SMOL, STORY)
-    batcher = batcher_for(SMOL, backend, "bfloat16")
-    ours = result_of(batcher, prompt_token_ids=ids, max_tokens=0, prompt_logprobs=True)
+    engine = engine_for(SMOL, backend, "bfloat16")
+    ours = result_of(engine, prompt_token_ids=ids, max_tokens=0, prompt_logprobs=True)
     truth = torch.tensor(oracle.logprobs(SMOL, ids))
     our_error = (torch.tensor(ours.prompt_logprobs[1:]) - truth).abs().mean()
     their_error = (torch.tensor(oracle.logprobs(SMOL, ids, "bfloat16")) - truth).abs().mean()
@@ -93,7 +93,7 @@ def test_a_chat_ends_at_the_end_of_turn_token_as_in_transformers():
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     ids = oracle.tokenizer(SMOL).apply_chat_template(messages, add_generation_prompt=True)
     include = ["token_ids", "prompt_token_ids", "stop_reason"]
-    result = result_of(batcher_for(SMOL), messages=messages, temperature=0, include=include)
+    result = result_of(engine_for(SMOL), messages=messages, temperature=0, include=include)
     assert result.prompt_token_ids == ids["input_ids"]
     assert result.token_ids == oracle.generate(SMOL, ids["input_ids"], 100)
     assert (result.finish_reason, result.stop_reason) == ("stop", "eos")
@@ -107,7 +107,7 @@ def test_candidates_score_the_tokens_after_the_shared_prefix():
     shared = tokenizer.encode(STORY + "? Answer:")
     for ending in ([], [tokenizer.eos_token_id]):
         result = result_of(
-            batcher_for(SMOL), **job, candidates=candidates, candidate_eos=bool(ending)
+            engine_for(SMOL), **job, candidates=candidates, candidate_eos=bool(ending)
         )
         tails = [tokenizer.encode(" " + each) + ending for each in candidates]
         assert result.candidate_token_ids == tails
@@ -118,11 +118,11 @@ def test_candidates_score_the_tokens_after_the_shared_prefix():
 
 def test_the_bits_of_real_weights_are_the_same_alone_in_a_batch_and_when_scored():
     job = {"prompt": STORY, "max_tokens": 24, **EVERYTHING, "temperature": 0.9, "seed": 7}
-    alone = result_of(batcher_for(SMOL, dtype="bfloat16"), **job)
-    batcher = batcher_for(SMOL, dtype="bfloat16", kv_tokens=128, step_tokens=17)
+    alone = result_of(engine_for(SMOL, dtype="bfloat16"), **job)
+    engine = engine_for(SMOL, dtype="bfloat16", kv_tokens=128, step_tokens=17)
     others = [{"prompt": prompt, "max_tokens": 20, "ignore_eos": True} for prompt in PROMPTS[1:]]
-    assert results_of(batcher, *others[:2], job, *others[2:])[2] == alone
-    assert batcher.engine.scheduler.preemptions > 0
+    assert results_of(engine, *others[:2], job, *others[2:])[2] == alone
+    assert engine.core.scheduler.preemptions > 0
     ids = alone.prompt_token_ids + alone.token_ids
-    scored = result_of(batcher, prompt_token_ids=ids, max_tokens=0, prompt_logprobs=True)
+    scored = result_of(engine, prompt_token_ids=ids, max_tokens=0, prompt_logprobs=True)
     assert scored.prompt_logprobs == alone.prompt_logprobs + alone.logprobs

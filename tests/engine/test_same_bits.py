@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.driving import assignment, batcher_for, drain, result_of, results_of, unpack
+from tests.driving import assignment, drain, engine_for, result_of, results_of, unpack
 from tokenspool.schemas.chunk import fold
 
 DTYPES = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -44,29 +44,29 @@ def random_jobs(count, seed):
 @DTYPES
 def test_batching_chunking_the_prefix_cache_and_preemption_change_nothing(tiny_folder, dtype):
     jobs = random_jobs(24, seed=1)
-    alone = [result_of(batcher_for(tiny_folder, dtype=dtype), **job) for job in jobs]
+    alone = [result_of(engine_for(tiny_folder, dtype=dtype), **job) for job in jobs]
     assert not any(result.error for result in alone)
 
-    batcher = batcher_for(tiny_folder, dtype=dtype)
-    assert results_of(batcher, *jobs) == alone
-    cold = batcher.engine.prompt_tokens
-    assert results_of(batcher, *jobs[::-1]) == alone[::-1]
-    assert batcher.engine.prompt_tokens - cold < cold, "the second run found a warm cache"
+    engine = engine_for(tiny_folder, dtype=dtype)
+    assert results_of(engine, *jobs) == alone
+    cold = engine.core.prompt_tokens
+    assert results_of(engine, *jobs[::-1]) == alone[::-1]
+    assert engine.core.prompt_tokens - cold < cold, "the second run found a warm cache"
 
     for step_tokens in (1, 7, 16, 61):
-        batcher = batcher_for(tiny_folder, dtype=dtype, step_tokens=step_tokens, kv_tokens=128)
-        assert results_of(batcher, *jobs) == alone
-    assert batcher.engine.scheduler.preemptions > 0
+        engine = engine_for(tiny_folder, dtype=dtype, step_tokens=step_tokens, kv_tokens=128)
+        assert results_of(engine, *jobs) == alone
+    assert engine.core.scheduler.preemptions > 0
 
 
 @DTYPES
 def test_scoring_the_generated_ids_returns_the_bits_that_generation_reported(tiny_folder, dtype):
     jobs = [job | {"logprobs_mode": "raw"} for job in random_jobs(12, seed=2)]
-    generated = results_of(batcher_for(tiny_folder, dtype=dtype), *jobs)
-    batcher = batcher_for(tiny_folder, dtype=dtype)
+    generated = results_of(engine_for(tiny_folder, dtype=dtype), *jobs)
+    engine = engine_for(tiny_folder, dtype=dtype)
     for job, result in zip(jobs, generated, strict=True):
         scored = result_of(
-            batcher,
+            engine,
             prompt_token_ids=job["prompt_token_ids"] + result.token_ids,
             max_tokens=0,
             prompt_logprobs=True,
@@ -78,15 +78,15 @@ def test_scoring_the_generated_ids_returns_the_bits_that_generation_reported(tin
 
 
 def test_a_takeover_after_any_chunk_gives_the_undisturbed_result(tiny_folder, monkeypatch):
-    monkeypatch.setattr("tokenspool.worker.batcher.CUT_INTERVAL", 0)
-    batcher, takeovers = batcher_for(tiny_folder), 0
+    monkeypatch.setattr("tokenspool.worker.text_engine.CHUNK_INTERVAL", 0)
+    engine, takeovers = engine_for(tiny_folder), 0
     for job in random_jobs(10, seed=3):
-        batcher.start(assignment("first", job))
-        cuts = drain(batcher)["first"]
-        for kept in range(1, len(cuts)):
-            tokens = [token for cut in cuts[:kept] for token in cut.token_ids]
-            batcher.start(assignment(kept, job, token_ids=tokens, first_token=0.6))
-        for kept, rest in drain(batcher).items():
-            assert fold("job", unpack(cuts[: int(kept)] + rest)) == fold("job", unpack(cuts))
+        engine.start(assignment("first", job))
+        encoded = drain(engine)["first"]
+        for kept in range(1, len(encoded)):
+            tokens = [token for each in encoded[:kept] for token in each.token_ids]
+            engine.start(assignment(kept, job, token_ids=tokens, first_token=0.6))
+        for kept, rest in drain(engine).items():
+            assert fold("job", unpack(encoded[: int(kept)] + rest)) == fold("job", unpack(encoded))
             takeovers += 1
     assert takeovers > 50

@@ -16,7 +16,7 @@ from transformers import (
 
 from tests import oracle
 from tests.checkpoints import tiny_model
-from tests.driving import batcher_for, result_of, results_of, saying
+from tests.driving import engine_for, result_of, results_of, saying
 
 BACKENDS = pytest.mark.parametrize("backend", ["c", "reference"])
 EOS = 2
@@ -63,7 +63,7 @@ def test_each_job_in_a_batch_is_drawn_from_its_own_processors_distribution(tiny_
     jobs = [
         job | each | {"logprobs_mode": mode} for mode in ("sampled", "raw") for each in SETTINGS
     ]
-    results = results_of(batcher_for(tiny_folder, backend), *jobs)
+    results = results_of(engine_for(tiny_folder, backend), *jobs)
     for settings, result in zip(jobs, results, strict=True):
         logits = oracle.logits(tiny_folder, prompt + result.token_ids)[len(prompt) - 1 :]
         for index, token in enumerate(result.token_ids):
@@ -83,8 +83,8 @@ def test_each_job_in_a_batch_is_drawn_from_its_own_processors_distribution(tiny_
 )
 def test_frequencies_over_seeds_pass_a_chi_squared_test(tiny_folder, backend, settings, draws):
     job = {"prompt_token_ids": [500], "max_tokens": 1, "include": ["token_ids"], **settings}
-    batcher = batcher_for(tiny_folder, backend)
-    results = results_of(batcher, *[job | {"seed": seed} for seed in range(draws)])
+    engine = engine_for(tiny_folder, backend)
+    results = results_of(engine, *[job | {"seed": seed} for seed in range(draws)])
     counts = torch.bincount(torch.tensor([each.token_ids[0] for each in results]), minlength=49152)
     expected = distribution(oracle.logits(tiny_folder, [500])[0], [500], [], settings).exp() * draws
     assert counts[expected == 0].sum() == 0
@@ -100,8 +100,8 @@ def test_one_seed_draws_independently_at_each_position(tiny_folder):
     def eight_equal_tokens(logits, *_):
         logits.fill_(-math.inf)[:, 100:108] = 0
 
-    batcher = batcher_for(tiny_folder, tamper=eight_equal_tokens)
-    ids = result_of(batcher, prompt="a", max_tokens=1280, seed=0, include=["token_ids"]).token_ids
+    engine = engine_for(tiny_folder, tamper=eight_equal_tokens)
+    ids = result_of(engine, prompt="a", max_tokens=1280, seed=0, include=["token_ids"]).token_ids
     pairs = Counter(zip(ids[::2], ids[1::2], strict=True))
     assert len(pairs) == 64
     assert chisquare(list(pairs.values())).pvalue > 0.01
@@ -113,7 +113,7 @@ def test_temperature_0_ignores_the_penalty_in_a_models_generation_config(tmp_pat
     (folder / "generation_config.json").write_text(settings)
     job = {"prompt": "a b c", "max_tokens": 30, "temperature": 0}
     plain, ended = results_of(
-        batcher_for(folder),
+        engine_for(folder),
         job | {"include": ["ranks"]},
         job | {"logit_bias": {7: 100}, "include": ["stop_reason"]},
     )
@@ -128,7 +128,7 @@ def test_extreme_settings_mean_greedy_and_no_limit(tiny_folder, backend):
     free = [{}, {"top_k": 10**12}, {"top_k": -1}]
     hot = {"temperature": 1e300, "top_p": 0.5, "min_p": 1e-300}
     results = results_of(
-        batcher_for(tiny_folder, backend), *[job | e for e in [*greedy, *free, hot]]
+        engine_for(tiny_folder, backend), *[job | e for e in [*greedy, *free, hot]]
     )
     ids = [result.token_ids for result in results]
     assert (
@@ -143,10 +143,10 @@ def test_ties_go_to_the_lowest_id(tiny_folder, backend):
     def tie(logits, *_):
         logits[:, [900, 300, 40_000]] = 50
 
-    batcher = batcher_for(tiny_folder, backend, tamper=tie)
+    engine = engine_for(tiny_folder, backend, tamper=tie)
     job = {"prompt": "a", "max_tokens": 1, "temperature": 0, "top_logprobs": 3}
     raw, sampled = results_of(
-        batcher, job | {"include": ["token_ids", "ranks"]}, job | {"logprobs_mode": "sampled"}
+        engine, job | {"include": ["token_ids", "ranks"]}, job | {"logprobs_mode": "sampled"}
     )
     assert (raw.token_ids, raw.ranks) == ([300], [1])
     assert [each.id for each in raw.top_logprobs[0]] == [300, 900, 40_000]
@@ -156,14 +156,14 @@ def test_ties_go_to_the_lowest_id(tiny_folder, backend):
 
 def test_sampled_mode_leaves_out_alternatives_that_could_not_be_drawn(tiny_folder):
     job = {"prompt": "a", "max_tokens": 3, "top_k": 2, "top_logprobs": 5}
-    for top in result_of(batcher_for(tiny_folder), **job, logprobs_mode="sampled").top_logprobs:
+    for top in result_of(engine_for(tiny_folder), **job, logprobs_mode="sampled").top_logprobs:
         assert len(top) == 2
         assert sum(math.exp(each.logprob) for each in top) == pytest.approx(1)
 
 
 def test_a_token_that_the_model_rules_out_still_has_a_finite_score(tiny_folder):
-    batcher = batcher_for(tiny_folder, tamper=lambda logits, *_: logits[:, 5].fill_(-math.inf))
-    result = result_of(batcher, prompt_token_ids=[4, 5], max_tokens=0, prompt_logprobs=True)
+    engine = engine_for(tiny_folder, tamper=lambda logits, *_: logits[:, 5].fill_(-math.inf))
+    result = result_of(engine, prompt_token_ids=[4, 5], max_tokens=0, prompt_logprobs=True)
     assert result.prompt_logprobs == [None, -9999]
 
 

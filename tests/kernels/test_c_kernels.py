@@ -178,10 +178,10 @@ def test_nan_at_a_later_position_never_reaches_an_earlier_row(kernels, column):
 def test_draws_match_the_reference(kernels):
     filters = [(0, 1, 0), (40, 1, 0), (0, 0.9, 0), (0, 1, 0.05), (300, 0.8, 0.01), (1, 1e-9, 1)]
     settings = [(t, *each) for t in (0, 0.3, 1, 40) for each in filters for _ in range(4)]
-    knobs = torch.cat([torch.tensor(settings), torch.rand(len(settings), 1)], 1)
-    logits = (torch.randn(len(knobs), 1003) * 3).round(decimals=1)  # Rounded, to make ties.
+    parameters = torch.cat([torch.tensor(settings), torch.rand(len(settings), 1)], 1)
+    logits = (torch.randn(len(parameters), 1003) * 3).round(decimals=1)  # Rounded, to make ties.
     logits[:, ::7] = -math.inf
-    ours, expected = kernels.sample(logits, knobs), REFERENCE.sample(logits, knobs)
+    ours, expected = kernels.sample(logits, parameters), REFERENCE.sample(logits, parameters)
     assert ours.tokens.equal(expected.tokens)
     assert (logits >= ours.floors[:, None]).equal(logits >= expected.floors[:, None])
 
@@ -189,8 +189,8 @@ def test_draws_match_the_reference(kernels):
 def test_the_ends_of_the_uniform_range_draw_only_possible_tokens(kernels):
     logits = torch.full((2, 600), -math.inf)
     logits[:, [300, 310]] = 0
-    knobs = torch.tensor([[1, 0, 1, 0, 0], [1, 0, 1, 0, 1 - 2**-24]])
-    assert kernels.sample(logits, knobs).tokens.tolist() == [300, 310]
+    parameters = torch.tensor([[1, 0, 1, 0, 0], [1, 0, 1, 0, 1 - 2**-24]])
+    assert kernels.sample(logits, parameters).tokens.tolist() == [300, 310]
 
 
 def test_scores_match_the_reference_with_ties(kernels):

@@ -42,8 +42,8 @@ def sees_one_page(sound, self, qkv, attention, *rest):
     sound(self, qkv, replace(attention, window=16), *rest)
 
 
-def ignores_top_p(sound, self, logits, knobs):
-    return sound(self, logits, knobs.index_fill(1, torch.tensor([2]), 1))
+def ignores_top_p(sound, self, logits, parameters):
+    return sound(self, logits, parameters.index_fill(1, torch.tensor([2]), 1))
 
 
 def counts_in_bits(sound, self, *arguments):

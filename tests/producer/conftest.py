@@ -47,7 +47,7 @@ def run_tiny(cli, tiny_stack):
 
 @pytest.fixture(scope="session")
 def fast_stack(tmp_path_factory):
-    """A real worker whose batcher has no model, so that each job's text is known beforehand."""
+    """A real worker whose engine has no model, so that each job's text is known beforehand."""
     folder = tmp_path_factory.mktemp("fast")
     with Stack(folder, "fast", command=standin.COMMAND, max_jobs=256, step_seconds=0.002) as stack:
         yield stack

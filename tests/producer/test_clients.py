@@ -1,4 +1,4 @@
-"""`Client` and `AsyncClient`, on real workers whose batcher's text is known beforehand."""
+"""`Client` and `AsyncClient`, on real workers whose engine's text is known beforehand."""
 
 import asyncio
 import copy

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import oracle
-from tests.driving import assignment, batcher_for, chunks_of, result_of, results_of, saying
+from tests.driving import assignment, chunks_of, engine_for, result_of, results_of, saying
 from tokenspool.schemas.chunk import fold
 from tokenspool.schemas.job import Extra
 
@@ -21,7 +21,7 @@ SWITCHES = ["logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs"
 @pytest.fixture(autouse=True, scope="module")
 def a_chunk_every_step():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tokenspool.worker.batcher.CUT_INTERVAL", 0)
+        patch.setattr("tokenspool.worker.text_engine.CHUNK_INTERVAL", 0)
         yield
 
 
@@ -72,10 +72,10 @@ def test_any_mix_of_fields_gives_exactly_the_keys_asked_for(tiny_folder, batch):
     bytes_of = {tokenizer.convert_tokens_to_ids(name): data for name, data in spelling.items()}
     steer = {"logit_bias": dict.fromkeys(bytes_of, 60), "temperature": 3}
     batch = [job | steer for job in batch]
-    batcher = batcher_for(tiny_folder, step_tokens=20)
-    twins = results_of(batcher, *[job | {"include": ["token_ids"]} for job in batch])
+    engine = engine_for(tiny_folder, step_tokens=20)
+    twins = results_of(engine, *[job | {"include": ["token_ids"]} for job in batch])
 
-    for job, chunks, twin in zip(batch, chunks_of(batcher, *batch), twins, strict=True):
+    for job, chunks, twin in zip(batch, chunks_of(engine, *batch), twins, strict=True):
         result = fold("job", chunks).model_dump()
         asked = {*job["include"], *filter(job.get, SWITCHES)}
         asked |= {"prompt"} if job.get("echo") else set()
@@ -141,12 +141,12 @@ def test_a_stop_string_split_across_tokens_never_reaches_the_stream(tiny_folder,
     ids = [*encode("Go"), *encode("E"), *encode("ND"), *encode(" on")]
     job = {"prompt": "END", "stop": "END", "max_tokens": 3, "logprobs": True}
     job["include"] = ["token_ids", "stop_reason"]
-    batcher = saying(tiny_folder, ids, len(encode("END")))
-    cut, kept = results_of(batcher, job, job | {"include_stop_str_in_output": True})
-    assert (cut.text, kept.text) == ("Go", "GoEND")
-    assert (cut.finish_reason, cut.stop_reason) == ("stop", "string")
-    assert cut.token_ids == ids[:3]
-    assert len(cut.logprobs) == cut.completion_tokens == 3
+    engine = saying(tiny_folder, ids, len(encode("END")))
+    each, kept = results_of(engine, job, job | {"include_stop_str_in_output": True})
+    assert (each.text, kept.text) == ("Go", "GoEND")
+    assert (each.finish_reason, each.stop_reason) == ("stop", "string")
+    assert each.token_ids == ids[:3]
+    assert len(each.logprobs) == each.completion_tokens == 3
 
 
 def test_text_held_for_a_stop_string_is_published_when_the_job_ends(tiny_folder, encode):
@@ -181,19 +181,19 @@ def test_a_stop_id_ends_the_job_and_keeps_its_text(tiny_folder, encode):
 
 
 def test_the_seed_that_was_drawn_repeats_the_job(tiny_folder):
-    batcher, job = batcher_for(tiny_folder), {"prompt": "a", "max_tokens": 9}
-    drawn = result_of(batcher, **job, include=["seed"])
-    same, other = results_of(batcher, job | {"seed": drawn.seed}, job | {"seed": drawn.seed + 1})
+    engine, job = engine_for(tiny_folder), {"prompt": "a", "max_tokens": 9}
+    drawn = result_of(engine, **job, include=["seed"])
+    same, other = results_of(engine, job | {"seed": drawn.seed}, job | {"seed": drawn.seed + 1})
     assert drawn.text == same.text != other.text
 
 
 def test_jobs_with_an_interval_get_their_chunks_together_once_in_each(tiny_folder, monkeypatch):
-    batcher, now, cut_at = batcher_for(tiny_folder), 100, {"early": [], "late": []}
-    monkeypatch.setattr("tokenspool.worker.batcher.time.monotonic", lambda: now)
+    engine, now, cut_at = engine_for(tiny_folder), 100, {"early": [], "late": []}
+    monkeypatch.setattr("tokenspool.worker.text_engine.time.monotonic", lambda: now)
     job = {"prompt": "a", "max_tokens": 20, "logit_bias": {260: 100}}
     for now in range(100, 123):
         if key := {100: "early", 103: "late"}.get(now):
-            batcher.start(assignment(key, job, interval=8))
-        for cut in batcher.step():
-            cut_at[cut.key].append(now)
+            engine.start(assignment(key, job, interval=8))
+        for each in engine.step():
+            cut_at[each.key].append(now)
     assert cut_at == {"early": [100, 104, 112, 119], "late": [103, 104, 112, 120, 122]}

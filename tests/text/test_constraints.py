@@ -4,7 +4,7 @@ import json
 import re
 import threading
 
-from tests.driving import assignment, batcher_for, drain, result_of, results_of
+from tests.driving import assignment, drain, engine_for, result_of, results_of
 from tokenspool.worker.text.constraints import ConstraintCompiler
 
 SCHEMA = {
@@ -27,7 +27,7 @@ def test_each_job_of_a_batch_follows_its_own_constraint(tiny_folder):
         {"grammar": 'root ::= ("yes" | "no") "!"'},
     ]
     jobs = [{"prompt": "a", "seed": seed, **kind} for kind in kinds for seed in range(5)]
-    results = results_of(batcher_for(tiny_folder), *jobs)
+    results = results_of(engine_for(tiny_folder), *jobs)
     assert {result.finish_reason for result in results} == {"stop"}
     texts = [result.text for result in results]
     for person in map(json.loads, texts[:5]):
@@ -45,14 +45,14 @@ def test_each_job_of_a_batch_follows_its_own_constraint(tiny_folder):
 def test_min_tokens_lengthens_a_constrained_output_only_where_it_can(tiny_folder):
     job = {"prompt": "a", "min_tokens": 5, "logit_bias": {2: 100}}
     longer, fixed = results_of(
-        batcher_for(tiny_folder), job | {"regex": "[0-9]+"}, job | {"regex": "7"}
+        engine_for(tiny_folder), job | {"regex": "[0-9]+"}, job | {"regex": "7"}
     )
     assert re.fullmatch("[0-9]{5}", longer.text)
     assert (fixed.text, fixed.finish_reason) == ("7", "stop")
 
 
 def test_a_constrained_output_that_is_cut_short_says_length(tiny_folder):
-    result = result_of(batcher_for(tiny_folder), prompt="a", json_schema=SCHEMA, max_tokens=3)
+    result = result_of(engine_for(tiny_folder), prompt="a", json_schema=SCHEMA, max_tokens=3)
     assert result.finish_reason == "length"
 
 
@@ -64,11 +64,11 @@ def test_the_batch_goes_on_while_a_constraint_compiles(tiny_folder, monkeypatch)
         return compile_constraint(self, job, generated)
 
     monkeypatch.setattr(ConstraintCompiler, "__call__", slowly)
-    batcher = batcher_for(tiny_folder)
-    batcher.start(assignment("slow", {"prompt": "a", "regex": "b"}))
-    batcher.start(assignment("plain", {"prompt": "a", "max_tokens": 20}))
-    while not (ended := [cut.key for cut in batcher.step() if cut.finish_reason]):
+    engine = engine_for(tiny_folder)
+    engine.start(assignment("slow", {"prompt": "a", "regex": "b"}))
+    engine.start(assignment("plain", {"prompt": "a", "max_tokens": 20}))
+    while not (ended := [each.key for each in engine.step() if each.finish_reason]):
         pass
     may_finish.set()
     assert ended == ["plain"]
-    assert drain(batcher)["slow"][-1].finish_reason == "stop"
+    assert drain(engine)["slow"][-1].finish_reason == "stop"

@@ -5,7 +5,7 @@ from transformers import LlamaTokenizer
 
 from tests import oracle
 from tests.checkpoints import GPT2, SMOL, random_model
-from tests.driving import batcher_for, chunks_of, result_of, results_of, saying
+from tests.driving import chunks_of, engine_for, result_of, results_of, saying
 from tokenspool.worker.text.pieces import Pieces
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -53,12 +53,12 @@ def test_sentencepiece_keeps_the_leading_space_and_joins_fallback_bytes(llama2):
 
 
 def test_a_constraint_works_over_sentencepiece(llama2):
-    assert result_of(batcher_for(llama2), prompt="Hello", regex=" world 🦜").text == " world 🦜"
+    assert result_of(engine_for(llama2), prompt="Hello", regex=" world 🦜").text == " world 🦜"
 
 
 def test_echo_returns_the_same_characters_and_the_count_includes_bos(llama2):
     job = {"prompt": "  Hi\r\n", "max_tokens": 0, "echo": True, "include": ["prompt_pieces"]}
-    result = result_of(batcher_for(llama2), **job)
+    result = result_of(engine_for(llama2), **job)
     assert result.prompt == "  Hi\r\n"
     assert result.prompt_pieces[0] == b"<s>"
     assert result.prompt_tokens == len(oracle.tokenizer(llama2).encode("  Hi\r\n"))
@@ -66,20 +66,20 @@ def test_echo_returns_the_same_characters_and_the_count_includes_bos(llama2):
 
 def test_a_template_that_writes_bos_gets_no_second_one(llama2):
     job = {"messages": HELLO, "max_tokens": 0, "echo": True, "include": ["prompt_pieces"]}
-    result = result_of(batcher_for(llama2), **job, chat_template_kwargs={"mark": "!"})
+    result = result_of(engine_for(llama2), **job, chat_template_kwargs={"mark": "!"})
     assert result.prompt == "<s>Hello!</s>"
     assert result.prompt_pieces.count(b"<s>") == 1
 
 
 def test_a_final_assistant_message_is_continued(tiny_folder):
     messages = [*HELLO, {"role": "assistant", "content": "Well,"}]
-    result = result_of(batcher_for(tiny_folder), messages=messages, max_tokens=0, echo=True)
+    result = result_of(engine_for(tiny_folder), messages=messages, max_tokens=0, echo=True)
     assert result.prompt.endswith("<|im_start|>assistant\nWell,")
 
 
 def test_ids_are_echoed_as_decoded(tiny_folder):
     ids = oracle.tokenizer(tiny_folder).encode("<|im_start|>Hi , you")
-    result = result_of(batcher_for(tiny_folder), prompt_token_ids=ids, max_tokens=0, echo=True)
+    result = result_of(engine_for(tiny_folder), prompt_token_ids=ids, max_tokens=0, echo=True)
     assert result.prompt == "<|im_start|>Hi , you"
 
 
@@ -92,19 +92,19 @@ def test_an_id_that_the_tokenizer_lacks_has_an_empty_piece(llama2):
 
 
 def test_messages_for_a_model_with_no_template_are_refused(tmp_path):
-    result = result_of(batcher_for(write_sentencepiece(tmp_path, None)), messages=HELLO)
+    result = result_of(engine_for(write_sentencepiece(tmp_path, None)), messages=HELLO)
     assert result.error.code == "invalid_job"
     assert "no chat template" in result.error.message
 
 
 def test_a_templates_own_complaint_is_passed_on(llama2):
-    result = result_of(batcher_for(llama2), messages=[{"role": "system", "content": "x"}])
+    result = result_of(engine_for(llama2), messages=[{"role": "system", "content": "x"}])
     assert "no system role" in result.error.message
 
 
 def test_a_prompt_may_fill_the_context_but_not_pass_it(tiny_folder):
     full, nearly, over, huge = results_of(
-        batcher_for(tiny_folder),
+        engine_for(tiny_folder),
         {"prompt_token_ids": [50] * 2048, "prompt_logprobs": True},
         {"prompt_token_ids": [50] * 2045, "max_tokens": 100, "ignore_eos": True},
         {"prompt_token_ids": [50] * 2049},
@@ -138,7 +138,7 @@ def test_a_prompt_may_fill_the_context_but_not_pass_it(tiny_folder):
 )
 def test_a_bad_job_is_refused_by_field_and_its_batch_goes_on(tiny_folder, fields, named):
     good = {"prompt": "a", "max_tokens": 3}
-    (bad,), others = chunks_of(batcher_for(tiny_folder), fields, good)
+    (bad,), others = chunks_of(engine_for(tiny_folder), fields, good)
     assert named in bad["error"].pop("message")
     assert bad == {
         "finish_reason": "error",

@@ -62,7 +62,7 @@ class Dispatcher:
                 self._drop(drain(self._inbox.cancelled))
                 self._talk_to_redis()
                 self._engine.pipe.flush(wait=False)
-                self._intake.allow(self._appetite())
+                self._intake.allow(self._capacity())
         finally:
             self._leave()
         return self._inbox.exit_status
@@ -81,7 +81,7 @@ class Dispatcher:
             return 0
         return profile.max_jobs - len(held)
 
-    def _appetite(self) -> int:
+    def _capacity(self) -> int:
         """A race for the queue would give a whole burst to whichever worker woke first."""
         if self._due < 0 and time.monotonic() < self._defer_until:
             return 0

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.delivery.pipe import Pipe
-from tokenspool.worker.handoff import Assignment, Cut, Load, Profile
+from tokenspool.worker.handoff import Assignment, EncodedChunk, Load, Profile
 
 # -P keeps the files of the current folder from being imported.
 HOST = (sys.executable, "-P", "-m", "tokenspool.worker.delivery.host")
@@ -56,24 +56,24 @@ class EngineProcess:
     def drop(self, key: str) -> None:
         self.pipe.put("drop", key)
 
-    def receive(self) -> list[Cut]:
+    def receive(self) -> list[EncodedChunk]:
         """Take in what the engine has said. Raises EngineDied, or SetupError from its loading."""
         try:
             messages = self.pipe.receive(wait=False)
         except EOFError:
             raise EngineDied(self._cause_of_death()) from None
-        cuts: list[Cut] = []
+        chunks: list[EncodedChunk] = []
         for message in messages:
             self.silence = 0
             match message:
-                case ["step", step_cuts, load]:
-                    cuts += (Cut(*cut) for cut in step_cuts)
+                case ["step", step_chunks, load]:
+                    chunks += (EncodedChunk(*chunk) for chunk in step_chunks)
                     self.load = Load(*load)
                 case ["ready", profile]:
                     self.profile = Profile(*profile)
                 case ["failed", cause]:
                     raise SetupError(cause)
-        return cuts
+        return chunks
 
     def _cause_of_death(self) -> str:
         try:

@@ -1,4 +1,4 @@
-"""The engine process: a batcher that takes its orders from the pipe on its standard input."""
+"""The engine process: a `TextEngine` that takes its orders from the pipe on its standard input."""
 
 import contextlib
 import ctypes
@@ -17,13 +17,13 @@ from tokenspool.worker.delivery.pipe import Pipe
 from tokenspool.worker.handoff import Assignment
 
 if TYPE_CHECKING:
-    from tokenspool.worker.batcher import Batcher
+    from tokenspool.worker.text_engine import TextEngine
 
 _PR_SET_PDEATHSIG = 1
 _PULSE = 0.5  # Seconds of silence after which a step is reported, to show that it ended.
 
 
-def host(load_batcher: Callable[[str, str, EngineSettings], "Batcher"]) -> None:
+def host(load_text_engine: Callable[[str, str, EngineSettings], "TextEngine"]) -> None:
     _live_with_the_worker()
     pipe = Pipe(socket.socket(fileno=sys.stdin.fileno()))
     with contextlib.suppress(EOFError):
@@ -33,14 +33,14 @@ def host(load_batcher: Callable[[str, str, EngineSettings], "Batcher"]) -> None:
         start_logging(log_level)
         pipe.receive(wait=False)  # Raises if the worker died before the kernel knew to tell us.
         try:
-            batcher = load_batcher(model, name, EngineSettings(**settings))
+            engine = load_text_engine(model, name, EngineSettings(**settings))
         except SetupError as error:
             pipe.put("failed", str(error))
             pipe.flush(wait=True)
         else:
-            pipe.put("ready", batcher.profile)
+            pipe.put("ready", engine.profile)
             pipe.flush(wait=True)
-            _run(batcher, pipe)
+            _run(engine, pipe)
     os._exit(0)  # Nothing is left to save, and torch takes a second to unload.
 
 
@@ -54,28 +54,28 @@ def _live_with_the_worker() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def _run(batcher: "Batcher", pipe: Pipe) -> None:
+def _run(engine: "TextEngine", pipe: Pipe) -> None:
     reported_at, starved = 0.0, False
     while True:
-        for kind, value in pipe.receive(wait=batcher.idle):
+        for kind, value in pipe.receive(wait=engine.idle):
             if kind == "start":
-                batcher.start(Assignment(*value))
+                engine.start(Assignment(*value))
             else:
-                batcher.drop(value)
-        cuts = [] if batcher.idle else batcher.step()
-        load, now = batcher.load(), time.monotonic()
+                engine.drop(value)
+        chunks = [] if engine.idle else engine.step()
+        load, now = engine.load(), time.monotonic()
         # Each report wakes the worker, which takes a core from the next step.
-        if cuts or batcher.idle or load.starved != starved or now - reported_at > _PULSE:
-            pipe.put("step", cuts, load)
+        if chunks or engine.idle or load.starved != starved or now - reported_at > _PULSE:
+            pipe.put("step", chunks, load)
             pipe.flush(wait=True)
             reported_at, starved = now, load.starved
 
 
-def _load_batcher(model: str, name: str, settings: EngineSettings) -> "Batcher":
-    from tokenspool.worker.batcher import load_batcher
+def _load_text_engine(model: str, name: str, settings: EngineSettings) -> "TextEngine":
+    from tokenspool.worker.text_engine import load_text_engine
 
-    return load_batcher(model, name, settings)
+    return load_text_engine(model, name, settings)
 
 
 if __name__ == "__main__":
-    host(_load_batcher)
+    host(_load_text_engine)

@@ -13,12 +13,12 @@ class Inbox:
         self.popped: deque[str] = deque()  # Ids of jobs that Celery took from the queue.
         self.cancelled: deque[str] = deque()  # Keys, of any worker of this model.
         self.exit_status: int | None = None
-        self.bell, self._clapper = socket.socketpair()
-        self._clapper.setblocking(False)
+        self.bell, self._wake_up = socket.socketpair()
+        self._wake_up.setblocking(False)
 
     def ring(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            self._clapper.send(b"!")
+            self._wake_up.send(b"!")
 
     def stop(self, exit_status: int) -> None:
         if self.exit_status is None:

@@ -19,7 +19,7 @@ from redis import Redis
 
 from tokenspool.worker.delivery.connection import OUTAGES, ask
 from tokenspool.worker.delivery.metrics import Metrics
-from tokenspool.worker.handoff import Assignment, Cut, Profile
+from tokenspool.worker.handoff import Assignment, EncodedChunk, Profile
 from tokenspool.worker.settings import WorkerSettings
 
 LEASE = 5.0  # Seconds, as in ledger.lua.
@@ -28,7 +28,7 @@ LEASE = 5.0  # Seconds, as in ledger.lua.
 @dataclass(slots=True)
 class Lease:
     id: str
-    seq: int  # Of the last chunk that was cut.
+    seq: int  # Of the last chunk that the engine made.
     submitted: float  # On our monotonic clock.
 
 
@@ -85,20 +85,20 @@ class Leases:
         limit = self._settings.max_attempts
         ask(self._redis, "isolate", id=self.held[key].id, owner=key, strike_limit=limit)
 
-    def add(self, cuts: Iterable[Cut]) -> None:
-        """Number the cuts for the next `send`. A job's last one ends its lease."""
-        for cut in cuts:
-            if (lease := self.held.get(cut.key)) is None:
-                continue  # The engine cut it before it heard that the job was dropped.
+    def add(self, chunks: Iterable[EncodedChunk]) -> None:
+        """Number the chunks for the next `send`. A job's last one ends its lease."""
+        for chunk in chunks:
+            if (lease := self.held.get(chunk.key)) is None:
+                continue  # The engine made it before it heard that the job was dropped.
             lease.seq += 1
-            tokens = struct.pack(f"<{len(cut.token_ids)}I", *cut.token_ids)
-            last = cut.finish_reason is not None
-            self._chunks.append((lease.id, cut.key, lease.seq, cut.chunk, tokens, last))
-            if lease.seq == 1 and cut.finish_reason != "error":
+            tokens = struct.pack(f"<{len(chunk.token_ids)}I", *chunk.token_ids)
+            last = chunk.finish_reason is not None
+            self._chunks.append((lease.id, chunk.key, lease.seq, chunk.payload, tokens, last))
+            if lease.seq == 1 and chunk.finish_reason != "error":
                 self._metrics.first_token.observe(time.monotonic() - lease.submitted)
             if last:
-                del self.held[cut.key]
-                self._metrics.finished.labels(cut.finish_reason).inc()
+                del self.held[chunk.key]
+                self._metrics.finished.labels(chunk.finish_reason).inc()
 
     def hand_back(self, keys: Iterable[str], *, crashed: bool = False) -> None:
         """Give up jobs at the next `send`. Only a crash can cost them an attempt."""

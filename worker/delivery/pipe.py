@@ -1,7 +1,7 @@
 """The pipe between a worker and its engine process. A message is a msgpack array: kind, values.
 
 to the engine:    load, model, name, engine settings, log level  |  start, Assignment  |  drop, key
-from the engine:  ready, Profile  |  failed, message  |  step, Cuts, Load
+from the engine:  ready, Profile  |  failed, message  |  step, EncodedChunks, Load
 """
 
 import socket

@@ -45,16 +45,16 @@ class Sampler:
             if any(map(needs_processing, sequences)):
                 processed = raw.clone()
                 self._processors.apply(processed, sequences)
-            settings = [self._knobs(each.request.sampling, each.length) for each in sequences]
-            knobs = upload(torch.tensor(settings, dtype=torch.float32), logits.device)
-            draws = self._kernels.sample(processed, knobs)
+            settings = [self._parameters(each.request.sampling, each.length) for each in sequences]
+            parameters = upload(torch.tensor(settings, dtype=torch.float32), logits.device)
+            draws = self._kernels.sample(processed, parameters)
             drawn, tokens = draws.tokens, draws.tokens.clamp(min=0)
 
             wanted = [(row, s) for row, s in enumerate(sequences) if s.request.top is not None]
             sheet.score_draws(raw, tokens, [w for w in wanted if not w[1].request.score_as_sampled])
             if as_sampled := [each for each in wanted if each[1].request.score_as_sampled]:
                 rows = upload_ints([row for row, _ in as_sampled], logits.device)
-                tempered = _drawn_from(processed[rows], knobs[rows, :1], draws, rows)
+                tempered = _drawn_from(processed[rows], parameters[rows, :1], draws, rows)
                 sheet.score_draws(tempered, tokens[rows], list(enumerate(s for _, s in as_sampled)))
 
         download = Download([drawn, *sheet.tensors])
@@ -62,7 +62,7 @@ class Sampler:
         drawing = {sequence: row for row, sequence in enumerate(sequences)}
         return Outputs(spans, drawing, tokens, sheet, download)
 
-    def _knobs(self, sampling: Sampling, position: int) -> tuple[float, ...]:
+    def _parameters(self, sampling: Sampling, position: int) -> tuple[float, ...]:
         if sampling.temperature < COLDEST:
             return 0, 0, 1, 0, 0
         top_k = sampling.top_k if 0 < sampling.top_k < self._vocabulary else 0

@@ -21,7 +21,7 @@ from tokenspool.worker.kernels.reference import ReferenceKernels
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 # Temperature, top-k, top-p, min-p and the uniform number.
-KNOBS = (
+PARAMETERS = (
     (0, 0, 1, 0, 0),
     (1, 0, 1, 0, 0.37),
     (1.3, 7, 0.8, 0, 0.81),
@@ -113,17 +113,19 @@ class SelfCheck:
 
     def logits(self, vocabulary: int) -> None:
         # A few peaks hold all the weight, so that no rounding can decide a draw.
-        logits = torch.randn(len(KNOBS), vocabulary, generator=self._generator, device=self._device)
+        logits = torch.randn(
+            len(PARAMETERS), vocabulary, generator=self._generator, device=self._device
+        )
         peaks = logits[:, :: -(-vocabulary // 16)]
         peaks.copy_(40 + 2 * torch.arange(peaks.shape[1], device=self._device).mul(2.4).sin())
-        knobs = logits.new_tensor(KNOBS)
-        knobs[:, 1].clamp_(max=vocabulary - 1)
-        rows = torch.arange(len(KNOBS), dtype=torch.int32, device=self._device)
+        parameters = logits.new_tensor(PARAMETERS)
+        parameters[:, 1].clamp_(max=vocabulary - 1)
+        rows = torch.arange(len(PARAMETERS), dtype=torch.int32, device=self._device)
         targets = (rows * 7 + 1) % vocabulary
 
         whole, fractional = [], []
         for each in self._kernels, self._reference:
-            tokens = each.sample(logits, knobs).tokens
+            tokens = each.sample(logits, parameters).tokens
             scores = each.score(logits, rows, targets, min(5, vocabulary))
             whole.append(torch.column_stack([tokens, scores.ranks, scores.top_ids]))
             fractional.append(torch.column_stack([scores.logprobs, scores.top_logprobs]))

@@ -133,10 +133,10 @@ class Kernels(Protocol):
         page may be shared with another job.
         """
 
-    def sample(self, logits: Tensor, knobs: Tensor) -> Draws:
+    def sample(self, logits: Tensor, parameters: Tensor) -> Draws:
         """Draw a token from each row of float32 `logits`.
 
-        `knobs` [rows, 5] holds temperature, top-k, top-p, min-p and a uniform number in [0, 1).
+        `parameters` [rows, 5] holds temperature, top-k, top-p, min-p and a uniform number below 1.
         Temperature 0 takes the first maximum. Otherwise the three filters each raise the floor,
         so tied logits stay or go together, and the token is the one at which the running sum of
         the remaining probabilities, in id order, passes the uniform number.

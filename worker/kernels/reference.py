@@ -98,8 +98,8 @@ class ReferenceKernels:
                 rows = slice(block, min(block + QUERY_BLOCK, end))
                 out[rows] = _attend(q[rows], batch.positions[rows], keys, values, attention)
 
-    def sample(self, logits: Tensor, knobs: Tensor) -> Draws:
-        draws = [_draw(row, *knob) for row, knob in zip(logits, knobs.tolist(), strict=True)]
+    def sample(self, logits: Tensor, parameters: Tensor) -> Draws:
+        draws = [_draw(row, *knob) for row, knob in zip(logits, parameters.tolist(), strict=True)]
         tokens, floors = zip(*draws, strict=True)
         return Draws(
             torch.tensor(tokens, dtype=torch.int32, device=self.device),

@@ -6,21 +6,21 @@ from typing import Any
 
 from tokenspool.schemas.codec import encode_chunk
 from tokenspool.worker.engine.sequence import Fault
-from tokenspool.worker.handoff import Assignment, Cut
+from tokenspool.worker.handoff import Assignment, EncodedChunk
 from tokenspool.worker.text.arrays import token_arrays
 from tokenspool.worker.text.pieces import Pieces
 from tokenspool.worker.text.plan import Plan
 from tokenspool.worker.text.transcript import Transcript
 
 
-def failure(assignment: Assignment, fault: Fault) -> Cut:
+def failure(assignment: Assignment, fault: Fault) -> EncodedChunk:
     """The last chunk of a job to which this owner has added nothing."""
     chunk = {
         "finish_reason": "error",
         "completion_tokens": len(assignment.token_ids),
         "error": fault._asdict(),
     }
-    return Cut(assignment.key, encode_chunk(chunk), [], "error")
+    return EncodedChunk(assignment.key, encode_chunk(chunk), [], "error")
 
 
 class Generation:
@@ -61,7 +61,7 @@ class Generation:
     def generated(self) -> int:
         return self._read - len(self._plan.prompt.ids)
 
-    def cut(self, now: float) -> Cut | None:
+    def cut(self, now: float) -> EncodedChunk | None:
         """The next chunk of a job that goes on, if it is due and there is anything to put in it."""
         if now < self._quiet_until:
             return None
@@ -74,7 +74,7 @@ class Generation:
             return None
         return self._seal(chunk, tokens, None)
 
-    def last_cut(self, out_of_time: bool = False) -> Cut:
+    def last_chunk(self, out_of_time: bool = False) -> EncodedChunk:
         fault = next((each.fault for each in self.sequences if each.fault), None)
         if fault and not self.generated:
             return failure(self._assignment, fault)
@@ -114,10 +114,12 @@ class Generation:
             self._released, self._unsent = self._released + count, 0
         return tokens, {key: value for key, value in chunk.items() if not _is_empty(key, value)}
 
-    def _seal(self, chunk: dict[str, Any], tokens: list[int], finish_reason: str | None) -> Cut:
+    def _seal(
+        self, chunk: dict[str, Any], tokens: list[int], finish_reason: str | None
+    ) -> EncodedChunk:
         if "token_counts" in self._plan.job.include:
             chunk["token_counts"] = [len(tokens)]
-        return Cut(self.key, encode_chunk(chunk), tokens, finish_reason)
+        return EncodedChunk(self.key, encode_chunk(chunk), tokens, finish_reason)
 
     def _opening(self) -> dict[str, Any]:
         self.opened, self._first_token = True, time.monotonic() - self._submitted

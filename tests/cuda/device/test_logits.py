@@ -24,12 +24,14 @@ def test_draws_and_what_could_be_drawn_match_the_reference(
     rng = random.Random(size)
     filters = [(0, 1, 0), (1, 1, 0), (7, 1, 0), (0, 0.6, 0), (0, 1, 0.1), (30, 0.9, 0.02)]
     filters += [(0, 1e-9, 0), (0, 1, 1), (size - 1, 1, 0)]
-    knobs = [(rng.choice([0.5, 1, 1.7]), *each, rng.random()) for each in filters]
-    knobs = torch.tensor([*knobs, (0, 0, 1, 0, 0), (1e-10, 0, 0.9, 0, 0.5)], device=device)
-    logits = ((4 * torch.randn(len(knobs), size) / grain).round() * grain).to(device)
+    parameters = [(rng.choice([0.5, 1, 1.7]), *each, rng.random()) for each in filters]
+    parameters = torch.tensor(
+        [*parameters, (0, 0, 1, 0, 0), (1e-10, 0, 0.9, 0, 0.5)], device=device
+    )
+    logits = ((4 * torch.randn(len(parameters), size) / grain).round() * grain).to(device)
     logits[:, 3::5] = -math.inf
 
-    draws, expected = kernels_for().sample(logits, knobs), reference.sample(logits, knobs)
+    draws, expected = kernels_for().sample(logits, parameters), reference.sample(logits, parameters)
     assert draws.tokens.tolist() == expected.tokens.tolist()
     kept, wanted = (logits.isfinite() & (logits >= d.floors[:, None]) for d in (draws, expected))
     assert torch.equal(kept, wanted)
@@ -38,8 +40,8 @@ def test_draws_and_what_could_be_drawn_match_the_reference(
 def test_the_extreme_uniform_numbers_draw_only_possible_tokens(kernels_for, device):
     logits = torch.full((2, 20000), -math.inf, device=device)
     logits[:, [9000, 9001, 12000]] = logits.new_tensor([0.1, 0.7, 0.3])
-    knobs = logits.new_tensor([(1, 0, 1, 0, 0), (1, 0, 1, 0, 1 - 2**-24)])
-    assert kernels_for().sample(logits, knobs).tokens.tolist() == [9000, 12000]
+    parameters = logits.new_tensor([(1, 0, 1, 0, 0), (1, 0, 1, 0, 1 - 2**-24)])
+    assert kernels_for().sample(logits, parameters).tokens.tolist() == [9000, 12000]
 
 
 def test_the_lowest_id_wins_a_tie_within_a_lane_and_across_lanes(kernels_for, device):
@@ -56,8 +58,8 @@ def test_broken_rows_are_marked_and_leave_the_others_alone(kernels_for, device):
     logits[0, 299], logits[1, 7], logits[2], logits[3, 11] = math.nan, math.inf, -math.inf, 50
     kernels, rows = kernels_for(), ints(range(4), device)
     for temperature in 0, 1:
-        knobs = logits.new_tensor([(temperature, 5, 0.9, 0, 0.5)] * 4)
-        assert kernels.sample(logits, knobs).tokens.tolist() == [-1, -1, -1, 11]
+        parameters = logits.new_tensor([(temperature, 5, 0.9, 0, 0.5)] * 4)
+        assert kernels.sample(logits, parameters).tokens.tolist() == [-1, -1, -1, 11]
     assert kernels.score(logits, rows, rows, 2).logprobs.isnan().tolist() == [1, 1, 1, 0]
 
 

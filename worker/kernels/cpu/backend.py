@@ -113,10 +113,10 @@ class CKernels:
         scores = (float(attention.scale), float(attention.soft_cap))
         self._call("attend", *_cache_fields(cache, attention), qkv, out, *where, *sizes, *scores)
 
-    def sample(self, logits: Tensor, knobs: Tensor) -> Draws:
+    def sample(self, logits: Tensor, parameters: Tensor) -> Draws:
         rows = logits.shape[0]
         draws = Draws(torch.empty(rows, dtype=torch.int32), logits.new_empty(rows))
-        self._call("sample", logits, knobs, *draws, *logits.shape)
+        self._call("sample", logits, parameters, *draws, *logits.shape)
         return draws
 
     def score(self, logits: Tensor, rows: Tensor, targets: Tensor, top: int) -> Scores:

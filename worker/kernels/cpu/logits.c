@@ -102,11 +102,11 @@ static int32_t draw(const Field *field, double uniform) {
     return field->ids[chosen];
 }
 
-typedef struct { float temperature, top_k, top_p, min_p, uniform; } Knobs;
+typedef struct { float temperature, top_k, top_p, min_p, uniform; } Parameters;
 
 typedef struct {
     const float *logits;
-    const Knobs *knobs;
+    const Parameters *parameters;
     int32_t *tokens;
     float *floors;
     int64_t rows, size;
@@ -114,15 +114,15 @@ typedef struct {
 
 static void sample_row(const void *args, int64_t row) {
     const Sample *call = args;
-    const Knobs knobs = call->knobs[row];
+    const Parameters parameters = call->parameters[row];
     int64_t size = call->size, room = size + STRETCH;
     const float *logits = call->logits + row * size;
     float best = call->floors[row] = maximum(logits, size);
-    if (isnan(best) || knobs.temperature == 0) {
+    if (isnan(best) || parameters.temperature == 0) {
         call->tokens[row] = isnan(best) ? -1 : first_equal(logits, size, best);
         return;
     }
-    float *space = scratch(TASK_SCRATCH, 3 * 4 * room), coldness = 1 / knobs.temperature;
+    float *space = scratch(TASK_SCRATCH, 3 * 4 * room), coldness = 1 / parameters.temperature;
     Field field = {space, space + room, (int32_t *)(space + 2 * room), size};
     for (int64_t i = 0; i < size; i += LANES) {
         vec some = load_some(logits + i, size - i, -INFINITY);
@@ -133,16 +133,16 @@ static void sample_row(const void *args, int64_t row) {
     pad(&field);
 
     float floor = -INFINITY;
-    if (knobs.top_k) floor = keep_best(&field, best, knobs.temperature, knobs.top_k, 1);
-    if (knobs.top_p < 1) {
-        double wanted = knobs.top_p * mass(&field, -INFINITY, 0);
-        floor = keep_best(&field, best, knobs.temperature, wanted, 0);
+    if (parameters.top_k) floor = keep_best(&field, best, parameters.temperature, parameters.top_k, 1);
+    if (parameters.top_p < 1) {
+        double wanted = parameters.top_p * mass(&field, -INFINITY, 0);
+        floor = keep_best(&field, best, parameters.temperature, wanted, 0);
     }
-    if (knobs.min_p) {
-        floor = fmaxf(floor, best + knobs.temperature * logf(knobs.min_p));
+    if (parameters.min_p) {
+        floor = fmaxf(floor, best + parameters.temperature * logf(parameters.min_p));
         drop_below(&field, floor);
     }
-    call->tokens[row] = draw(&field, knobs.uniform);
+    call->tokens[row] = draw(&field, parameters.uniform);
     call->floors[row] = floor;
 }
 

@@ -15,10 +15,10 @@ LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 WEIGHTLESS = tl.constexpr(-87.0)  # Under this, exp is not a normal float32.
 
 
-def sample(logits: Tensor, knobs: Tensor) -> Draws:
+def sample(logits: Tensor, parameters: Tensor) -> Draws:
     rows, size = logits.shape
     draws = Draws(logits.new_empty(rows, dtype=torch.int32), logits.new_empty(rows))
-    _sample[rows,](logits, knobs, *draws, size, _lanes(size), num_warps=WARPS)
+    _sample[rows,](logits, parameters, *draws, size, _lanes(size), num_warps=WARPS)
     return draws
 
 
@@ -34,17 +34,17 @@ def _lanes(size: int) -> int:
     return min(power_of_two(size), MOST_LANES)
 
 
-@jit("knobs")
+@jit("parameters")
 def _sample(
     logits: tl.tensor,
-    knobs: tl.tensor,
+    parameters: tl.tensor,
     tokens: tl.tensor,
     floors: tl.tensor,
     SIZE: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
-    row, own = logits + index * SIZE, knobs + index * 5
+    row, own = logits + index * SIZE, parameters + index * 5
     temperature, top_k, top_p = tl.load(own), tl.load(own + 1), tl.load(own + 2)
     min_p, uniform = tl.load(own + 3), tl.load(own + 4)
 

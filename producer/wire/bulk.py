@@ -16,7 +16,7 @@ TRIM_EVERY = 1000
 CHUNK_SECONDS = 2
 
 
-class Batch:
+class Bulk:
     """Jobs that an earlier process submitted under the same name are followed just as well."""
 
     def __init__(self, link: Link, name: str) -> None:
@@ -60,7 +60,7 @@ class Batch:
         calls = [ledger.call(function, id) for id in ids for function in functions]
         return asyncio.shield(self._link.send(*calls))
 
-    def farewell(self) -> list[ledger.Call]:
+    def cleanup_calls(self) -> list[ledger.Call]:
         return [("DEL", self._key)] if self._used else []
 
     async def _submit(self, call: ledger.Call) -> Any:

@@ -11,7 +11,7 @@ from tokenspool.producer.batch.output import Output, other_results
 from tokenspool.producer.batch.progress import Progress
 from tokenspool.producer.batch.rows import Answer, Row, failure
 from tokenspool.producer.terminal import json_line, no_worker, tell
-from tokenspool.producer.wire.batch import Batch
+from tokenspool.producer.wire.bulk import Bulk
 from tokenspool.producer.wire.link import Link
 from tokenspool.schemas.chunk import ModelInfo, Result
 from tokenspool.schemas.errors import InvalidJob, UnknownJob
@@ -37,7 +37,7 @@ class Todo:
         return sum(map(len, self.row.payloads))
 
 
-class Runner:
+class FileRun:
     def __init__(self, output: Output, progress: Progress, window: int, retry_failed: bool) -> None:
         self._output = output
         self._journal = output.journal
@@ -69,17 +69,17 @@ class Runner:
 
     async def run(self, todos: Iterable[Todo | None], link: Link, only_model: str | None) -> None:
         """`only_model` is that of a private worker; no other can ever be served."""
-        batch = Batch(link, self._journal.run)
+        bulk = Bulk(link, self._journal.run)
         try:
             async with asyncio.TaskGroup() as tasks:
-                chores = list(map(tasks.create_task, (self._report(link), self._tend(link, batch))))
+                chores = list(map(tasks.create_task, (self._report(link), self._tend(link, bulk))))
                 for count, todo in enumerate(todos, 1):
                     if todo and only_model not in (None, todo.row.model):
                         cause = f"the private worker serves {only_model!r}, not {todo.row.model!r}"
                         self._write(todo.position, todo.row, failure("model_not_found", cause))
                     elif todo:
                         await self._admit(todo)
-                        tasks.create_task(self._run_row(todo, batch))
+                        tasks.create_task(self._run_row(todo, bulk))
                     if count % ROWS_PER_TURN == 0:
                         await asyncio.sleep(0)
                 while self._flying:
@@ -92,13 +92,13 @@ class Runner:
             try:
                 if not self._resumable:
                     ids = [id for todo in self._flying.values() for id in todo.ids]
-                    batch.discard(ids, cancel=True)
+                    bulk.discard(ids, cancel=True)
                 if link.lost_at is None:
                     # If this fails, the next run releases them.
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(self._release(batch), 10)
+                        await asyncio.wait_for(self._release(bulk), 10)
             finally:
-                await link.close(*batch.farewell())
+                await link.close(*bulk.cleanup_calls())
 
     async def _admit(self, todo: Todo) -> None:
         while self._flying and (
@@ -113,8 +113,8 @@ class Runner:
         self._landed.clear()
         await self._landed.wait()
 
-    async def _run_row(self, todo: Todo, batch: Batch) -> None:
-        runs = [self._run_job(todo, index, batch) for index in range(len(todo.ids))]
+    async def _run_row(self, todo: Todo, bulk: Bulk) -> None:
+        runs = [self._run_job(todo, index, bulk) for index in range(len(todo.ids))]
         try:
             results = [await runs[0]] if len(runs) == 1 else await asyncio.gather(*runs)
         except InvalidJob as error:
@@ -132,12 +132,12 @@ class Runner:
         self._progress.ran(sum(result.completion_tokens or 0 for result in results))
         self._write(todo.position, todo.row, answer)
 
-    async def _run_job(self, todo: Todo, index: int, batch: Batch) -> Result:
+    async def _run_job(self, todo: Todo, index: int, bulk: Bulk) -> Result:
         if (model := todo.row.model) is None:
             raise InvalidJob("this row names no model; give one with --model")
         while True:
             try:
-                return await batch.run(model, todo.ids[index], todo.row.payloads[index], "low")
+                return await bulk.run(model, todo.ids[index], todo.row.payloads[index], "low")
             except UnknownJob:
                 continue  # Redis lost it, or it expired while this machine slept.
 
@@ -167,20 +167,20 @@ class Runner:
                 tell("warning: Redis does not answer; waiting" if lost else "Redis is back")
             self._progress.tick()
 
-    async def _tend(self, link: Link, batch: Batch) -> None:
+    async def _tend(self, link: Link, bulk: Bulk) -> None:
         while True:
             await self._check_workers(link)
             for _ in range(WORKER_CHECK_TICKS):
                 await asyncio.sleep(TICK)
-                await self._release(batch)
+                await self._release(bulk)
 
-    async def _release(self, batch: Batch) -> None:
+    async def _release(self, bulk: Bulk) -> None:
         """Redis forgets a result only once it is on the disk."""
         if self._journal.unreleased:
             mark = self._journal.size
             ids = [id for _, ids in self._journal.unreleased for id in ids]
             self._journal.sync()
-            replies = await batch.discard(ids, cancel=False)
+            replies = await bulk.discard(ids, cancel=False)
             if not any(isinstance(reply, Exception) for reply in replies):
                 self._journal.append(released=mark)
 

@@ -18,7 +18,7 @@ from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.engine.engine import Engine
 from tokenspool.worker.engine.limits import Limits, choose_limits
 from tokenspool.worker.engine.sequence import Fault, Sequence
-from tokenspool.worker.handoff import Assignment, Cut, Load, Profile
+from tokenspool.worker.handoff import Assignment, EncodedChunk, Load, Profile
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
 from tokenspool.worker.models.checkpoint import open_checkpoint
 from tokenspool.worker.models.interface import Model
@@ -30,26 +30,26 @@ from tokenspool.worker.text.plan import Planner
 log = logging.getLogger(__name__)
 
 # A job's first and last chunks go at once. The others go together, this many seconds apart.
-CUT_INTERVAL = 0.025
+CHUNK_INTERVAL = 0.025
 # More text than this is tokenized beside the batch, so as not to stall it.
 INLINE_BYTES = 32 * 1024
 
 
-class Batcher:
+class TextEngine:
     def __init__(self, engine: Engine, planner: Planner, name: str, profile: Profile) -> None:
-        self.engine, self.profile = engine, profile
+        self.core, self.profile = engine, profile
         self._planner = planner
         self._model = {"name": name, "fingerprint": profile.fingerprint, "dtype": profile.dtype}
         self._beside = ThreadPoolExecutor(4, thread_name_prefix="planner")
-        self._planning: dict[str, Future[Generation | Cut]] = {}
+        self._planning: dict[str, Future[Generation | EncodedChunk]] = {}
         self._generations: dict[str, Generation] = {}
         self._owners: dict[Sequence, Generation] = {}
-        self._due: dict[str, Cut] = {}
+        self._due: dict[str, EncodedChunk] = {}
         self._next_cut = 0.0
 
     @property
     def idle(self) -> bool:
-        return self.engine.idle and not (self._planning or self._due)
+        return self.core.idle and not (self._planning or self._due)
 
     def start(self, assignment: Assignment) -> None:
         received = time.monotonic()
@@ -72,20 +72,20 @@ class Batcher:
         if key in self._generations:
             self._retire(self._generations[key])
 
-    def step(self) -> list[Cut]:
-        if self._planning and self.engine.idle:
-            wait(self._planning.values(), CUT_INTERVAL, FIRST_COMPLETED)
+    def step(self) -> list[EncodedChunk]:
+        if self._planning and self.core.idle:
+            wait(self._planning.values(), CHUNK_INTERVAL, FIRST_COMPLETED)
         for key in [key for key, planned in self._planning.items() if planned.done()]:
             self._admit(self._planning.pop(key).result())
 
-        for sequence in self.engine.step():
+        for sequence in self.core.step():
             if (generation := self._owners.get(sequence)) and generation.read():
                 self._end(generation)
 
         now = time.monotonic()
         interval_over = now >= self._next_cut
         if interval_over:
-            self._next_cut = now + CUT_INTERVAL
+            self._next_cut = now + CHUNK_INTERVAL
         for generation in [*self._generations.values()]:
             if not generation.generated:
                 continue  # Even out of time it sees its prompt through: it may have asked about it.
@@ -97,12 +97,12 @@ class Batcher:
         return list(cuts.values())
 
     def load(self) -> Load:
-        engine, scheduler = self.engine, self.engine.scheduler
+        engine, scheduler = self.core, self.core.scheduler
         kv_use = 1 - scheduler.pool.free / scheduler.pool.size
         starved = scheduler.starved and bool(scheduler.waiting)
         return Load(kv_use, starved, engine.prompt_tokens, engine.generated_tokens)
 
-    def _plan(self, job: Job, assignment: Assignment, received: float) -> Generation | Cut:
+    def _plan(self, job: Job, assignment: Assignment, received: float) -> Generation | EncodedChunk:
         try:
             plan = self._planner(job, assignment)
         except InvalidJob as error:
@@ -112,29 +112,29 @@ class Batcher:
             return failure(assignment, Fault("engine_failed", f"preparing the job: {error!r:.400}"))
         return Generation(assignment, received, plan, self._planner.pieces, self._model)
 
-    def _admit(self, planned: Generation | Cut) -> None:
-        if isinstance(planned, Cut):
+    def _admit(self, planned: Generation | EncodedChunk) -> None:
+        if isinstance(planned, EncodedChunk):
             self._due[planned.key] = planned
             return
         self._generations[planned.key] = planned
         for sequence in planned.sequences:
             self._owners[sequence] = planned
-            self.engine.add(sequence)
+            self.core.add(sequence)
         if not planned.sequences:
             self._end(planned)
 
     def _end(self, generation: Generation, out_of_time: bool = False) -> None:
-        self._due[generation.key] = generation.last_cut(out_of_time)
+        self._due[generation.key] = generation.last_chunk(out_of_time)
         self._retire(generation)
 
     def _retire(self, generation: Generation) -> None:
         del self._generations[generation.key]
         for sequence in generation.sequences:
             del self._owners[sequence]
-            self.engine.finish(sequence)
+            self.core.finish(sequence)
 
 
-def load_batcher(model: str, name: str, settings: EngineSettings) -> Batcher:
+def load_text_engine(model: str, name: str, settings: EngineSettings) -> TextEngine:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The cores belong to the kernels.
     transformers_logging.set_verbosity_error()
     if not sys.stderr.isatty():
@@ -168,7 +168,7 @@ def load_batcher(model: str, name: str, settings: EngineSettings) -> Batcher:
         raise SetupError(f"cannot load model {model!r}: {cause}") from error
     profile = profile_of(loaded, limits, checkpoint.fingerprint())
     gc.freeze()  # Or a full collection would walk all of torch and transformers between two steps.
-    return Batcher(engine, planner, name, profile)
+    return TextEngine(engine, planner, name, profile)
 
 
 def profile_of(model: Model, limits: Limits, fingerprint: str) -> Profile:
