@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from tokenspool.schemas.bounds import MAX_ALTERNATIVES
 from tokenspool.schemas.errors import InvalidJob
 
 MAX_JOB_BYTES = 8 * 2**20
@@ -21,7 +22,6 @@ MAX_DEPTH = 64
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_CANDIDATES = 1024
-MAX_ALTERNATIVES = 100
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 CONSTRAINT_FIELDS = ("json_schema", "regex", "grammar")

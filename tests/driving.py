@@ -43,9 +43,12 @@ class Tampered:
     def __getattr__(self, name):
         return getattr(self._model, name)
 
-    def forward(self, batch):
-        logits = self._model.forward(batch)
-        rows = slice(None) if batch.logit_rows is None else batch.logit_rows
+    def forward(self, batch, logit_rows):
+        self._batch = batch
+        self._model.forward(batch, logit_rows)
+
+    def logits(self, rows):
+        logits, batch = self._model.logits(rows), self._batch
         self._tamper(logits, batch.tokens[rows].tolist(), batch.positions[rows].tolist())
         return logits
 

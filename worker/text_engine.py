@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import os
 import sys
 import time
@@ -16,8 +17,9 @@ from tokenspool.schemas.errors import InvalidJob, SetupError, first_line
 from tokenspool.schemas.job import Job
 from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.engine.engine import Engine
-from tokenspool.worker.engine.limits import Limits, choose_limits
+from tokenspool.worker.engine.limits import choose_limits
 from tokenspool.worker.engine.sequence import Fault, Sequence
+from tokenspool.worker.engine.step import Limits
 from tokenspool.worker.handoff import Assignment, EncodedChunk, Load, Profile
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
 from tokenspool.worker.models.checkpoint import open_checkpoint
@@ -31,6 +33,8 @@ log = logging.getLogger(__name__)
 
 # A job's first and last chunks go at once. The others go together, this many seconds apart.
 CHUNK_INTERVAL = 0.025
+# With more jobs than this they go less often, or making and publishing them would slow the steps.
+JOBS_AT_FULL_RATE = 256
 # More text than this is tokenized beside the batch, so as not to stall it.
 INLINE_BYTES = 32 * 1024
 
@@ -44,8 +48,9 @@ class TextEngine:
         self._planning: dict[str, Future[Generation | EncodedChunk]] = {}
         self._generations: dict[str, Generation] = {}
         self._owners: dict[Sequence, Generation] = {}
+        self._timed: dict[str, Generation] = {}  # Those with a time limit.
         self._due: dict[str, EncodedChunk] = {}
-        self._next_cut = 0.0
+        self._next_chunks = 0.0
 
     @property
     def idle(self) -> bool:
@@ -78,23 +83,27 @@ class TextEngine:
         for key in [key for key, planned in self._planning.items() if planned.done()]:
             self._admit(self._planning.pop(key).result())
 
-        for sequence in self.core.step():
-            if (generation := self._owners.get(sequence)) and generation.read():
-                self._end(generation)
-
+        changed = self.core.step()
         now = time.monotonic()
-        interval_over = now >= self._next_cut
-        if interval_over:
-            self._next_cut = now + CHUNK_INTERVAL
-        for generation in [*self._generations.values()]:
-            if not generation.generated:
-                continue  # Even out of time it sees its prompt through: it may have asked about it.
-            if now >= generation.deadline:
+        for sequence in changed:
+            if not (generation := self._owners.get(sequence)):
+                continue
+            if generation.read():
+                self._end(generation)
+            elif not generation.opened and now < generation.deadline:
+                self._take_chunk(generation, now)
+        for generation in [each for each in self._timed.values() if now >= each.deadline]:
+            generation.read()
+            # Even out of time it sees its prompt through: it may have asked about it.
+            if generation.generated:
                 self._end(generation, out_of_time=True)
-            elif (interval_over or not generation.opened) and (cut := generation.cut(now)):
-                self._due[cut.key] = cut
-        cuts, self._due = self._due, {}
-        return list(cuts.values())
+        if now >= self._next_chunks:
+            crowding = max(len(self._generations) / JOBS_AT_FULL_RATE, 1)
+            self._next_chunks = now + CHUNK_INTERVAL * crowding
+            for generation in self._generations.values():
+                self._take_chunk(generation, now)
+        chunks, self._due = self._due, {}
+        return list(chunks.values())
 
     def load(self) -> Load:
         engine, scheduler = self.core, self.core.scheduler
@@ -117,11 +126,17 @@ class TextEngine:
             self._due[planned.key] = planned
             return
         self._generations[planned.key] = planned
+        if planned.deadline < math.inf:
+            self._timed[planned.key] = planned
         for sequence in planned.sequences:
             self._owners[sequence] = planned
             self.core.add(sequence)
         if not planned.sequences:
             self._end(planned)
+
+    def _take_chunk(self, generation: Generation, now: float) -> None:
+        if generation.key not in self._due and (chunk := generation.next_chunk(now)):
+            self._due[chunk.key] = chunk
 
     def _end(self, generation: Generation, out_of_time: bool = False) -> None:
         self._due[generation.key] = generation.last_chunk(out_of_time)
@@ -129,6 +144,7 @@ class TextEngine:
 
     def _retire(self, generation: Generation) -> None:
         del self._generations[generation.key]
+        self._timed.pop(generation.key, None)
         for sequence in generation.sequences:
             del self._owners[sequence]
             self.core.finish(sequence)
@@ -168,6 +184,7 @@ def load_text_engine(model: str, name: str, settings: EngineSettings) -> TextEng
         raise SetupError(f"cannot load model {model!r}: {cause}") from error
     profile = profile_of(loaded, limits, checkpoint.fingerprint())
     gc.freeze()  # Or a full collection would walk all of torch and transformers between two steps.
+    gc.set_threshold(20_000)  # A step makes thousands of small objects, and next to no cycles.
     return TextEngine(engine, planner, name, profile)
 
 

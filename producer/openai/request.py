@@ -6,11 +6,11 @@ from typing import Any
 
 from tokenspool.producer.openai.errors import refusal
 from tokenspool.producer.samples import samples
+from tokenspool.schemas.bounds import MAX_ALTERNATIVES
 from tokenspool.schemas.codec import encode_job
 from tokenspool.schemas.errors import ApiError, InvalidJob
 from tokenspool.schemas.job import (
     CONSTRAINT_FIELDS,
-    MAX_ALTERNATIVES,
     Job,
     over_defaults,
     parse_job,

@@ -10,21 +10,20 @@ import sys
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import torch
 import triton
 from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 
-from tests.cuda.requests import mixed_requests
-from tokenspool.worker.engine.limits import Limits
-from tokenspool.worker.engine.pages import PagePool
+from tests.cuda.requests import mixed_requests, outcomes
+from tokenspool.worker.engine.engine import Engine
 from tokenspool.worker.engine.request import Request
-from tokenspool.worker.engine.runner import Runner
-from tokenspool.worker.engine.scheduler import Scheduler
-from tokenspool.worker.engine.sequence import Sequence
-from tokenspool.worker.kernels.check import batch_of
+from tokenspool.worker.engine.step import Limits
 from tokenspool.worker.kernels.cuda import backend
+from tokenspool.worker.kernels.cuda.product import TILES, product
 from tokenspool.worker.kernels.interface import Attention
+from tokenspool.worker.kernels.synthetic import batch_of
 from tokenspool.worker.models.llama import build_decoder
 
 META = torch.device("meta")
@@ -78,35 +77,30 @@ def kernels_for(dtype, exact):
         return backend.TritonKernels(META, dtype, exact)
 
 
-def serve(kernels, requests):
-    """The engine's overlapped loop, with token 0 standing for every draw."""
+class Zeros:
+    """Stands for a download, so every draw is token 0."""
+
+    def __init__(self, tensors):
+        kinds = {torch.int32: np.int32, torch.float32: np.float32}
+        self.wait = lambda: [np.zeros(each.shape, kinds[each.dtype]) for each in tensors]
+
+
+def engine_for(kernels):
+    """The engine as a GPU has it: overlapped, and with every shape captured at the start."""
 
     def read(name, shape):
         return None if name.endswith("bias") else torch.empty(shape, device=META)
 
     model = build_decoder(AutoConfig.for_model("qwen3", **QWEN3), read, kernels)
-    limits = Limits(max_jobs=128, step_tokens=1024, logit_rows=128, pages=2048)
-    runner = Runner(model, limits, kernels.buckets(limits.max_jobs))
-    scheduler, previous = Scheduler(PagePool(limits.pages), 1024, 128), None
-    scheduler.waiting.extend(map(Sequence, requests))
-    while (spans := scheduler.schedule()) or previous:
-        with mock.patch("tokenspool.worker.engine.sampler.Download"):
-            launched = runner.launch(spans, previous) if spans else None
-        scheduler.launched(spans)
-        for sequence in previous.drawing if previous else ():
-            sequence.in_flight -= 1
-            sequence.tokens.append(0)
-        for span in previous.spans if previous else ():
-            sequence, request = span.sequence, span.sequence.request
-            if span.closes and len(sequence.tokens) == len(request.prompt) + request.max_tokens:
-                scheduler.remove(sequence)
-        previous = launched
+    engine = Engine(model, Limits(128, step_tokens=1024, logit_rows=128, pages=2048), overlap=True)
+    engine.runner.capture_all()
+    return engine
 
 
 def attend(kernels, attention, *spans):
     cache = kernels.new_cache(attention, 8)
     for span in spans:
-        batch = batch_of([span], [[0, 1, 2]], META)
+        batch = batch_of(kernels, [attention], [span], [[0, 1, 2]])
         qkv = torch.empty(len(span), attention.qkv_size, dtype=kernels.dtype, device=META)
         kernels.rotate_and_store(qkv, attention, None, cache, batch)
         kernels.attend(qkv, attention, cache, batch, torch.empty_like(qkv))
@@ -123,15 +117,21 @@ def main(capability):
     triton.runtime.driver.set_active(gpu)
     triton.knobs.runtime.jit_post_compile_hook = gpu.compiled
     usual, exact = kernels_for(torch.bfloat16, False), kernels_for(torch.bfloat16, True)
-    for kernels in usual, exact:
-        serve(kernels, crowd(120) + mixed_requests(vocabulary))
+    engines = [engine_for(usual), engine_for(exact)]
     for attention in OTHER_HEADS:
         attend(usual, attention, range(40), range(40, 41))
+    x, matrix = (torch.empty(64, 1024, dtype=torch.bfloat16, device=META) for _ in range(2))
     report = {"kernels": gpu.take()}
 
-    for kernels in usual, exact:
-        serve(kernels, mixed_requests(vocabulary, seed=1) + crowd(97))
+    with mock.patch("tokenspool.worker.engine.sampler.Download", Zeros):
+        for engine in engines:
+            outcomes(engine, crowd(120) + mixed_requests(vocabulary) + crowd(97))
     report["compiled_late"] = gpu.take()
+    report["steps"] = [(each.runner.steps, each.runner.replayed_steps) for each in engines]
+
+    for tile in TILES:
+        product(x, exact.pack(matrix, None), x.new_empty(64, 64), tile)
+    report["tiles"] = gpu.take()
 
     wide, x = kernels_for(torch.float32, True), torch.empty(64, 64, device=META)
     wide.linear(x, wide.pack(x, x[0]), torch.empty_like(x))

@@ -13,13 +13,16 @@ class Alternating:
     """A constraint that depends on the last token: an even id follows an odd one, and so on."""
 
     def __init__(self, vocabulary):
-        self._parities, self._next = np.arange(vocabulary) % 2, 0
+        self._ids = np.arange(-(-vocabulary // 32) * 32)
+        self._allow(parity=0)
 
-    def allowed(self):
-        return (self._parities == self._next).tobytes()
+    def advance_all(self, constraints, tokens):
+        for constraint, token in zip(constraints, tokens, strict=True):
+            constraint._allow(parity=1 - token % 2)
+        return [None] * len(tokens)
 
-    def advance(self, token):
-        self._next = 1 - token % 2
+    def _allow(self, parity):
+        self.allowed = np.packbits(self._ids % 2 == parity, bitorder="little").view(np.int32)
 
 
 def mixed_requests(vocabulary, seed=0, tokens=12):

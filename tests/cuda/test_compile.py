@@ -11,7 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 KERNELS = {"_add_rms_norm", "_gate", "_rotate_and_store", "_product", "_attend", "_merge"}
-KERNELS |= {"_sample", "_score"}
+KERNELS |= {"_look_up", "_parameters", "_process", "_sample", "_record", "_score"}
 SHARED_BYTES = 99 * 1024  # The least of any GPU that we run on: the A10, the L4, the RTX cards.
 
 
@@ -51,5 +51,12 @@ def test_float32_is_never_rounded_to_tf32(build):
         assert kernel["shared"] <= SHARED_BYTES
 
 
-def test_new_batch_sizes_and_alignments_compile_nothing_more(build):
+def test_once_the_engine_has_started_no_step_compiles_or_captures_anything(build):
     assert build["compiled_late"] == []
+    for steps, replayed in build["steps"]:
+        assert steps == replayed > 20
+
+
+def test_every_tile_that_tuning_may_choose_compiles(build):
+    assert len(build["tiles"]) >= 6
+    assert all(kernel["matrix_units"] for kernel in build["tiles"])

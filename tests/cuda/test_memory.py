@@ -5,7 +5,8 @@ import torch
 
 from tests.checkpoints import random_model
 from tests.cuda.requests import decoder_of
-from tokenspool.worker.engine.memory import HEADROOM, room_for_cache
+from tokenspool.worker.engine.limits import gpu_defaults
+from tokenspool.worker.engine.memory import HEADROOM, room_for_cache, spare_memory
 from tokenspool.worker.kernels.cpu.backend import CKernels
 
 GIB = 2**30
@@ -19,11 +20,11 @@ def model():
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """80 GiB, of which the weights take 16 and a step 4 more."""
+    """80 GiB, of which the weights take 16 and a step's temporaries 2, which count twice."""
     state = {"free": 63 * GIB}
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: None)
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 16 * GIB)
-    monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda _: 20 * GIB)
+    monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda _: 18 * GIB)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (state["free"], 80 * GIB))
     return state
 
@@ -47,10 +48,9 @@ def test_the_measured_step_is_as_large_as_the_limits_and_the_context_allow(
 ):
     sizes, forward = [], model.forward
 
-    def measured(batch):
-        logits = forward(batch)
-        sizes.append((len(batch.tokens), len(logits)))
-        return logits
+    def measured(batch, logit_rows):
+        sizes.append((len(batch.tokens), len(logit_rows)))
+        forward(batch, logit_rows)
 
     monkeypatch.setattr(model, "forward", measured)
     room_for_cache(model, *limits, 0.9)
@@ -58,8 +58,25 @@ def test_the_measured_step_is_as_large_as_the_limits_and_the_context_allow(
 
 
 def test_a_step_that_does_not_fit_leaves_no_room(model, gpu, monkeypatch):
-    def too_large(batch):
+    def too_large(*_):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(model, "forward", too_large)
     assert room_for_cache(model, 4, 100, 30, 0.9) == 0
+
+
+@pytest.mark.parametrize(
+    ("fraction", "free", "defaults"),
+    [
+        (0.9, 63, (1024, 16384)),
+        (0.5, 63, (512, 8192)),
+        (0.9, 10, (256, 4096)),  # Another process holds the rest.
+        (0.25, 63, (128, 2048)),
+        (0.1, 63, (128, 2048)),
+    ],
+)
+def test_jobs_and_step_tokens_follow_the_memory_that_the_weights_leave(
+    gpu, fraction, free, defaults
+):
+    gpu["free"] = free * GIB
+    assert gpu_defaults(spare_memory(torch.device("cuda"), fraction)) == defaults

@@ -6,6 +6,7 @@ import torch
 from tests.checkpoints import POISON, write_poisoned
 from tests.driving import assignment, drain, engine_for, result_of, results_of, unpack
 from tokenspool.worker.kernels.cpu.backend import CKernels
+from tokenspool.worker.kernels.slots import SKIP
 
 PREFIX = list(range(100, 260))  # Ten pages.
 
@@ -63,9 +64,9 @@ def test_a_job_without_logprobs_has_none_computed_beside_one_with(tiny_folder, m
     engine = engine_for(tiny_folder, tamper=lambda logits, *_: heights.append(len(logits)))
     score = CKernels.score
 
-    def counting(self, logits, rows, targets, top):
-        scored.extend([top] * len(rows))
-        return score(self, logits, rows, targets, top)
+    def counting(self, logits, rows, targets, tops, out):
+        scored.extend(top for top in tops.tolist() if top != SKIP)
+        score(self, logits, rows, targets, tops, out)
 
     monkeypatch.setattr(CKernels, "score", counting)
     results_of(engine, job(PREFIX, logprobs=False), job([1, 9]), job([8], top_logprobs=20))

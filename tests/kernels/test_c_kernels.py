@@ -9,13 +9,16 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.logits import EXPECTED_UNIFORM_NUMBERS, sample, score, uniform_numbers
 from tokenspool.schemas.errors import SetupError
+from tokenspool.worker.kernels.check import SelfCheck
 from tokenspool.worker.kernels.choose import choose_kernels
 from tokenspool.worker.kernels.cpu import build
 from tokenspool.worker.kernels.cpu.backend import CKernels
-from tokenspool.worker.kernels.interface import Attention, Batch, Rotation
-from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
+from tokenspool.worker.kernels.interface import Attention, Rotation
+from tokenspool.worker.kernels.paging import pages_for
 from tokenspool.worker.kernels.reference import ReferenceKernels
+from tokenspool.worker.kernels.synthetic import batch_of
 
 CPU = torch.device("cpu")
 X86 = platform.machine() == "x86_64"
@@ -111,18 +114,8 @@ def attend(kernels, attention, rotation, qkvs, steps):
     for step in steps:
         spans = [(i, range(len(outs[i]), len(outs[i]) + n)) for i, n in enumerate(step) if n]
         places = [(i, at) for i, span in spans for at in span]
-        slots = [
-            pages[firsts[i] + at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS
-            for i, at in places
-        ]
-        positions, starts = (
-            ints([at for _, at in places]),
-            ints([0, *accumulate(filter(None, step))]),
-        )
-        page_starts = ints([firsts[i] for i, _ in spans])
-        batch = Batch(
-            positions, positions, ints(slots), starts, page_starts, pages, None, max(step)
-        )
+        held = [pages[firsts[i] :].tolist() for i, _ in spans]
+        batch = batch_of(kernels, [attention], [span for _, span in spans], held)
         qkv = torch.stack([qkvs[i][at] for i, at in places])
         out = torch.empty(len(qkv), attention.heads * attention.head_size)
         kernels.rotate_and_store(qkv, attention, rotation, cache, batch)
@@ -181,7 +174,7 @@ def test_draws_match_the_reference(kernels):
     parameters = torch.cat([torch.tensor(settings), torch.rand(len(settings), 1)], 1)
     logits = (torch.randn(len(parameters), 1003) * 3).round(decimals=1)  # Rounded, to make ties.
     logits[:, ::7] = -math.inf
-    ours, expected = kernels.sample(logits, parameters), REFERENCE.sample(logits, parameters)
+    ours, expected = sample(kernels, logits, parameters), sample(REFERENCE, logits, parameters)
     assert ours.tokens.equal(expected.tokens)
     assert (logits >= ours.floors[:, None]).equal(logits >= expected.floors[:, None])
 
@@ -190,13 +183,22 @@ def test_the_ends_of_the_uniform_range_draw_only_possible_tokens(kernels):
     logits = torch.full((2, 600), -math.inf)
     logits[:, [300, 310]] = 0
     parameters = torch.tensor([[1, 0, 1, 0, 0], [1, 0, 1, 0, 1 - 2**-24]])
-    assert kernels.sample(logits, parameters).tokens.tolist() == [300, 310]
+    assert sample(kernels, logits, parameters).tokens.tolist() == [300, 310]
+
+
+@pytest.mark.parametrize("vocabulary", [5, 64, 1003])
+def test_slots_are_read_and_written_as_in_the_reference(kernels, vocabulary):
+    SelfCheck(kernels).slots(vocabulary)
+
+
+def test_the_uniform_numbers_are_hashlibs_blake2b(kernels):
+    assert uniform_numbers(kernels) == EXPECTED_UNIFORM_NUMBERS
 
 
 def test_scores_match_the_reference_with_ties(kernels):
     logits = (torch.randn(5, 1003) * 3).round(decimals=1)
     rows, targets = ints([4, 0, 0, 2]), ints([1002, 0, 5, 77])
-    ours, expected = (each.score(logits, rows, targets, 100) for each in (kernels, REFERENCE))
+    ours, expected = (score(each, logits, rows, targets, 100) for each in (kernels, REFERENCE))
     torch.testing.assert_close(ours, expected)
 
 
@@ -205,9 +207,9 @@ def test_broken_logits_are_reported_for_their_own_row_only(kernels, fault):
     logits = torch.randn(2, 50)
     logits[0, 49] = fault
     for each in (kernels, REFERENCE):
-        tokens = each.sample(logits, torch.tensor([[1, 0, 0.5, 0, 0.5]] * 2)).tokens
+        tokens = sample(each, logits, torch.tensor([[1, 0, 0.5, 0, 0.5]] * 2)).tokens
         assert (tokens < 0).tolist() == [True, False]
-        assert each.score(logits, ints([0, 1]), ints([3, 3]), 2).logprobs.isnan().tolist() == [
+        assert score(each, logits, ints([0, 1]), ints([3, 3]), 2).logprobs.isnan().tolist() == [
             True,
             False,
         ]

@@ -42,13 +42,29 @@ def sees_one_page(sound, self, qkv, attention, *rest):
     sound(self, qkv, replace(attention, window=16), *rest)
 
 
-def ignores_top_p(sound, self, logits, parameters):
-    return sound(self, logits, parameters.index_fill(1, torch.tensor([2]), 1))
+def ignores_top_p(sound, self, logits, parameters, out):
+    sound(self, logits, parameters.index_fill(1, torch.tensor([2]), 1), out)
 
 
 def counts_in_bits(sound, self, *arguments):
-    scores = sound(self, *arguments)
-    return scores._replace(logprobs=scores.logprobs / math.log(2))
+    sound(self, *arguments)
+    arguments[-1].logprobs.div_(math.log(2))
+
+
+def hashes_another_position(sound, self, logits, rows, *rest):
+    sound(self, logits, rows._replace(positions=rows.positions ^ 1), *rest)
+
+
+def forgets_the_logit_bias(sound, self, logits, rows, tables, parameters):
+    sound(self, logits, rows, replace(tables, biases=tables.biases * 0), parameters)
+
+
+def counts_nothing(sound, self, logits, rows, tables, draws):
+    sound(self, logits, rows, replace(tables, counts=tables.counts.clone()), draws)
+
+
+def reads_the_next_page(sound, self, slots, tables, batch):
+    sound(self, slots, replace(tables, pages=tables.pages.roll(-1, 1)), batch)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -63,6 +79,10 @@ def counts_in_bits(sound, self, *arguments):
         ("attend", sees_one_page, "attention"),
         ("sample", ignores_top_p, "sampling"),
         ("score", counts_in_bits, "log-softmax"),
+        ("process_logits", hashes_another_position, "a slot's"),
+        ("process_logits", forgets_the_logit_bias, "the processing of logits"),
+        ("record_draws", counts_nothing, "a slot's"),
+        ("look_up", reads_the_next_page, "a slot's"),
     ],
 )
 def test_a_faulty_kernel_is_refused_at_load(checkpoint, monkeypatch, dtype, kernel, fault, finding):

@@ -1,19 +1,25 @@
 """The loop: schedule a step, launch it, and hand its results to their sequences."""
 
 import math
+from itertools import chain, islice, repeat
 
 import torch
 
-from tokenspool.worker.engine.limits import Limits
+from tokenspool.worker.engine.admissions import constraint_masks
+from tokenspool.worker.engine.logprobs import read_scores
 from tokenspool.worker.engine.pages import PagePool
+from tokenspool.worker.engine.request import Constraint, Score
 from tokenspool.worker.engine.runner import Runner
-from tokenspool.worker.engine.sampler import Outputs
+from tokenspool.worker.engine.sampler import PendingOutcome
 from tokenspool.worker.engine.scheduler import Scheduler
-from tokenspool.worker.engine.sequence import Fault, Sequence, Span
-from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
+from tokenspool.worker.engine.sequence import Fault, Sequence
+from tokenspool.worker.engine.step import Limits, Outcome
+from tokenspool.worker.engine.step_builder import Scheduled
+from tokenspool.worker.kernels.paging import PAGE_TOKENS
 from tokenspool.worker.models.interface import Model
 
 NOT_FINITE = Fault("engine_failed", "the model's logits for this job are not finite numbers")
+TOO_LARGE = Fault("out_of_memory", "the device ran out of memory on this job alone")
 
 
 class Engine:
@@ -27,16 +33,19 @@ class Engine:
     ) -> None:
         """With `overlap`, the default on a GPU, a step is launched before the last is collected."""
         if buckets is None:
-            most = min(limits.max_jobs, limits.logit_rows)
-            buckets = model.kernels.buckets(most) if model.capturable else []
+            buckets = model.kernels.buckets(limits.step_tokens) if model.capturable else []
         gpu = model.kernels.device.type == "cuda"
         # On a GPU, copying pages would take four launches a layer, to spare it a few tokens.
-        pool = PagePool(limits.pages, lending=not gpu)
-        self.scheduler = Scheduler(pool, limits.step_tokens, limits.logit_rows)
+        pool = PagePool(limits.pages, copying=not gpu)
+        self.scheduler = Scheduler(pool, limits, model.vocabulary)
+        self.runner = Runner(model, limits, buckets)
+        if gpu:
+            self.runner.capture_all()
         self.prompt_tokens = self.generated_tokens = 0  # Computed so far, for metrics.
-        self._runner = Runner(model, limits, buckets)
         self._overlap = gpu if overlap is None else overlap
-        self._in_flight: Outputs | None = None
+        self._room = limits.pages * PAGE_TOKENS
+        self._in_flight: tuple[Scheduled, PendingOutcome] | None = None
+        self._constrained: set[Sequence] = set()
         self._changed: dict[Sequence, None] = {}
 
     @property
@@ -46,6 +55,8 @@ class Engine:
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.waiting.append(sequence)
+        if sequence.request.constraint:
+            self._constrained.add(sequence)
         self._fail_if_too_long(sequence)
 
     def finish(self, sequence: Sequence, fault: Fault | None = None) -> None:
@@ -53,76 +64,107 @@ class Engine:
         if not sequence.finished:
             sequence.finished, sequence.fault = True, fault
             self.scheduler.remove(sequence)
+            self._constrained.discard(sequence)
             self._changed[sequence] = None
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
-        """Return the sequences that have a new token or have finished."""
-        spans, previous, launched = self.scheduler.schedule(), self._in_flight, None
-        try:
-            if spans:
-                launched = self._runner.launch(spans, previous)
-                self.scheduler.launched(spans)
-                self.prompt_tokens += sum(map(_prompt_tokens, spans))
-        except (MemoryError, RuntimeError) as error:
-            if not _is_out_of_memory(error):
-                raise
-            self.scheduler.isolate(spans)
-            if len(spans) == 1:
-                fault = Fault("out_of_memory", "the device ran out of memory on this job alone")
-                self.finish(spans[0].sequence, fault)
-
-        self._in_flight, ready = (launched, previous) if self._overlap else (None, launched)
-        if ready is not None:
-            self._collect(ready)
+        """Return the sequences that have finished, have their first token, or are watched."""
+        if scheduled := self.scheduler.schedule():
+            self._launch(scheduled)
+        if not (scheduled and self._overlap):
+            self._collect()
         changed, self._changed = self._changed, {}
         return list(changed)
 
-    def _collect(self, outputs: Outputs) -> None:
-        drawn, *scores = outputs.download.wait()
-        tokens: list[int] = drawn.tolist()
-        for sequence, of_prompt, score in outputs.sheet.read(scores):
-            if math.isnan(score.logprob):
+    def _launch(self, scheduled: Scheduled) -> None:
+        """The last step is collected while this one's layers run, so its masks come in time."""
+        try:
+            self.runner.forward(scheduled.step)
+            self._collect()
+            constrained = self._constrained and self._constrained.intersection(scheduled.drawing)
+            masks = constraint_masks([*constrained]) if constrained else None
+            self._in_flight = scheduled, self.runner.sample(scheduled.step, masks)
+            self.prompt_tokens += scheduled.prompt_tokens
+        except (MemoryError, RuntimeError) as error:
+            if not _is_out_of_memory(error):
+                raise
+            self._collect()
+            self.scheduler.isolate(scheduled.sequences)
+            if len(scheduled.sequences) == 1:
+                self.finish(scheduled.sequences[0], TOO_LARGE)
+
+    def _collect(self) -> None:
+        if self._in_flight is None:
+            return
+        scheduled, pending = self._in_flight
+        outcome, self._in_flight = pending.wait(), None
+        self._accept_prompt_scores(scheduled.scoring, outcome)
+        to_check = self._accept_tokens(scheduled.drawing, outcome)
+        self._advance_constraints([each for each in to_check if each in self._constrained])
+        for sequence in to_check:
+            if sequence.request.draft:
+                self.scheduler.resume(sequence)
+
+    def _accept_prompt_scores(self, scoring: list[tuple[Sequence, int]], outcome: Outcome) -> None:
+        scores = iter(read_scores(outcome.target_scores) if outcome.target_scores else ())
+        for sequence, count in scoring:
+            own, request = [*islice(scores, count)], sequence.request
+            if any(math.isnan(score.logprob) for score in own):
                 self.finish(sequence, NOT_FINITE)
             elif not sequence.finished:
-                (sequence.prompt_scores if of_prompt else sequence.scores).append(score)
-        for span in outputs.spans:
-            if span.draws:
-                span.sequence.in_flight -= 1
-                self._accept(span.sequence, tokens[outputs.drawing[span.sequence]])
-            elif span.closes:
-                self.finish(span.sequence)
+                sequence.prompt_scores += own
+                if len(sequence.prompt_scores) == request.scores_owed and not request.max_tokens:
+                    self.finish(sequence)
 
-    def _accept(self, sequence: Sequence, token: int) -> None:
-        request = sequence.request
-        if token < 0:
-            self.finish(sequence, NOT_FINITE)
-        if sequence.finished:
-            return
-        sequence.tokens.append(token)
-        self.generated_tokens += 1
+    def _accept_tokens(self, drawing: list[Sequence], outcome: Outcome) -> dict[Sequence, None]:
+        """This is all the Python that most tokens cost. Returns the sequences that need more."""
+        tokens, to_check, accepted = outcome.tokens.tolist(), dict[Sequence, None](), 0
+        scores = iter(read_scores(outcome.token_scores) if outcome.token_scores else ())
+        if len(tokens) > len(drawing):
+            drawing = [*chain.from_iterable(map(repeat, drawing, outcome.counts.tolist()))]
+        for sequence, token in zip(drawing, tokens, strict=True):
+            request = sequence.request
+            score: Score | None = None if request.top is None else next(scores)
+            if token < 0:
+                self.finish(sequence, NOT_FINITE)
+            if sequence.finished:
+                continue
+            accepted += 1
+            sequence.tokens.append(token)
+            if score:
+                sequence.scores.append(score)
+            if len(sequence.tokens) >= sequence.check_at or token in request.stop_ids:
+                self._check(sequence)
+                to_check[sequence] = None
+        self.generated_tokens += accepted
+        return to_check
+
+    def _check(self, sequence: Sequence) -> None:
+        request, end = sequence.request, len(sequence.request.prompt) + sequence.request.max_tokens
         self._changed[sequence] = None
-        if (
-            token in request.stop_ids
-            or len(sequence.tokens) == len(request.prompt) + request.max_tokens
-        ):
+        if sequence.tokens[-1] in request.stop_ids or len(sequence.tokens) == end:
             self.finish(sequence)
-        elif request.constraint and (problem := request.constraint.advance(token)):
-            self.finish(sequence, Fault("invalid_job", problem))
-        else:
-            self._fail_if_too_long(sequence)
+        self._fail_if_too_long(sequence)
+        if not (request.watched or request.constraint or request.draft):
+            sequence.check_at = min(end, self._room + 1)
+
+    def _advance_constraints(self, sequences: list[Sequence]) -> None:
+        constraints: list[Constraint] = [
+            each.request.constraint for each in sequences if each.request.constraint
+        ]
+        if constraints:
+            tokens = [each.tokens[-1] for each in sequences]
+            problems = constraints[0].advance_all(constraints, tokens)
+            for sequence, problem in zip(sequences, problems, strict=True):
+                if problem:
+                    self.finish(sequence, Fault("invalid_job", problem))
 
     def _fail_if_too_long(self, sequence: Sequence) -> None:
         """Anything shorter fits once the others are preempted, so no sequence waits for ever."""
-        length, pages = len(sequence.tokens), self.scheduler.pool.size
-        if pages_for(length) > pages:
-            room = pages * PAGE_TOKENS
-            message = f"the job needs room for {length:,} tokens; the KV cache holds {room:,}"
+        if (length := len(sequence.tokens)) > self._room:
+            message = f"the job needs room for {length:,} tokens; the KV cache holds {self._room:,}"
             self.finish(sequence, Fault("out_of_memory", message))
-
-
-def _prompt_tokens(span: Span) -> int:
-    return max(0, min(span.end, len(span.sequence.request.prompt)) - span.start)
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -1,67 +1,100 @@
-"""A step's spans as the integer arrays that kernels read, in one buffer that never moves."""
+"""A step's arrays as the kernels read them: padded to a shape, in buffers that never move.
 
-from array import array
+Where an input lies depends on the shape alone, so one capture serves every step of that shape.
+"""
+
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from tokenspool.worker.engine.pages import SCRATCH_PAGE
-from tokenspool.worker.engine.sequence import Span
-from tokenspool.worker.engine.transfer import staged
-from tokenspool.worker.kernels.interface import Batch
-from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
+from tokenspool.worker.engine.step import Ints, Limits, Step
+from tokenspool.worker.engine.transfer import upload_into
+from tokenspool.worker.kernels.interface import Batch, DrawRows
+from tokenspool.worker.kernels.ragged import first_of_each, places_within
+from tokenspool.worker.kernels.slots import SKIP
+from tokenspool.worker.models.interface import Model
 
 
-class Inputs:
-    def __init__(self, device: torch.device, step_tokens: int, logit_rows: int, pages: int) -> None:
-        """`pages` is the most that one sequence can hold."""
-        # Every span but one has a logit row. Pages come last, since only their length varies.
-        size = 3 * step_tokens + (logit_rows + 1) * (3 + pages) + 1
-        self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
+class ForwardShape(NamedTuple):
+    rows: int
+    decoding: bool  # Every span is one token, which a back end may have a faster tile for.
 
-    def write(self, spans: list[Span], padding: int = 0) -> Batch:
-        """Logit rows come in this order: those that draw, then each span's scoring rows.
 
-        A padding row is a sequence of one token on the scratch page. A token that is still in
-        flight is written as 0.
-        """
-        tokens, positions, slots, pages = array("i"), array("i"), array("i"), array("i")
-        starts, page_starts, drawing, scoring = array("i", [0]), array("i"), array("i"), array("i")
-        for span in spans:
-            sequence, row = span.sequence, len(tokens) - span.start
-            where, held = range(span.start, span.end), sequence.pages
-            tokens.extend(sequence.tokens[span.start : span.end] or [0])
-            positions.extend(where)
-            slots.extend([held[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in where])
-            starts.append(len(tokens))
-            page_starts.append(len(pages))
-            pages.extend(held[: pages_for(span.end)])
-            scoring.extend([row + at for at in span.scored])
-            if span.closes:
-                (drawing if span.draws else scoring).append(len(tokens) - 1)
-        logit_rows, all_draw = drawing + scoring, len(drawing) == len(tokens)
-        for _ in range(padding):
-            tokens.append(0)
-            positions.append(0)
-            slots.append(SCRATCH_PAGE * PAGE_TOKENS)
-            starts.append(len(tokens))
-            page_starts.append(len(pages))
-            pages.append(SCRATCH_PAGE)
+class ForwardInputs:
+    """Zeros are padding: token 0 at position 0 of the padding slot, on the scratch page."""
 
-        parts = {
-            "tokens": tokens,
-            "positions": positions,
-            "slots": slots,
-            "starts": starts,
-            "page_starts": page_starts,
-            "logit_rows": array("i") if all_draw else logit_rows,
-            "pages": pages,
-        }
-        host = torch.from_numpy(np.concatenate(list(parts.values()), dtype=np.int32))
-        self._buffer[: len(host)].copy_(staged(host, self._buffer.device), non_blocking=True)
-        edges = list(accumulate(map(len, parts.values())))[:-1]  # `pages` runs to the buffer's end.
-        views = dict(zip(parts, self._buffer.tensor_split(edges), strict=True))
-        wanted = views.pop("logit_rows")
-        longest = max((span.end - span.start for span in spans), default=1)
-        return Batch(**views, logit_rows=None if all_draw else wanted, longest=longest)
+    def __init__(self, model: Model, limits: Limits, page_table: Tensor) -> None:
+        self._model, self._page_table = model, page_table
+        kernels, rows = model.kernels, limits.step_tokens
+        size = sum(self._sizes(rows)) + kernels.plan_size(rows)
+        self._buffer = torch.zeros(size, dtype=torch.int32, device=kernels.device)
+        self._locations = self._buffer.new_zeros(rows)
+
+    def write(self, step: Step, shape: ForwardShape) -> None:
+        model, lengths = self._model, step.lengths
+        rows, spans = len(step.tokens), len(lengths)
+        slots, positions = step.slots, step.positions
+        if rows > spans:
+            slots = np.repeat(slots, lengths)
+            positions = np.repeat(positions, lengths) + places_within(lengths)
+        work = model.kernels.plan_attention(
+            model.attentions, step.positions, lengths, shape.decoding
+        )
+
+        *edges, end = accumulate(self._sizes(shape.rows))
+        host = np.zeros(end + len(work), np.int32)
+        host[: 3 * shape.rows].reshape(3, -1)[:, :rows] = slots, step.tokens, positions
+        starts, page_starts = host[edges[2] : edges[3]], host[edges[3] : end]
+        starts[1 : spans + 1], starts[spans + 1 :] = lengths.cumsum(), rows
+        page_starts[:spans] = step.slots * self._page_table.shape[1]
+        host[end:] = work
+        upload_into(self._buffer, host)
+
+    def clear(self) -> None:
+        """Leave only padding, in any shape."""
+        self._buffer.zero_()
+
+    def read(self, shape: ForwardShape) -> tuple[Tensor, Batch]:
+        """Each row's slot, and the batch. `Kernels.look_up` has yet to complete that."""
+        views = self._buffer.tensor_split([*accumulate(self._sizes(shape.rows))])
+        slots, tokens, positions, starts, page_starts, work = views
+        locations, pages = self._locations[: shape.rows], self._page_table.view(-1)
+        fields = tokens, positions, locations, starts, page_starts, pages, work
+        return slots, Batch(*fields, shape.decoding)
+
+    def _sizes(self, rows: int) -> tuple[int, ...]:
+        """Of each input but the work list, which comes last since its length varies."""
+        spans = min(rows, len(self._page_table))
+        return rows, rows, rows, spans + 1, spans
+
+
+class LogitInputs:
+    """The rows that need logits: those that draw, then those that score, then padding."""
+
+    def __init__(self, logit_rows: int, device: torch.device) -> None:
+        self._buffer = torch.zeros(4 * logit_rows, dtype=torch.int32, device=device)
+
+    def write(self, step: Step, size: int, tops: Ints) -> Ints:
+        """Given the alternatives that each slot wants, returns those of each draw."""
+        draws = len(step.draw_rows)
+        starts = first_of_each(step.lengths)
+        spans = starts.searchsorted(step.draw_rows, side="right") - 1
+        host = np.zeros((4, size), np.int32)
+        rows, slots, positions, own_tops = host
+        rows[:draws], rows[draws : draws + len(step.scored_rows)] = step.draw_rows, step.scored_rows
+        slots[:draws] = step.slots[spans]
+        positions[:draws] = (step.positions - starts)[spans] + step.draw_rows + 1
+        own_tops[:draws], own_tops[draws:] = tops[slots[:draws]], SKIP
+        upload_into(self._buffer, host.ravel())
+        return own_tops[:draws]
+
+    def clear(self) -> None:
+        self._buffer.zero_()
+
+    def read(self, size: int) -> tuple[Tensor, DrawRows, Tensor]:
+        """Their rows in the batch, whose token each draws, and with how many alternatives."""
+        rows, slots, positions, tops = self._buffer[: 4 * size].view(4, size)
+        return rows, DrawRows(slots, positions), tops

@@ -1,22 +1,28 @@
 """How large a step and the KV cache may be on this device."""
 
 import os
-from dataclasses import dataclass
 
 from tokenspool.schemas.errors import SetupError
-from tokenspool.worker.engine.memory import room_for_cache
+from tokenspool.worker.engine.memory import room_for_cache, spare_memory
+from tokenspool.worker.engine.step import Limits
 from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
 from tokenspool.worker.models.interface import Model
 
 GIB = 2**30
 
+CPU_DEFAULTS = 64, 384  # Jobs at once, and tokens in a step.
+# The same on a GPU, by how much of the worker's share of memory the weights leave. Larger steps
+# are more efficient, but their buffers come out of the KV cache, which more jobs need more of.
+GPU_DEFAULTS = {
+    48 * GIB: (1024, 16384),
+    20 * GIB: (512, 8192),
+    8 * GIB: (256, 4096),
+    0: (128, 2048),
+}
 
-@dataclass(frozen=True, slots=True)
-class Limits:
-    max_jobs: int
-    step_tokens: int
-    logit_rows: int
-    pages: int
+
+def gpu_defaults(spare: int) -> tuple[int, int]:
+    return GPU_DEFAULTS[max(least for least in GPU_DEFAULTS if least <= max(spare, 0))]
 
 
 def choose_limits(
@@ -27,9 +33,11 @@ def choose_limits(
     memory_fraction: float = 0.9,
 ) -> Limits:
     gpu = model.kernels.device.type == "cuda"
-    max_jobs = max_jobs or (256 if gpu else 64)
-    step_tokens = step_tokens or (8192 if gpu else 384)
-    logit_bytes = GIB if gpu else 80 * 2**20
+    defaults = CPU_DEFAULTS
+    if gpu:
+        defaults = gpu_defaults(spare_memory(model.kernels.device, memory_fraction))
+    max_jobs, step_tokens = max_jobs or defaults[0], step_tokens or defaults[1]
+    logit_bytes = min(step_tokens * 2**17, GIB) if gpu else 80 * 2**20
     logit_rows = min(step_tokens, max(max_jobs, logit_bytes // (4 * model.vocabulary)))
     if kv_tokens is not None:
         return Limits(max_jobs, step_tokens, logit_rows, pages_for(kv_tokens))

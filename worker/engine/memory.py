@@ -1,40 +1,46 @@
 """How much of a GPU's memory is left for the KV cache, found by running the heaviest step."""
 
-from array import array
-
 import torch
 
-from tokenspool.worker.engine.inputs import Inputs
-from tokenspool.worker.engine.pages import SCRATCH_PAGE
-from tokenspool.worker.engine.request import Request, Sampling
-from tokenspool.worker.engine.sampler import Sampler
-from tokenspool.worker.engine.sequence import Sequence, Span
+from tokenspool.worker.engine.request import Request
+from tokenspool.worker.engine.runner import Runner
+from tokenspool.worker.engine.sequence import Sequence
+from tokenspool.worker.engine.step import Limits
+from tokenspool.worker.engine.step_builder import StepBuilder
 from tokenspool.worker.kernels.paging import pages_for
 from tokenspool.worker.models.interface import Model
 
-# For what comes later: CUDA graphs, their pool, and kernels that are loaded on first use.
+# For what comes later: CUDA graphs, longer page tables, and kernels that are loaded on first use.
 HEADROOM = 768 * 2**20
-# Penalties, and scores under the sampled distribution, each make copies of the logits.
-COSTLIEST = Sampling(temperature=1, top_p=0.9, repetition_penalty=1.1)
+
+
+def spare_memory(device: torch.device, fraction: float) -> int:
+    """What torch may still take. `fraction` is this worker's share, so workers can share a GPU."""
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    return min(int(fraction * total) - torch.cuda.memory_reserved(device), free)
 
 
 @torch.inference_mode()
 def room_for_cache(
     model: Model, max_jobs: int, step_tokens: int, logit_rows: int, fraction: float
 ) -> int:
-    """In bytes. `fraction` is this worker's share of the whole, so workers can share a GPU."""
+    """In bytes."""
     device = model.kernels.device
     _release(model)
+    before = torch.cuda.memory_reserved(device)
     torch.cuda.reset_peak_memory_stats(device)
     try:
-        _run_heaviest_step(model, min(max_jobs, logit_rows), step_tokens, logit_rows)
+        runner = _run_heaviest_step(model, max_jobs, step_tokens, logit_rows)
     except torch.OutOfMemoryError:
         return 0
     peak = torch.cuda.max_memory_reserved(device)
+    torch.cuda.empty_cache()
+    # These are needed twice: in the graphs' own pool, and for the trial run before each capture.
+    temporaries = peak - torch.cuda.memory_reserved(device)
+    del runner
     _release(model)
-    free, total = torch.cuda.mem_get_info(device)
-    attainable = free + torch.cuda.memory_reserved(device)
-    return min(int(fraction * total), attainable) - peak - HEADROOM
+    return spare_memory(device, fraction) - (peak - before) - temporaries - HEADROOM
 
 
 def _release(model: Model) -> None:
@@ -42,26 +48,21 @@ def _release(model: Model) -> None:
     torch.cuda.empty_cache()
 
 
-def _run_heaviest_step(model: Model, jobs: int, tokens: int, logit_rows: int) -> None:
+def _run_heaviest_step(model: Model, max_jobs: int, tokens: int, logit_rows: int) -> Runner:
     """Every token goes to the scratch page, so the step needs no cache and its results no care."""
-    spans, unscored = [], logit_rows - jobs
+    jobs = min(max_jobs, logit_rows)
+    step, unscored = StepBuilder(tokens, logit_rows, model.vocabulary), logit_rows - jobs
     for index in range(jobs):
         length = min((tokens + index) // jobs, model.context)
         scored = min(unscored, length - 1)
         unscored -= scored
-        request = Request(
-            prompt=[0] * length,
-            max_tokens=1,
-            sampling=COSTLIEST,
-            top=1,
-            score_as_sampled=True,
-            score_from=length - scored,
-        )
-        sequence = Sequence(request)
-        sequence.pages = array("i", [SCRATCH_PAGE] * pages_for(length))
-        spans.append(Span.next_of(sequence, length))
+        sequence = Sequence(Request([0] * length, 1, top=1, score_from=length - scored))
+        sequence.slot = 1 + index
+        step.admit(sequence)  # With no page written, its table is all scratch page.
+        step.add_span(sequence, length, draft=[])
 
-    model.reserve(SCRATCH_PAGE + 1, tokens, logit_rows)
-    inputs = Inputs(model.kernels.device, tokens, logit_rows, pages_for(model.context))
-    logits = model.forward(inputs.write(spans))
-    Sampler(model.kernels, model.vocabulary)(logits, spans).download.wait()
+    runner = Runner(model, Limits(max_jobs, tokens, logit_rows, pages_for(length)), buckets=[])
+    heaviest = step.build().step
+    runner.forward(heaviest)
+    runner.sample(heaviest, masks=None).wait()
+    return runner

@@ -1,10 +1,9 @@
 """The pages of the KV cache: who holds each, and which prefix it can serve again."""
 
-from array import array
 from collections import OrderedDict
 
-from tokenspool.worker.engine.lenders import Lenders
-from tokenspool.worker.engine.sequence import Sequence, Span
+from tokenspool.worker.engine.partial_pages import PartialPages
+from tokenspool.worker.engine.sequence import Sequence
 from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
 
 # Padding rows write here, so it is never handed out.
@@ -14,10 +13,11 @@ SCRATCH_PAGE = 0
 class PagePool:
     """A page is shared only once it is full, so no holder ever writes to a shared page."""
 
-    def __init__(self, pages: int, lending: bool = False) -> None:
-        """With `lending`, the end of a prefix that fills no page is copied, and not computed."""
+    def __init__(self, pages: int, copying: bool = False) -> None:
+        """With `copying`, the end of a prefix that fills no page is copied, and not computed."""
         self.size = pages
-        self._lending, self._lenders = lending, Lenders()
+        self._copying, self._partial = copying, PartialPages()
+        self._planned: list[tuple[Sequence, int]] = []  # Each with the first page that it fills.
         self._holders = [0] * (pages + 1)
         # In the order of reuse: pages that serve no prefix, then the longest unused.
         self._free = OrderedDict.fromkeys(range(SCRATCH_PAGE + 1, pages + 1))
@@ -30,26 +30,25 @@ class PagePool:
 
     def admit(self, sequence: Sequence) -> bool:
         """Give a sequence pages for all its tokens, starting with its cached prefix."""
-        cached = []
-        for index in range(sequence.first_logit_row // PAGE_TOKENS):
-            page = self._page_of.get(sequence.hash_of(index))
+        cached, most, holders = [], sequence.first_logit_row // PAGE_TOKENS, self._holders
+        for page in map(self._page_of.get, sequence.hashes(most)[1 : most + 1]):
             if page is None:
                 break
             cached.append(page)
-        held_by_others = sum(self._holders[page] > 0 for page in cached)
-        if pages_for(sequence.length) - held_by_others > self.free:
+        unheld = [page for page in cached if not holders[page]]
+        if pages_for(len(sequence.tokens)) - len(cached) + len(unheld) > self.free:
             return False
+        for page in unheld:
+            del self._free[page]
         for page in cached:
-            self._free.pop(page, None)
-            self._holders[page] += 1
-        sequence.pages.extend(cached)
-        sequence.shared = len(cached)
-        sequence.lender, lent = self._lenders.find(sequence, len(cached))
-        sequence.computed = len(cached) * PAGE_TOKENS + lent
-        return self.grow(sequence)
+            holders[page] += 1
+        sequence.pages, sequence.offered = cached, len(cached)
+        sequence.page_to_copy, copied = self._partial.find(sequence, len(cached))
+        sequence.computed = len(cached) * PAGE_TOKENS + copied
+        return self.grow(sequence, len(sequence.tokens))
 
-    def grow(self, sequence: Sequence) -> bool:
-        while len(sequence.pages) < pages_for(sequence.length):
+    def grow(self, sequence: Sequence, tokens: int) -> bool:
+        for _ in range(pages_for(tokens) - len(sequence.pages)):
             if not self._free:
                 return False
             page, _ = self._free.popitem(last=False)
@@ -58,26 +57,31 @@ class PagePool:
             sequence.pages.append(page)
         return True
 
-    def share(self, sequence: Sequence, end: int) -> None:
-        """Offer the pages that are full once the coming step has computed up to `end`.
+    def offer_computed(self, sequence: Sequence) -> None:
+        """Let later sequences share or copy what earlier steps have computed of this one."""
+        if self._copying:
+            self._partial.add(sequence, sequence.offered)
+        self._offer_full_pages(sequence)
 
-        Every layer stores a whole step's K and V before it attends. So a sequence that joins
-        the same step can already use them, and jobs that arrive together compute a prefix once.
+    def offer_planned(self, sequence: Sequence) -> None:
+        """The same, for what the step that is being scheduled will compute.
+
+        Every layer stores a whole step's K and V before it attends. So a sequence that joins the
+        same step can already share full pages, and jobs that arrive together compute a prefix
+        once. Copies are made before a step runs, so those must wait for `end_step`.
         """
-        full = min(end, len(sequence.tokens)) // PAGE_TOKENS
-        for index in range(sequence.shared, full):
-            digest, page = sequence.hash_of(index), sequence.pages[index]
-            if self._page_of.setdefault(digest, page) == page:
-                self._hash_of[page] = digest
-        sequence.shared = full
+        if self._copying:
+            self._planned.append((sequence, sequence.offered))
+        self._offer_full_pages(sequence)
 
-    def lend(self, span: Span) -> None:
-        """Offer a launched span's pages for copying. Copies precede a step, so no sooner."""
-        if self._lending:
-            for index in range(span.start // PAGE_TOKENS, pages_for(span.end)):
-                self._lenders.add(span.sequence, index)
+    def end_step(self) -> None:
+        for sequence, first in self._planned:
+            self._partial.add(sequence, first)
+        self._planned.clear()
 
     def release(self, sequence: Sequence) -> None:
+        if not sequence.fault:
+            self.offer_computed(sequence)
         # The tail goes first, since a page is of no use without those before it.
         for page in reversed(sequence.pages):
             if sequence.fault:
@@ -85,17 +89,25 @@ class PagePool:
             self._holders[page] -= 1
             if not self._holders[page]:
                 self._free[page] = None
-                self._free.move_to_end(page, last=page in self._hash_of or page in self._lenders)
-        sequence.pages = array("i")
-        sequence.computed = sequence.shared = 0
-        sequence.lender = None
+                self._free.move_to_end(page, last=page in self._hash_of or page in self._partial)
+        sequence.pages = []
+        sequence.computed = sequence.offered = 0
 
     def forget_prefixes(self) -> None:
         self._page_of.clear()
         self._hash_of.clear()
-        self._lenders = Lenders()
+        self._partial = PartialPages()
+
+    def _offer_full_pages(self, sequence: Sequence) -> None:
+        full = min(sequence.computed, len(sequence.tokens)) // PAGE_TOKENS
+        hashes = sequence.hashes(full)
+        for index in range(sequence.offered, full):
+            digest, page = hashes[index + 1], sequence.pages[index]
+            if self._page_of.setdefault(digest, page) == page:
+                self._hash_of[page] = digest
+        sequence.offered = full
 
     def _forget(self, page: int) -> None:
-        self._lenders.remove(page)
+        self._partial.remove(page)
         if page in self._hash_of:
             del self._page_of[self._hash_of.pop(page)]

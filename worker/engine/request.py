@@ -1,18 +1,22 @@
 """What the engine is asked to do with one list of tokens, and what it reports about a token."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
+
+from tokenspool.worker.engine.step import Ints
 
 
 class Constraint(Protocol):
     """Says which tokens may come next."""
 
-    def allowed(self) -> bytes:
-        """One byte per token id, nonzero where that token may be drawn."""
+    allowed: Ints  # A bit for each token id, as `slots.mask_words` describes.
 
-    def advance(self, token: int) -> str | None:
-        """Take the drawn token. Return why the output cannot go on, if it cannot."""
+    def advance_all(self, constraints: list[Self], tokens: list[int]) -> list[str | None]:
+        """Give each its drawn token. Return, for each, why its output cannot go on, if it cannot.
+
+        A step's constraints come together, so that their masks can be computed in parallel.
+        """
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +44,10 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     sampling: Sampling = Sampling()
     constraint: Constraint | None = None
+    watched: bool = False  # Report it after every token, so that its reader can end it there.
+    # Guesses what follows the tokens so far. A step checks the whole guess, and gains a token for
+    # each right one. No guess can change the output.
+    draft: Callable[[list[int]], list[int]] | None = None
 
     top: int | None = None  # Score each generated token, with this many alternatives.
     score_as_sampled: bool = False  # Under the distribution that it was drawn from.
@@ -47,6 +55,16 @@ class Request:
     score_from: int | None = None  # Score the prompt's tokens from this position, 1 or later.
     prompt_top: int = 0
     endings: tuple[int, ...] = ()  # With max_tokens 0: score each of these as the next token.
+
+    @property
+    def changes_logits(self) -> bool:
+        sampling = self.sampling
+        return bool(sampling.logit_bias or sampling.penalised or self.constraint or self.min_tokens)
+
+    @property
+    def scores_owed(self) -> int:
+        """Of the prompt and the endings."""
+        return len(self.prompt) - (self.score_from or len(self.prompt)) + len(self.endings)
 
 
 class Score(NamedTuple):

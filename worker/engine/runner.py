@@ -1,82 +1,127 @@
-"""Run one step on the device: inputs, the model (replayed, for a decode step), then the sampler."""
+"""The device's side of a step. It is given arrays, and knows a sequence only as a slot.
+
+A step is two replays. The first runs the layers, and is captured for each number of tokens. The
+second goes from the last attention to the drawn tokens, and is captured for each number of logit
+rows. Between the two, the host has time to compute the masks of constrained jobs.
+"""
 
 from bisect import bisect_left
-from collections import deque
 from collections.abc import Callable
-from itertools import chain
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tokenspool.worker.engine.inputs import Inputs
-from tokenspool.worker.engine.limits import Limits
-from tokenspool.worker.engine.sampler import Outputs, Sampler
-from tokenspool.worker.engine.sequence import Span
-from tokenspool.worker.engine.transfer import upload_ints
-from tokenspool.worker.kernels.interface import Batch
+from tokenspool.worker.engine import slot_writes
+from tokenspool.worker.engine.inputs import ForwardInputs, ForwardShape, LogitInputs
+from tokenspool.worker.engine.sampler import PendingOutcome, Sampler
+from tokenspool.worker.engine.step import Limits, Masks, Step
+from tokenspool.worker.kernels.interface import SlotTables
 from tokenspool.worker.kernels.paging import pages_for
 from tokenspool.worker.models.interface import Model
 
+Launch = Callable[[], None]
+
 
 class Runner:
+    """On a GPU, no method waits for the device."""
+
     def __init__(self, model: Model, limits: Limits, buckets: list[int]) -> None:
-        self._model = model
-        self._device = model.kernels.device
-        self._buckets = buckets
-        self._replays: dict[int, tuple[Callable[[], None], Tensor]] = {}
-        self._sampler = Sampler(model.kernels, model.vocabulary)
-        longest = min(limits.pages, pages_for(model.context))
-        self._inputs = Inputs(self._device, limits.step_tokens, limits.logit_rows, longest)
+        """A step is padded to the next of `buckets`. One past the last runs kernel by kernel."""
+        self.steps = self.replayed_steps = (
+            0  # The latter called no model code, not even to capture.
+        )
+        self._model, self._limits, self._buckets = model, limits, buckets
+        kernels, drawing_slots = model.kernels, limits.drawing_slots.stop
         self._pages = limits.pages + 1  # With the scratch page.
         model.reserve(self._pages, limits.step_tokens, limits.logit_rows)
-        if self._device.type == "cuda":  # There a capture is too slow to do while jobs wait.
-            for bucket in reversed(buckets):
-                self._replay(self._inputs.write([], padding=bucket))
+        longest = min(limits.pages, pages_for(model.context))
+        self._tables = SlotTables.empty(
+            limits.scoring_slots.stop, drawing_slots, longest, model.vocabulary, kernels.device
+        )
+        self._tops = np.zeros(drawing_slots, np.int32)  # The host needs these to size a download.
+        self._inputs = ForwardInputs(model, limits, self._tables.pages)
+        self._logit_inputs = LogitInputs(limits.logit_rows, kernels.device)
+        self._sampler = Sampler(kernels, self._tables, limits.logit_rows)
 
-    def launch(self, spans: list[Span], previous: Outputs | None) -> Outputs:
-        """On a GPU this returns at once. `previous` holds the tokens that are still in flight."""
-        self._copy_lent_pages(spans)
-        bucket = self._bucket_for(spans)
-        batch = self._inputs.write(spans, padding=bucket - len(spans) if bucket else 0)
-        if previous is not None:
-            self._forward_tokens(previous, spans, batch)
-        logits = self._replay(batch) if bucket else self._model.forward(batch)
-        return self._sampler(logits, spans)
+        self._forward_replays: dict[ForwardShape, Launch] = {}
+        self._sampling_replays: dict[int, Launch] = {}
+        self._logits: dict[int, Tensor] = {}  # Where sampling leaves them, by their number.
 
-    def _copy_lent_pages(self, spans: list[Span]) -> None:
-        if borrowing := [span for span in spans if span.sequence.lender is not None]:
-            sources = [span.sequence.lender for span in borrowing]
-            targets = [span.sequence.pages[pages_for(span.start) - 1] for span in borrowing]
-            source, target = torch.tensor([sources, targets], device=self._device)
-            for half in chain(*self._model.caches):
-                pages = half.view(self._pages, -1)
-                # All are read before any is written: one job's lender may be another's new page.
-                pages.index_copy_(0, target, pages.index_select(0, source))
+    @torch.inference_mode()
+    def capture_all(self) -> None:
+        """Otherwise each shape is captured when it first comes, which on a GPU is slow."""
+        limits = self._limits
+        for bucket in reversed(self._buckets):  # The smaller then fit in the memory of the larger.
+            for decoding in {False, bucket <= self._padded(limits.max_jobs, limits.step_tokens)}:
+                shape = ForwardShape(min(bucket, limits.step_tokens), decoding)
+                self._capture(shape, min(bucket, limits.logit_rows))
 
-    def _bucket_for(self, spans: list[Span]) -> int | None:
-        index = bisect_left(self._buckets, len(spans))
-        decoding = all(span.draws and span.end - span.start == 1 for span in spans)
-        return self._buckets[index] if decoding and index < len(self._buckets) else None
+    def forward(self, step: Step) -> None:
+        """The first half of a step. `sample` must follow."""
+        limits, rows = self._limits, len(step.tokens)
+        decoding = rows == len(step.slots) <= limits.max_jobs
+        shape = ForwardShape(self._padded(rows, limits.step_tokens), decoding)
+        wanted = len(step.draw_rows) + len(step.scored_rows)
+        self._logit_rows = size = wanted and self._padded(wanted, limits.logit_rows)
+        self.steps += 1
+        if self._buckets and rows <= self._buckets[-1]:
+            self.replayed_steps += not self._capture(shape, size)
 
-    def _replay(self, batch: Batch) -> Tensor:
-        """Decode steps of one size use the same addresses, so one capture serves them all."""
-        size = len(batch.tokens)
-        if size not in self._replays:
-            logits: deque[Tensor] = deque(maxlen=1)
-            replay = self._model.kernels.capture(lambda: logits.append(self._model.forward(batch)))
-            self._replays[size] = replay, logits.pop()
-        replay, result = self._replays[size]
-        replay()
-        return result
+        self._write_slots(step)
+        self._inputs.write(step, shape)
+        self._draw_tops = self._logit_inputs.write(step, size, self._tops)
+        self._forward_replays.get(shape, partial(self._run_forward, shape, size))()
 
-    def _forward_tokens(self, previous: Outputs, spans: list[Span], batch: Batch) -> None:
-        """Feed the last step's draws to this one without a trip through the host."""
-        sources, rows, row = [], [], 0
-        for span in spans:
-            if span.sequence.in_flight:
-                sources.append(previous.drawing[span.sequence])
-                rows.append(row)
-            row += span.end - span.start
-        if rows:
-            indices = upload_ints(sources + rows, self._device)
-            batch.tokens[indices[len(rows) :]] = previous.tokens[indices[: len(rows)]]
+    def sample(self, step: Step, masks: Masks | None) -> PendingOutcome:
+        if masks:
+            slot_writes.write_masks(self._tables, masks)
+        if not (size := self._logit_rows):
+            return self._sampler.finish(step, None, self._draw_tops)
+        if replay := self._sampling_replays.get(size):
+            replay()
+            return self._sampler.finish(step, self._logits[size], self._draw_tops)
+        return self._sampler.finish(step, self._run_sampling(size), self._draw_tops)
+
+    def _write_slots(self, step: Step) -> None:
+        if step.admissions:
+            slot_writes.write_admissions(self._tables, step.admissions)
+            self._tops[step.admissions.slots] = step.admissions.tops
+        if step.new_pages:
+            slot_writes.write_cells(self._tables.pages, step.new_pages)
+        if step.page_copies is not None:
+            slot_writes.copy_pages(self._model.caches, self._pages, step.page_copies)
+
+    def _padded(self, rows: int, most: int) -> int:
+        index = bisect_left(self._buckets, rows)
+        return min(self._buckets[index], most) if index < len(self._buckets) else rows
+
+    def _capture(self, shape: ForwardShape, size: int) -> bool:
+        """Whichever half has no replay yet. Returns whether there was one."""
+        new_forward = shape not in self._forward_replays
+        new_sampling = size > 0 and size not in self._sampling_replays
+        if not (new_forward or new_sampling):
+            return False
+        # A capture may run its kernels, and padding is all that they can safely run on.
+        self._inputs.clear()
+        self._logit_inputs.clear()
+        capture = self._model.kernels.capture
+        if new_forward:
+            self._forward_replays[shape] = capture(partial(self._run_forward, shape, size))
+        if new_sampling:
+            self._sampling_replays[size] = capture(
+                lambda: self._logits.update({size: self._run_sampling(size)})
+            )
+        return True
+
+    def _run_forward(self, shape: ForwardShape, size: int) -> None:
+        slots, batch = self._inputs.read(shape)
+        self._model.kernels.look_up(slots, self._tables, batch)
+        self._model.forward(batch, self._logit_inputs.read(size)[0])
+
+    def _run_sampling(self, size: int) -> Tensor:
+        rows, drawing, tops = self._logit_inputs.read(size)
+        logits = self._model.logits(rows)
+        self._sampler.draw(logits, drawing, tops)
+        return logits

@@ -1,88 +1,79 @@
-"""From a step's logits to its tokens and scores, each chosen by its own sequence's settings."""
+"""From a step's logits to its tokens and scores, each chosen by its own slot's settings."""
 
-import hashlib
-import math
-import struct
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tokenspool.worker.engine.logprobs import ScoreSheet
-from tokenspool.worker.engine.processors import Processors, needs_processing
-from tokenspool.worker.engine.request import Sampling
-from tokenspool.worker.engine.sequence import Sequence, Span
-from tokenspool.worker.engine.transfer import Download, upload, upload_ints
-from tokenspool.worker.kernels.interface import Draws, Kernels
-
-# Float32 logits cannot tell a temperature outside these from the bound itself.
-COLDEST, HOTTEST = 1e-10, 1e30
+from tokenspool.schemas.bounds import MAX_ALTERNATIVES
+from tokenspool.worker.engine.step import Ints, Logprobs, Outcome, Step
+from tokenspool.worker.engine.transfer import Download, upload
+from tokenspool.worker.kernels.interface import DrawRows, Draws, Kernels, Scores, SlotTables
+from tokenspool.worker.kernels.ragged import first_of_each, places_within
+from tokenspool.worker.kernels.slots import SKIP
 
 
 @dataclass(frozen=True, slots=True)
-class Outputs:
-    """A launched step. Its results may still be on the device."""
+class PendingOutcome:
+    """A step that has been launched. Its results may still be on the device."""
 
-    spans: list[Span]
-    drawing: dict[Sequence, int]  # Each drawing sequence's row in `tokens`.
-    tokens: Tensor  # On the device, and always valid as input to the next step.
-    sheet: ScoreSheet
-    download: Download  # The tokens (-1 for broken logits), then the sheet's tensors.
+    step: Step
+    tops: Ints | None  # Of each draw, if any is scored.
+    download: Download  # The tokens, then the `Scores` of the draws and of the targets, if any.
+
+    def wait(self) -> Outcome:
+        step, (tokens, *arrays) = self.step, self.download.wait()
+        counts, of_tokens, of_targets = step.draw_counts, None, None
+        if step.targets:
+            of_targets = Logprobs(step.targets.tops, *arrays[-4:])
+        if self.tops is not None:
+            of_tokens = Logprobs(self.tops, *arrays[:4])
+            tokens[(self.tops != SKIP) & np.isnan(of_tokens.logprobs)] = -1
+        if len(tokens) > len(counts):
+            counts, kept = _check_drafts(step, tokens)
+            tokens, of_tokens = tokens[kept], of_tokens and of_tokens.rows(kept)
+        return Outcome(counts, tokens, of_tokens, of_targets)
+
+
+def _check_drafts(step: Step, tokens: Ints) -> tuple[Ints, Ints]:
+    """How many draws of each span count, and which: those up to the first that its draft missed."""
+    counts, firsts = step.draw_counts, first_of_each(step.draw_counts)
+    guesses = np.append(step.tokens, -1)[step.draw_rows + 1]
+    lengths = np.where(tokens != guesses, places_within(counts) + 1, np.repeat(counts, counts))
+    counts = np.minimum.reduceat(lengths, firsts).astype(np.int32)
+    return counts, (np.repeat(firsts, counts) + places_within(counts)).astype(np.int32)
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels, vocabulary: int) -> None:
-        self._kernels, self._vocabulary = kernels, vocabulary
-        self._processors = Processors(vocabulary, kernels.device)
+    def __init__(self, kernels: Kernels, tables: SlotTables, logit_rows: int) -> None:
+        self._kernels, self._tables, device = kernels, tables, kernels.device
+        self._rows = torch.arange(logit_rows, dtype=torch.int32, device=device)
+        self._parameters = torch.empty(logit_rows, 5, dtype=torch.float32, device=device)
+        self._draws = Draws.empty(logit_rows, device)
+        self._draws.tokens.zero_()  # A row that draws nothing is scored, in a capture's warm-up.
+        self._scores = Scores.empty(logit_rows, MAX_ALTERNATIVES, device)
 
-    def __call__(self, logits: Tensor, spans: list[Span]) -> Outputs:
-        sequences = [span.sequence for span in spans if span.draws]
-        sheet = ScoreSheet(self._kernels)
-        sheet.score_prompts(logits, spans, first_row=len(sequences))
-        drawn = tokens = torch.empty(0, dtype=torch.int32, device=logits.device)
-        if sequences:
-            raw = processed = logits[: len(sequences)]
-            if any(map(needs_processing, sequences)):
-                processed = raw.clone()
-                self._processors.apply(processed, sequences)
-            settings = [self._parameters(each.request.sampling, each.length) for each in sequences]
-            parameters = upload(torch.tensor(settings, dtype=torch.float32), logits.device)
-            draws = self._kernels.sample(processed, parameters)
-            drawn, tokens = draws.tokens, draws.tokens.clamp(min=0)
+    def draw(self, logits: Tensor, rows: DrawRows, tops: Tensor) -> None:
+        """The same kernel calls whatever the jobs ask for, so that they can be replayed."""
+        kernels, count = self._kernels, len(logits)
+        parameters, draws = self._parameters[:count], Draws(*(each[:count] for each in self._draws))
+        kernels.process_logits(logits, rows, self._tables, parameters)
+        kernels.sample(logits, parameters, draws)
+        kernels.record_draws(logits, rows, self._tables, draws)
+        kernels.score(logits, self._rows[:count], draws.tokens, tops, self._scores)
 
-            wanted = [(row, s) for row, s in enumerate(sequences) if s.request.top is not None]
-            sheet.score_draws(raw, tokens, [w for w in wanted if not w[1].request.score_as_sampled])
-            if as_sampled := [each for each in wanted if each[1].request.score_as_sampled]:
-                rows = upload_ints([row for row, _ in as_sampled], logits.device)
-                tempered = _drawn_from(processed[rows], parameters[rows, :1], draws, rows)
-                sheet.score_draws(tempered, tokens[rows], list(enumerate(s for _, s in as_sampled)))
-
-        download = Download([drawn, *sheet.tensors])
-        self._processors.count(sequences, tokens)  # Last, so that a failed step counts nothing.
-        drawing = {sequence: row for row, sequence in enumerate(sequences)}
-        return Outputs(spans, drawing, tokens, sheet, download)
-
-    def _parameters(self, sampling: Sampling, position: int) -> tuple[float, ...]:
-        if sampling.temperature < COLDEST:
-            return 0, 0, 1, 0, 0
-        top_k = sampling.top_k if 0 < sampling.top_k < self._vocabulary else 0
-        temperature = min(sampling.temperature, HOTTEST)
-        return temperature, top_k, sampling.top_p, sampling.min_p, _uniform(sampling.seed, position)
-
-
-def _uniform(seed: int, position: int) -> float:
-    """A hash, not a generator's state, so that no batch, preemption or takeover can change it."""
-    digest = hashlib.blake2b(struct.pack("<QQ", seed % 2**64, position), digest_size=3).digest()
-    return int.from_bytes(digest) / 2**24
-
-
-def _drawn_from(logits: Tensor, temperatures: Tensor, draws: Draws, rows: Tensor) -> Tensor:
-    """Logits of the distribution that each row was drawn from: -inf for what could not be."""
-    tempered = (logits - logits.amax(1, keepdim=True)) / temperatures.clamp(min=COLDEST)
-    ids = torch.arange(logits.shape[1], device=logits.device)
-    possible = torch.where(
-        temperatures == 0,
-        ids == draws.tokens[rows, None],
-        (logits >= draws.floors[rows, None]) & (tempered > -87),  # Below, float32 weighs it as 0.
-    )
-    return tempered.masked_fill_(~possible, -math.inf)
+    def finish(self, step: Step, logits: Tensor | None, tops: Ints) -> PendingOutcome:
+        """Score the step's targets, which are any number, and send for all that was asked."""
+        draws, top = len(tops), tops.max(initial=SKIP)
+        tensors = [self._draws.tokens[:draws]]
+        if top != SKIP:
+            logprobs, ranks, top_ids, top_logprobs = (each[:draws] for each in self._scores)
+            tensors += logprobs, ranks, top_ids[:, :top], top_logprobs[:, :top]
+        if (targets := step.targets) and logits is not None:
+            host = np.stack([targets.rows + draws, targets.tokens, targets.tops])
+            rows, tokens, own_tops = upload(host, logits.device)
+            scores = Scores.empty(len(rows), targets.tops.max(), logits.device)
+            self._kernels.score(logits, rows, tokens, own_tops, scores)
+            tensors += scores
+        return PendingOutcome(step, None if top == SKIP else tops, Download(tensors))

@@ -1,100 +1,173 @@
 """Which tokens of which sequences the next step runs."""
 
 from collections import deque
-from dataclasses import dataclass, field
+
+import numpy as np
 
 from tokenspool.worker.engine.pages import PagePool
-from tokenspool.worker.engine.sequence import Sequence, Span
-
-
-@dataclass(slots=True)
-class _Step:
-    """The spans chosen so far, and what is left of the two budgets."""
-
-    tokens: int
-    logit_rows: int
-    spans: list[Span] = field(default_factory=list)
-
-    @property
-    def full(self) -> bool:
-        return not (self.tokens and self.logit_rows)
+from tokenspool.worker.engine.sequence import Sequence
+from tokenspool.worker.engine.step import Ints, Limits
+from tokenspool.worker.engine.step_builder import Scheduled, StepBuilder
+from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
+from tokenspool.worker.kernels.slots import PADDING_SLOT
 
 
 class Scheduler:
     """First come, first served, under one budget of tokens and one of logit rows.
 
     The second keeps a long scored prompt from ever having all its logits at once.
+
+    Most running sequences are decoding: each step runs the token that the last one drew. They are
+    kept in arrays, by slot, and Python looks at one only when it reaches the end of a page.
     """
 
-    def __init__(self, pool: PagePool, step_tokens: int, logit_rows: int) -> None:
+    def __init__(self, pool: PagePool, limits: Limits, vocabulary: int) -> None:
         self.pool = pool
         self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # Oldest first.
+        self.running: dict[Sequence, None] = {}  # Oldest first.
         self.starved = False  # The first waiting sequence lacks pages.
         self.preemptions = 0
-        self._budgets = step_tokens, logit_rows
+        self._limits, self._vocabulary = limits, vocabulary
+        self._prefilling: dict[Sequence, None] = {}  # Those with tokens that the host must send.
+        self._free_drawing_slots = [*reversed(limits.drawing_slots)]
+        self._free_scoring_slots = [*reversed(limits.scoring_slots)]
 
-    def schedule(self) -> list[Span]:
-        step, preemptions = _Step(*self._budgets), self.preemptions
-        suspect = next((s for s in self.running if s.computed < s.alone_until), None)
-        for sequence in [suspect] if suspect else self.running:
-            if not step.full and sequence.runnable and self._make_room(sequence):
-                self._take(sequence, step)
+        slots = limits.drawing_slots.stop
+        self._decoding = np.full(slots, None, object)  # The sequence in each slot, if it is.
+        self._positions = np.zeros(slots, np.int32)  # Of the next token to run,
+        self._ends = np.zeros(slots, np.int32)  # and of the first that never will.
+
+    def schedule(self) -> Scheduled | None:
+        """From here on the step counts as computed. If it fails, call `isolate`."""
+        limits, preemptions = self._limits, self.preemptions
+        step = StepBuilder(limits.step_tokens, limits.logit_rows, self._vocabulary)
+        suspect = next((each for each in self._prefilling if each.alone_until), None)
+        if not suspect:
+            self._decode(step)
+        for sequence in [suspect] if suspect else [*self._prefilling]:
+            if step.room and self._make_room(sequence, len(sequence.tokens), step):
+                self._prefill(sequence, step)
 
         self.starved = self.preemptions > preemptions
-        while self.waiting and not (step.full or self.starved or suspect):
+        while self.waiting and step.room and not (self.starved or suspect):
             sequence = self.waiting[0]
-            if sequence.alone_until and step.spans:
+            if not self._free_slots(sequence):
+                break
+            if (sequence.alone_until and step.sequences) or not self._admit(sequence, step):
                 self.starved = True
-            elif self.pool.admit(sequence):
-                self.running.append(self.waiting.popleft())
-                self._take(sequence, step)
-                suspect = sequence if sequence.alone_until else None
             else:
-                self.starved = True
-        return step.spans
+                suspect = sequence if sequence.alone_until else None
+                self._prefill(sequence, step)
+        self.pool.end_step()
+        return step.build() if step.sequences else None
 
-    def launched(self, spans: list[Span]) -> None:
-        for span in spans:
-            sequence = span.sequence
-            sequence.computed, sequence.lender = span.end, None
-            self.pool.lend(span)
-            sequence.in_flight += span.draws
-            if span.end >= sequence.alone_until:
-                sequence.alone_until = 0
-            if span.closes:
-                sequence.unscored = None
-            elif span.scored:
-                sequence.unscored = span.scored.stop + 1
+    def resume(self, sequence: Sequence) -> None:
+        """A sequence that drafts has its new tokens. All but the last were in its draft."""
+        if sequence.slot != PADDING_SLOT:
+            sequence.computed = len(sequence.tokens) - 1
+            self._prefilling[sequence] = None
 
-    def isolate(self, spans: list[Span]) -> None:
+    def isolate(self, sequences: list[Sequence]) -> None:
         """After a failed step, run each of its sequences alone, to find the one at fault."""
+        for sequence in reversed(sequences):
+            if not sequence.finished:
+                sequence.alone_until = self._computed(sequence)
+                self._preempt(sequence)
         self.pool.forget_prefixes()  # Some of them were never computed.
-        for span in reversed(spans):
-            if not span.sequence.finished:
-                self._preempt(span.sequence)
-                span.sequence.alone_until = span.end
 
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence.pages else self.waiting).remove(sequence)
+        if (slot := sequence.slot) == PADDING_SLOT:
+            self.waiting.remove(sequence)
+            return
+        sequence.computed = self._computed(sequence)
         self.pool.release(sequence)
+        if sequence.request.max_tokens:
+            self._decoding[slot], self._ends[slot] = None, 0
+        self._free_slots(sequence).append(slot)
+        self._prefilling.pop(sequence, None)
+        del self.running[sequence]
+        sequence.slot = PADDING_SLOT
 
-    def _take(self, sequence: Sequence, step: _Step) -> None:
-        within_rows = sequence.first_logit_row + step.logit_rows - sequence.computed
-        span = Span.next_of(sequence, min(sequence.runnable, step.tokens, within_rows))
-        self.pool.share(sequence, span.end)
-        step.spans.append(span)
-        step.tokens -= span.end - span.start
-        step.logit_rows -= span.logit_rows
+    def _decode(self, step: StepBuilder) -> None:
+        slots = self._runnable()[: step.room]
+        preemptions = self.preemptions
+        for sequence in self._decoding[slots[self._positions[slots] % PAGE_TOKENS == 0]]:
+            if sequence.slot != PADDING_SLOT:  # An earlier one may have needed its pages.
+                sequence.computed = self._computed(sequence)
+                self.pool.offer_computed(sequence)
+                self._make_room(sequence, sequence.computed + 1, step)
+        if self.preemptions > preemptions:
+            slots = np.intersect1d(slots, self._runnable())
+        step.add_decodes(self._decoding[slots].tolist(), slots, self._positions[slots])
+        self._positions[slots] += 1
 
-    def _make_room(self, sequence: Sequence) -> bool:
+    def _runnable(self) -> Ints:
+        return np.flatnonzero(self._positions < self._ends).astype(np.int32)
+
+    def _admit(self, sequence: Sequence, step: StepBuilder) -> bool:
+        if not self.pool.admit(sequence):
+            return False
+        sequence.slot = self._free_slots(sequence).pop()
+        self.running[self.waiting.popleft()] = self._prefilling[sequence] = None
+        step.admit(sequence)
+        if sequence.page_to_copy is not None:
+            step.copy_page(sequence.page_to_copy, sequence.pages[pages_for(sequence.computed) - 1])
+        return True
+
+    def _prefill(self, sequence: Sequence, step: StepBuilder) -> None:
+        request, length = sequence.request, len(sequence.tokens)
+        within_rows = max(sequence.first_logit_row, sequence.computed) + step.logit_rows
+        end = min(length, sequence.computed + step.tokens, within_rows)
+        draft = self._draft(sequence, step) if request.draft and end == length else []
+        step.add_span(sequence, end, draft)
+        sequence.computed = end
+        self.pool.offer_planned(sequence)
+        if end >= sequence.alone_until:
+            sequence.alone_until = 0
+        if end == length:
+            del self._prefilling[sequence]
+            if request.max_tokens and not request.draft:
+                slot = sequence.slot
+                self._decoding[slot], self._positions[slot] = sequence, end
+                self._ends[slot] = len(request.prompt) + request.max_tokens - 1
+
+    def _draft(self, sequence: Sequence, step: StepBuilder) -> list[int]:
+        """As much of its guess as fits. A guess is never worth another sequence's pages."""
+        request, length, held = sequence.request, len(sequence.tokens), len(sequence.pages)
+        assert request.draft
+        if request.changes_logits:  # Each of its draws depends on the slot's tables.
+            return []
+        most = min(
+            step.tokens - (length - sequence.computed),
+            step.logit_rows - (length - max(sequence.first_logit_row, sequence.computed)),
+            request.max_tokens - sequence.generated - 1,
+        )
+        draft = request.draft(sequence.tokens)[: max(most, 0)]
+        self.pool.grow(sequence, length + len(draft))
+        step.add_pages(sequence, held)
+        return draft[: len(sequence.pages) * PAGE_TOKENS - length]
+
+    def _make_room(self, sequence: Sequence, tokens: int, step: StepBuilder) -> bool:
         """Preempt the youngest sequences until this one has its pages, or is itself preempted."""
-        while sequence.pages and not self.pool.grow(sequence):
-            self._preempt(self.running[-1])
-        return bool(sequence.pages)
+        held = len(sequence.pages)
+        while sequence.slot != PADDING_SLOT and not self.pool.grow(sequence, tokens):
+            # One that is in this step already has to stay.
+            staying = set(step.sequences)
+            self._preempt(next(each for each in reversed(self.running) if each not in staying))
+        if sequence.slot == PADDING_SLOT:
+            return False
+        step.add_pages(sequence, held)
+        return True
 
     def _preempt(self, sequence: Sequence) -> None:
         """It keeps its tokens, and later computes again what the prefix cache has lost by then."""
         self.remove(sequence)
         self.waiting.appendleft(sequence)
         self.preemptions += 1
+
+    def _computed(self, sequence: Sequence) -> int:
+        decoding = sequence.request.max_tokens and self._decoding[sequence.slot] is sequence
+        return int(self._positions[sequence.slot]) if decoding else sequence.computed
+
+    def _free_slots(self, sequence: Sequence) -> list[int]:
+        return self._free_drawing_slots if sequence.request.max_tokens else self._free_scoring_slots

@@ -1,13 +1,13 @@
-"""A request in progress, and the part of it that one step runs."""
+"""A request in progress."""
 
 import hashlib
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from tokenspool.worker.engine.request import Request, Score
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
+from tokenspool.worker.kernels.slots import PADDING_SLOT
 
 
 class Fault(NamedTuple):
@@ -16,37 +16,40 @@ class Fault(NamedTuple):
 
 
 class Sequence:
-    """There are no phases: a sequence is a list of tokens, of which the first few are computed."""
+    """A list of tokens, of which the first few are computed. It never leaves the host."""
 
     __slots__ = (
-        "__weakref__",
         "_hashes",
         "alone_until",
+        "check_at",
         "computed",
         "fault",
         "finished",
-        "in_flight",
-        "lender",
+        "offered",
+        "page_to_copy",
         "pages",
         "prompt_scores",
         "request",
         "scores",
-        "shared",
+        "slot",
         "tokens",
-        "unscored",
     )
 
     def __init__(self, request: Request, generated: Iterable[int] = ()) -> None:
         self.request = request
-        self.tokens = [*request.prompt, *generated]
-        self.in_flight = 0  # Tokens that the device is drawing, and the host has not yet seen.
-        self.computed = 0  # Tokens whose K and V are in `pages`.
-        self.unscored = request.score_from  # The first position still to be scored, if any.
+        self.tokens = [*request.prompt, *generated]  # The device may have drawn one more by now.
+        self.check_at = 0  # Until it has this many tokens, a new one needs only to be appended.
+
+        self.slot = PADDING_SLOT  # It has one of its own only while it runs.
+        # Tokens whose K and V are in `pages`. While it decodes, the scheduler has a later count.
+        self.computed = 0
         self.alone_until = 0  # After a failed step, it runs alone up to here.
 
-        self.pages = array("i")
-        self.shared = 0  # How many of `pages` have been offered to the prefix cache.
-        self.lender: int | None = None  # A page to copy onto its last computed one, before it runs.
+        self.pages: list[int] = []
+        self.offered = 0  # How many of `pages` the prefix cache has been offered, when full.
+        # A cached page that starts with the same tokens as this sequence's first uncached one.
+        # Copying it, at admission, saves computing those tokens.
+        self.page_to_copy: int | None = None
         self._hashes = [b""]
 
         self.scores: list[Score] = []  # Of generated tokens. Their reader takes them away.
@@ -55,61 +58,31 @@ class Sequence:
         self.fault: Fault | None = None
 
     @property
-    def length(self) -> int:
-        return len(self.tokens) + self.in_flight
-
-    @property
     def generated(self) -> int:
-        return self.length - len(self.request.prompt)
-
-    @property
-    def runnable(self) -> int:
-        """How many tokens a step could take now."""
-        request = self.request
-        # A constraint must see each token before it can mask the next.
-        if self.in_flight and (request.constraint or self.generated == request.max_tokens):
-            return 0
-        return self.length - self.computed
+        return len(self.tokens) - len(self.request.prompt)
 
     @property
     def first_logit_row(self) -> int:
-        """The first position whose logits are needed. Row i scores or draws token i + 1."""
-        return self.length - 1 if self.unscored is None else self.unscored - 1
+        """The first position whose logits have yet to come back. Row i predicts token i + 1."""
+        request = self.request
+        if request.score_from is not None:
+            unscored = request.score_from + len(self.prompt_scores)
+            if unscored < len(request.prompt):
+                return unscored - 1
+        return len(self.tokens) - 1
 
-    def hash_of(self, index: int) -> bytes:
-        """Of all the tokens up to the end of page `index`; for -1, of none.
+    def hashes(self, pages: int) -> list[bytes]:
+        """Item i is the hash of all the tokens before page i, at least up to i = `pages`.
 
         It is cryptographic, because a collision would give one job another's context.
         """
-        for full in range(len(self._hashes) - 1, index + 1):
-            page = array("i", self.tokens[full * PAGE_TOKENS : (full + 1) * PAGE_TOKENS])
-            self._hashes.append(hashlib.sha256(self._hashes[-1] + page.tobytes()).digest())
-        return self._hashes[index + 1]
-
-
-@dataclass(frozen=True, slots=True)
-class Span:
-    """Positions [start, end) of a sequence, as run by one step."""
-
-    sequence: Sequence
-    start: int
-    end: int
-    scored: range  # The positions whose logits score the prompt's next token.
-    closes: bool  # It reaches the last token, whose logits draw the next or score the endings.
-
-    @staticmethod
-    def next_of(sequence: Sequence, tokens: int) -> "Span":
-        start, end = sequence.computed, sequence.computed + tokens
-        scored = range(sequence.first_logit_row, min(end, sequence.length - 1))
-        return Span(sequence, start, end, scored, end == sequence.length)
-
-    @property
-    def draws(self) -> bool:
-        return self.closes and self.sequence.request.max_tokens > 0
-
-    @property
-    def logit_rows(self) -> int:
-        return len(self.scored) + self.closes
+        hashes, size = self._hashes, 4 * PAGE_TOKENS
+        if pages >= len(hashes):
+            unhashed = self.tokens[(len(hashes) - 1) * PAGE_TOKENS : pages * PAGE_TOKENS]
+            data = array("i", unhashed).tobytes()
+            for start in range(0, len(data), size):
+                hashes.append(hashlib.sha256(hashes[-1] + data[start : start + size]).digest())
+        return hashes
 
 
 def shared_length(first: list[int], second: list[int]) -> int:

@@ -1,7 +1,6 @@
 """Copies between the host and the device. On a GPU none of them waits for the running step."""
 
-from array import array
-from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -9,17 +8,19 @@ import torch
 from torch import Tensor
 
 
-def staged(host: Tensor, device: torch.device) -> Tensor:
+def upload(host: npt.NDArray[Any], device: torch.device) -> Tensor:
+    return _staged(host, device).to(device, non_blocking=True)
+
+
+def upload_into(buffer: Tensor, host: npt.NDArray[Any]) -> None:
+    """To the start of `buffer`."""
+    buffer[: len(host)].copy_(_staged(host, buffer.device), non_blocking=True)
+
+
+def _staged(host: npt.NDArray[Any], device: torch.device) -> Tensor:
     # torch holds a pinned block back from reuse until the copies that read it are done.
-    return host.pin_memory() if device.type == "cuda" else host
-
-
-def upload(host: Tensor, device: torch.device) -> Tensor:
-    return staged(host, device).to(device, non_blocking=True)
-
-
-def upload_ints(values: Iterable[int], device: torch.device) -> Tensor:
-    return upload(torch.from_numpy(np.asarray(array("i", values))), device)
+    tensor = torch.from_numpy(host)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
 class Download:
@@ -31,11 +32,11 @@ class Download:
         self._host = words.to("cpu", non_blocking=True)  # From a GPU, this lands in pinned memory.
         self._done = torch.cuda.current_stream().record_event() if words.is_cuda else None
 
-    def wait(self) -> list[npt.NDArray[np.generic]]:
+    def wait(self) -> list[npt.NDArray[Any]]:
         if self._done is not None:
             self._done.synchronize()
         words = self._host.numpy()
-        arrays: list[npt.NDArray[np.generic]] = []
+        arrays: list[npt.NDArray[Any]] = []
         for shape, floating in self._layout:
             part, words = words[: shape.numel()].reshape(shape), words[shape.numel() :]
             arrays.append(part.view(np.float32) if floating else part)

@@ -5,17 +5,38 @@ that no test may have met. Inputs are seeded, so the verdict is the same at ever
 """
 
 import math
-from collections.abc import Iterable
+from copy import deepcopy
 from dataclasses import replace
-from itertools import accumulate, chain, cycle
+from itertools import cycle
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
 from tokenspool.schemas.errors import SetupError
-from tokenspool.worker.kernels.interface import Attention, Batch, Kernels, Rotation, Weight
-from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
+from tokenspool.worker.kernels.interface import (
+    Attention,
+    DrawRows,
+    Draws,
+    Kernels,
+    Product,
+    Rotation,
+    Scores,
+    SlotTables,
+)
+from tokenspool.worker.kernels.paging import pages_for
 from tokenspool.worker.kernels.reference import ReferenceKernels
+from tokenspool.worker.kernels.slots import (
+    LAST_DRAWN,
+    PADDING_SLOT,
+    SCORED_AS_SAMPLED,
+    SCORED_RAW,
+    SETTINGS,
+    SKIP,
+    UNSCORED,
+)
+from tokenspool.worker.kernels.synthetic import batch_of
 
 # Of a row's error over its norm: several roundings to the type, and far under any real fault.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -41,7 +62,8 @@ class SelfCheck:
         self._rows, self._outputs, self._context = (1100, 2**15, 4500) if gpu else (9, 80, 70)
         self._crowds = (4, 16, 64, 256) if gpu else ()
 
-    def linear(self, inputs: int, like: Weight, gated: bool = False, logits: bool = False) -> None:
+    def linear(self, product: Product) -> None:
+        inputs, like, gated, logits = product
         kernels, outputs = self._kernels, min(like.outputs, self._outputs)
         matrix = self._random((1 + gated) * outputs, inputs, scale=inputs**-0.5)
         bias = None if like.bias is None else self._random(len(matrix), scale=0.5)
@@ -95,7 +117,7 @@ class SelfCheck:
             for half in cache:
                 half.fill_(math.nan)
             for spans in steps:
-                batch = batch_of(spans, cycle(pages), self._device)
+                batch = batch_of(each, [attention], spans, cycle(pages))
                 rows = [own[span.start : span.stop] for span, own in zip(spans, cycle(qkvs))]
                 qkv = torch.cat(rows).to(each.activations)
                 each.rotate_and_store(qkv, attention, rotation, cache, batch)
@@ -123,15 +145,47 @@ class SelfCheck:
         rows = torch.arange(len(PARAMETERS), dtype=torch.int32, device=self._device)
         targets = (rows * 7 + 1) % vocabulary
 
-        whole, fractional = [], []
+        whole, fractional, top = [], [], min(5, vocabulary)
         for each in self._kernels, self._reference:
-            tokens = each.sample(logits, parameters).tokens
-            scores = each.score(logits, rows, targets, min(5, vocabulary))
-            whole.append(torch.column_stack([tokens, scores.ranks, scores.top_ids]))
+            draws = Draws.empty(len(rows), self._device)
+            scores = Scores.empty(len(rows), top, self._device)
+            each.sample(logits, parameters, draws)
+            each.score(logits, rows, targets, torch.full_like(rows, top), scores)
+            whole.append(torch.column_stack([draws.tokens, scores.ranks, scores.top_ids]))
             fractional.append(torch.column_stack([scores.logprobs, scores.top_logprobs]))
         if not torch.equal(*whole):
             raise self._mismatch("sampling or ranking picks other tokens than the reference")
         self._close("log-softmax", *fractional, dtype=torch.float32)
+
+    def slots(self, vocabulary: int) -> None:
+        """All that reads or writes a slot's tables: look-ups, logits processing and records."""
+        settings, logits = _slot_settings(), self._random(4, vocabulary, scale=3)
+        tables = SlotTables.empty(len(settings), len(settings), 3, vocabulary, self._device)
+        tables.settings.copy_(torch.from_numpy(settings.view(np.int32)).view_as(tables.settings))
+        tables.pages.random_(1000, generator=self._generator)
+        tables.masks.random_(-(2**31), 2**31, generator=self._generator)
+        tables.counts.random_(6, generator=self._generator).div_(2)
+        tables.biases.normal_(generator=self._generator)
+        rows = DrawRows(*tables.pages.new_tensor([[3, PADDING_SLOT, 1, 2], [33, 0, 15, 16]]))
+
+        whole, fractional = [], []
+        for each in self._kernels, self._reference:
+            own, scored, parameters = deepcopy(tables), logits.clone(), logits.new_zeros(4, 5)
+            each.process_logits(scored, rows, own, parameters)
+            processed = scored.clone()
+            # Floors that no logit is near, so that rounding cannot move one across.
+            draws = Draws(rows.positions % vocabulary, logits.new_full((4,), -1e9))
+            each.record_draws(scored, rows, own, draws)
+            batch = replace(batch_of(each, [], [range(4)], [[0]]), positions=rows.positions)
+            batch.tokens[::2] = LAST_DRAWN
+            each.look_up(rows.slots, own, batch)
+            whole.append([parameters, own.counts, batch.tokens, batch.locations, scored.isinf()])
+            fractional.append(torch.cat([processed, scored]).nan_to_num(math.nan, neginf=-50))
+        if not all(map(torch.equal, *whole)):
+            raise self._mismatch(
+                "a slot's settings, tokens or pages are not those of the reference"
+            )
+        self._close("the processing of logits", *fractional, dtype=torch.float32)
 
     def _random(self, *shape: int, scale: float = 1) -> Tensor:
         """Float32 numbers that the back end's type holds exactly."""
@@ -159,19 +213,14 @@ class SelfCheck:
         return SetupError(f"{where}: {finding}; --backend reference does without them")
 
 
-def batch_of(spans: list[range], pages: Iterable[list[int]], device: torch.device) -> Batch:
-    """A step over the positions `spans[i]` of sequence i, which holds the i-th list of `pages`."""
-    held = [own[: pages_for(span.stop)] for span, own in zip(spans, pages, strict=False)]
-    slots = [
-        own[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS
-        for span, own in zip(spans, held, strict=True)
-        for at in span
-    ]
-    starts, page_starts = ([0, *accumulate(map(len, each))] for each in (spans, held))
-    parts = [[0] * len(slots), [*chain(*spans)], slots, starts, page_starts[:-1], [*chain(*held)]]
-    # Views of one buffer, and so unaligned, as in the engine.
-    buffer = torch.tensor([*chain(*parts)], dtype=torch.int32, device=device)
-    views = buffer.split_with_sizes([len(part) for part in parts])
-    tokens, positions, slot_ids, row_starts, first_pages, all_pages = views
-    longest = max(map(len, spans))
-    return Batch(tokens, positions, slot_ids, row_starts, first_pages, all_pages, None, longest)
+def _slot_settings() -> npt.NDArray[np.void]:
+    """The padding slot, and three that between them use every setting."""
+    return np.array(
+        [
+            (SKIP, 0, 1, 0, 0, 0, 1, 0, 0, False, False, 0, UNSCORED),
+            (0.7, 9, 0.9, 0.1, 2**32 - 5, 2**31, 1.3, 0.5, -0.25, True, True, 16, SCORED_RAW),
+            (1.5, 0, 1, 0, 7, 0, 1, 0, 0, False, True, 16, UNSCORED),
+            (2, 0, 0.5, 0, 0, 1, 0.8, 0, 1, True, False, 99, SCORED_AS_SAMPLED),
+        ],
+        SETTINGS,
+    )

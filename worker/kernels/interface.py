@@ -1,25 +1,73 @@
 """What a back end provides, and the data that its kernels take."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
+
+from tokenspool.worker.kernels.slots import SETTINGS, SKIP, mask_words
+
+Ints = npt.NDArray[np.int32]
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """One step's tokens, sequence after sequence with no padding between. All are int32."""
+    """One step's tokens, sequence after sequence with no padding between. All are int32.
+
+    To fill a captured size, it may end with rows of no sequence, and with sequences of no rows.
+    """
 
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens] where each one's K and V go: page * PAGE_TOKENS + offset
+    locations: Tensor  # [tokens] where each one's K and V go: page * PAGE_TOKENS + offset
     starts: Tensor  # [sequences + 1] each sequence's first row in this batch
     page_starts: Tensor  # [sequences] each sequence's first entry in `pages`
     pages: Tensor  # every sequence's pages, in order
-    logit_rows: Tensor | None  # [wanted] the rows that need logits; None for all, in order
-    longest: int  # The most rows of any one sequence.
+    work: Tensor  # what `plan_attention` gave for this step
+    decoding: bool  # A promise that no sequence has more than one row.
+
+
+@dataclass(frozen=True, slots=True)
+class SlotTables:
+    """A row for each slot. The last five have rows only for the slots of sequences that draw."""
+
+    pages: Tensor  # [slots, the most pages of one sequence] int32
+    last_tokens: Tensor  # [slots] int32
+    settings: Tensor  # [slots, SETTING_WORDS] int32: the bytes of a `SETTINGS` record
+    masks: Tensor  # [slots, mask_words(vocabulary)] int32
+    biases: Tensor  # [slots, vocabulary] float32
+    # [slots, vocabulary] float32: how often each id was generated, plus 0.5 if the prompt has it
+    counts: Tensor
+    raw_logits: Tensor  # [slots, vocabulary] float32: a copy, while the row itself is processed
+
+    @staticmethod
+    def empty(
+        slots: int, drawing_slots: int, pages: int, vocabulary: int, device: torch.device
+    ) -> "SlotTables":
+        """Only the padding slot is ready. On a CPU, a row costs no memory until it is used."""
+        words = partial(torch.zeros, dtype=torch.int32, device=device)
+        settings = np.zeros(drawing_slots, SETTINGS)
+        settings["temperature"] = SKIP
+        floats = partial(torch.empty, dtype=torch.float32, device=device)
+        return SlotTables(
+            words(slots, pages),
+            words(slots),
+            torch.from_numpy(settings.view(np.int32).reshape(drawing_slots, -1)).to(device),
+            words(drawing_slots, mask_words(vocabulary)),
+            *(floats(drawing_slots, vocabulary) for _ in range(3)),
+        )
+
+
+class DrawRows(NamedTuple):
+    """Whose next token each row of logits draws. A row that draws none has the padding slot."""
+
+    slots: Tensor  # [rows] int32
+    positions: Tensor  # [rows] int32: of the token to be drawn
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +91,11 @@ class Attention:
     soft_cap: float = 0.0  # Scores become cap * tanh(score / cap); 0 for none.
 
     @property
+    def group(self) -> int:
+        """How many heads share a KV head."""
+        return self.heads // self.kv_heads
+
+    @property
     def qkv_size(self) -> int:
         return (self.heads + 2 * self.kv_heads) * self.head_size
 
@@ -58,7 +111,7 @@ class Rotation:
 
 
 class Cache(NamedTuple):
-    """One layer's pages, in order, each as its back end likes. Unwritten slots may hold NaN."""
+    """One layer's pages, in order, each as its back end likes. What is unwritten may be NaN."""
 
     keys: Tensor
     values: Tensor
@@ -67,6 +120,13 @@ class Cache(NamedTuple):
 class Draws(NamedTuple):
     tokens: Tensor  # [rows] int32; -1 where the logits hold NaN or have no finite maximum
     floors: Tensor  # [rows] float32; only logits at or above it could be drawn
+
+    @staticmethod
+    def empty(rows: int, device: torch.device) -> "Draws":
+        return Draws(
+            torch.empty(rows, dtype=torch.int32, device=device),
+            torch.empty(rows, dtype=torch.float32, device=device),
+        )
 
 
 class Scores(NamedTuple):
@@ -85,6 +145,15 @@ class Scores(NamedTuple):
         )
 
 
+class Product(NamedTuple):
+    """One of a model's matrix products."""
+
+    inputs: int
+    weight: Weight
+    gated: bool = False
+    logits: bool = False  # Its results are float32, whatever the activations are.
+
+
 class Kernels(Protocol):
     """Matrices are contiguous, with a row per token. Results go to `out`, which the caller owns."""
 
@@ -100,6 +169,14 @@ class Kernels(Protocol):
         """Lay out `matrix` [2 * outputs, inputs], gate above up, for `gated_linear`."""
 
     def new_cache(self, attention: Attention, pages: int) -> Cache: ...
+
+    def tune(self, products: Iterable[Product], attentions: Iterable[Attention]) -> None:
+        """Choose the fastest way to run these shapes on this device, among ways of equal bits."""
+
+    def look_up(self, slots: Tensor, tables: SlotTables, batch: Batch) -> None:
+        """Given each row's slot, fill in `batch.locations`, and any token that is `LAST_DRAWN`."""
+
+    def gather(self, x: Tensor, rows: Tensor, out: Tensor) -> None: ...
 
     def embed(self, tokens: Tensor, weight: Weight, out: Tensor) -> None: ...
 
@@ -124,6 +201,18 @@ class Kernels(Protocol):
     ) -> None:
         """Rotate Q in place in `qkv` [tokens, qkv_size], and write the rotated K and V to pages."""
 
+    def plan_attention(
+        self, attentions: Sequence[Attention], positions: Ints, lengths: Ints, decoding: bool
+    ) -> Ints:
+        """On the host, share out the attention of spans that start at `positions`.
+
+        The plan is data, so one captured step can follow a new one each time. A back end that
+        shares out its work as it runs gives an empty one.
+        """
+
+    def plan_size(self, tokens: int) -> int:
+        """The longest plan for a step of this many tokens."""
+
     def attend(
         self, qkv: Tensor, attention: Attention, cache: Cache, batch: Batch, out: Tensor
     ) -> None:
@@ -133,8 +222,16 @@ class Kernels(Protocol):
         page may be shared with another job.
         """
 
-    def sample(self, logits: Tensor, parameters: Tensor) -> Draws:
-        """Draw a token from each row of float32 `logits`.
+    def process_logits(
+        self, logits: Tensor, rows: DrawRows, tables: SlotTables, parameters: Tensor
+    ) -> None:
+        """Write each row's `parameters` for `sample`, and apply its bias, penalties and mask.
+
+        A row that changes, and is to be scored raw, is first copied to `tables.raw_logits`.
+        """
+
+    def sample(self, logits: Tensor, parameters: Tensor, out: Draws) -> None:
+        """Draw a token from each row of float32 `logits`, unless its temperature is `SKIP`.
 
         `parameters` [rows, 5] holds temperature, top-k, top-p, min-p and a uniform number below 1.
         Temperature 0 takes the first maximum. Otherwise the three filters each raise the floor,
@@ -142,11 +239,27 @@ class Kernels(Protocol):
         the remaining probabilities, in id order, passes the uniform number.
         """
 
-    def score(self, logits: Tensor, rows: Tensor, targets: Tensor, top: int) -> Scores:
-        """Log-softmax of `logits[rows[i]]`, read at `targets[i]` and at its `top` best ids."""
+    def record_draws(
+        self, logits: Tensor, rows: DrawRows, tables: SlotTables, draws: Draws
+    ) -> None:
+        """Note each token in its slot, and leave in `logits` what it is to be scored against.
 
-    def buckets(self, max_sequences: int) -> list[int]:
-        """The batch sizes at which decode steps are worth capturing, in rising order."""
+        That is the raw row, or the row over its temperature, with -inf for what could not be drawn.
+        """
+
+    def score(
+        self, logits: Tensor, rows: Tensor, targets: Tensor, tops: Tensor, out: Scores
+    ) -> None:
+        """Log-softmax of `logits[rows[i]]`, read at `targets[i]` and at its `tops[i]` best ids.
+
+        Where `tops[i]` is `SKIP`, nothing is written. A target of -1, a failed draw, counts as 0.
+        """
+
+    def buckets(self, most: int) -> list[int]:
+        """The numbers of rows, rising to at most `most`, at which steps are worth capturing."""
 
     def capture(self, step: Callable[[], object]) -> Callable[[], None]:
-        """Return a cheaper way to repeat the kernel calls of `step` on the same buffers."""
+        """Return a cheaper way to repeat the kernel calls of `step` on the same buffers.
+
+        This calls `step`, and its kernels may run: give it inputs on which they do no harm.
+        """

@@ -1,23 +1,27 @@
 """The kernels in plain PyTorch: slow, runs anywhere, and what the other back ends must match."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenspool.worker.kernels import reference_draws
 from tokenspool.worker.kernels.interface import (
     Attention,
     Batch,
     Cache,
-    Draws,
+    Ints,
+    Product,
     Rotation,
-    Scores,
+    SlotTables,
     Weight,
 )
 from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
+from tokenspool.worker.kernels.slots import LAST_DRAWN
 
 # Attention takes this many queries at a time, which bounds its memory on long prompts.
 QUERY_BLOCK = 64
@@ -26,6 +30,11 @@ QUERY_BLOCK = 64
 class ReferenceKernels:
     name = "reference"
     activations = torch.float32
+
+    process_logits = staticmethod(reference_draws.process_logits)
+    sample = staticmethod(reference_draws.sample)
+    record_draws = staticmethod(reference_draws.record_draws)
+    score = staticmethod(reference_draws.score)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -42,6 +51,18 @@ class ReferenceKernels:
     def new_cache(self, attention: Attention, pages: int) -> Cache:
         shape = (2, pages * PAGE_TOKENS, attention.kv_heads, attention.head_size)
         return Cache(*torch.empty(shape, dtype=self.dtype, device=self.device))
+
+    def tune(self, products: Iterable[Product], attentions: Iterable[Attention]) -> None:
+        pass
+
+    def look_up(self, slots: Tensor, tables: SlotTables, batch: Batch) -> None:
+        pages = tables.pages[slots, batch.positions // PAGE_TOKENS]
+        batch.locations.copy_(pages * PAGE_TOKENS + batch.positions % PAGE_TOKENS)
+        drawn = tables.last_tokens[slots]
+        batch.tokens.copy_(torch.where(batch.tokens == LAST_DRAWN, drawn, batch.tokens))
+
+    def gather(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+        torch.index_select(x, 0, rows, out=out)
 
     def embed(self, tokens: Tensor, weight: Weight, out: Tensor) -> None:
         out.copy_(weight.matrix.index_select(0, tokens))
@@ -75,8 +96,16 @@ class ReferenceKernels:
                 normed = heads if gain is None else _rms_norm(heads, gain, rotation.eps)
                 low, high = normed.chunk(2, dim=-1)
                 heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
-        cache.keys[batch.slots] = k.to(self.dtype)
-        cache.values[batch.slots] = v.to(self.dtype)
+        cache.keys[batch.locations] = k.to(self.dtype)
+        cache.values[batch.locations] = v.to(self.dtype)
+
+    def plan_attention(
+        self, attentions: Sequence[Attention], positions: Ints, lengths: Ints, decoding: bool
+    ) -> Ints:
+        return np.empty(0, np.int32)
+
+    def plan_size(self, tokens: int) -> int:
+        return 0
 
     def attend(
         self, qkv: Tensor, attention: Attention, cache: Cache, batch: Batch, out: Tensor
@@ -86,10 +115,12 @@ class ReferenceKernels:
         offsets = torch.arange(PAGE_TOKENS, device=self.device)
         spans = pairwise(batch.starts.tolist())
         for (start, end), first in zip(spans, batch.page_starts.tolist(), strict=True):
+            if start == end:
+                continue
             length = positions[end - 1] + 1
             pages = batch.pages[first : first + pages_for(length), None]
-            slots = (pages * PAGE_TOKENS + offsets).flatten()[:length]
-            keys, values = cache.keys[slots].float(), cache.values[slots].float()
+            locations = (pages * PAGE_TOKENS + offsets).flatten()[:length]
+            keys, values = cache.keys[locations].float(), cache.values[locations].float()
             if end - start > 1:
                 # A mask hides a bad key, but not a bad value. So the fault moves to the key.
                 keys += values * 0
@@ -98,34 +129,14 @@ class ReferenceKernels:
                 rows = slice(block, min(block + QUERY_BLOCK, end))
                 out[rows] = _attend(q[rows], batch.positions[rows], keys, values, attention)
 
-    def sample(self, logits: Tensor, parameters: Tensor) -> Draws:
-        draws = [_draw(row, *knob) for row, knob in zip(logits, parameters.tolist(), strict=True)]
-        tokens, floors = zip(*draws, strict=True)
-        return Draws(
-            torch.tensor(tokens, dtype=torch.int32, device=self.device),
-            torch.tensor(floors, dtype=torch.float32, device=self.device),
-        )
-
-    def score(self, logits: Tensor, rows: Tensor, targets: Tensor, top: int) -> Scores:
-        scores = Scores.empty(len(rows), top, self.device)
-        for index, (row, target) in enumerate(zip(rows.tolist(), targets.tolist(), strict=True)):
-            logprobs = logits[row].log_softmax(0)
-            scores.logprobs[index] = logprobs[target]
-            scores.ranks[index] = 1 + (logits[row] > logits[row, target]).sum()
-            if top:
-                # topk orders ties as it likes, so it only narrows the field for a stable sort.
-                (near,) = torch.where(~(logits[row] < logits[row].topk(top).values[-1]))
-                best = near[logits[row, near].argsort(descending=True, stable=True)[:top]]
-                scores.top_ids[index], scores.top_logprobs[index] = best, logprobs[best]
-        return scores
-
-    def buckets(self, max_sequences: int) -> list[int]:
+    def buckets(self, most: int) -> list[int]:
         return []
 
     def capture(self, step: Callable[[], object]) -> Callable[[], None]:
         def replay() -> None:
             step()
 
+        replay()
         return replay
 
 
@@ -145,23 +156,3 @@ def _attend(q: Tensor, at: Tensor, keys: Tensor, values: Tensor, attention: Atte
     age = at[:, None] - torch.arange(len(keys), device=at.device)  # [queries, keys]
     scores.masked_fill_((age < 0) | (age >= (attention.window or len(keys))), -math.inf)
     return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values).flatten(1)
-
-
-def _draw(
-    logits: Tensor, temperature: float, top_k: float, top_p: float, min_p: float, uniform: float
-) -> tuple[int, float]:
-    best = logits.max().item()
-    if not math.isfinite(best):
-        return -1, math.nan
-    if temperature == 0:
-        return int(logits.argmax()), best
-    weights = ((logits.double() - best) / temperature).exp()
-    floor = logits.topk(int(top_k)).values[-1].item() if top_k else -math.inf
-    if top_p < 1:
-        ranked, order = logits.sort(descending=True)
-        mass = (weights[order] * (ranked >= floor)).cumsum(0)
-        floor = ranked[torch.searchsorted(mass, top_p * mass[-1])].item()
-    if min_p:
-        floor = max(floor, logits[weights >= min_p].min().item())
-    mass = (weights * (logits >= floor)).cumsum(0)
-    return int(torch.searchsorted(mass, uniform * mass[-1], right=True)), floor

@@ -1,6 +1,6 @@
 """Any other causal model, run by its transformers class with our paged attention inside."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 from tokenspool.schemas.errors import SetupError, first_line
 from tokenspool.worker.kernels.interface import Attention, Batch, Cache, Kernels
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
+from tokenspool.worker.kernels.synthetic import batch_of
 from tokenspool.worker.models.checkpoint import Checkpoint, context_of, window_of
 
 LAYER_KINDS = {"full_attention", "sliding_attention"}
@@ -58,17 +59,19 @@ class Adapter:
     def reserve(self, pages: int, tokens: int, logit_rows: int) -> None:
         self.caches = [self.kernels.new_cache(each, pages) for each in self.attentions]
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch, logit_rows: Tensor) -> None:
         # Some models scale or cap their logits after the head, so the model picks the rows.
         output = self._model(
             input_ids=batch.tokens[None].long(),
             position_ids=batch.positions[None].long(),
-            logits_to_keep=0 if batch.logit_rows is None else batch.logit_rows.long(),
+            logits_to_keep=logit_rows.long(),
             use_cache=False,
             paged_step=PagedStep(batch, self.kernels, self.attentions, self.caches),
         )
-        logits: Tensor = output.logits[0].float().contiguous()
-        return logits
+        self._logits: Tensor = output.logits[0].float().contiguous()
+
+    def logits(self, logit_rows: Tensor) -> Tensor:
+        return self._logits
 
     @torch.inference_mode()
     def _probe(self) -> None:
@@ -84,11 +87,13 @@ class Adapter:
         expected = self._model(input_ids=tokens[None].long(), use_cache=False).logits[0].float()
         self._model.set_attn_implementation("tokenspool")
 
-        def part(start: int, end: int) -> Batch:
-            span, starts = ids[start:end], ids.new_tensor([0, end - start])
-            return Batch(tokens[start:end], span, span, starts, ids[:1], ids[:1], None, end - start)
+        def part(start: int, end: int) -> Tensor:
+            batch = batch_of(self.kernels, self.attentions, [range(start, end)], [[0]])
+            self.forward(replace(batch, tokens=tokens[start:end]), ids[: end - start])
+            return self._logits
 
-        actual = torch.cat([self.forward(part(0, 9)), self.forward(part(9, PAGE_TOKENS))])
+        part(0, 1)  # Attention is planned from the layers' shapes, which this step finds.
+        actual = torch.cat([part(0, 9), part(9, PAGE_TOKENS)])
         self.vocabulary = actual.shape[1]
 
         error = ((actual - expected).std(1) / expected.std(1)).mean().item()

@@ -28,10 +28,13 @@ def load_model(
             raise SetupError("--exact needs a Llama, SmolLM, Mistral, Qwen2 or Qwen3 model")
         from tokenspool.worker.models.adapter import Adapter  # Slow to import.
 
-        return checked(Adapter(checkpoint, kernels), exact)
+        adapter = Adapter(checkpoint, kernels)
+        kernels.tune([], adapter.attentions)
+        return checked(adapter, exact)
     decoder = build_decoder(checkpoint.config, Tensors(checkpoint.shards, where), kernels)
     if kernels.name == "c":
         torch.set_num_threads(1)  # Its idle threads would spin on the cores that ours need.
+    kernels.tune(decoder.products, decoder.attentions)
     return checked(decoder, exact)
 
 
@@ -42,15 +45,12 @@ def checked(model: Model, exact: bool) -> Model:
         return model
     check, rotation = SelfCheck(model.kernels, exact), None
     if isinstance(model, Decoder):
-        layer = model.layers[0]
-        hidden, rotation = layer.down.outputs, layer.rotation
-        check.norm(hidden)
-        check.linear(hidden, layer.qkv)
-        check.linear(layer.attention.heads * layer.attention.head_size, layer.output)
-        check.linear(hidden, layer.gate_up, gated=True)
-        check.linear(layer.gate_up.outputs, layer.down)
-        check.linear(hidden, model.head, logits=True)
+        rotation = model.layers[0].rotation
+        check.norm(len(model.final_gain))
+        for product in model.products:
+            check.linear(product)
     for attention in dict.fromkeys(model.attentions):
         check.attention(attention, rotation)
     check.logits(model.vocabulary)
+    check.slots(model.vocabulary)
     return model

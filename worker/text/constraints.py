@@ -2,13 +2,16 @@
 
 import json
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 import llguidance
 import llguidance.hf
+import llguidance.numpy
+import numpy as np
 
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.job import CONSTRAINT_FIELDS, Job
+from tokenspool.worker.engine.step import Ints
 
 # Given free whitespace, a small model may write nothing else. A schema's `x-guidance` overrides.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -25,21 +28,34 @@ class Matcher:
     computed as soon as its token is known, when an error can still fail the job.
     """
 
-    def __init__(self, matcher: llguidance.LLMatcher, field: str, generated: list[int]) -> None:
-        self._matcher, self._field = matcher, field
-        if problem := self._consume(generated):
+    def __init__(
+        self,
+        matcher: llguidance.LLMatcher,
+        threads: llguidance.LLExecutor,
+        vocabulary: int,
+        field: str,
+        generated: list[int],
+    ) -> None:
+        self._matcher, self._threads, self._field = matcher, threads, field
+        if generated:
+            matcher.consume_tokens(generated)
+        masks = llguidance.numpy.allocate_token_bitmask(1, vocabulary)
+        llguidance.numpy.fill_next_token_bitmask(matcher, masks)
+        self.allowed: Ints = masks[0]
+        if problem := self._problem():
             raise InvalidJob(problem)
 
-    def allowed(self) -> bytes:
-        return self._allowed
+    def advance_all(self, constraints: list[Self], tokens: list[int]) -> list[str | None]:
+        masks = np.empty((len(constraints), len(self.allowed)), np.int32)
+        matchers = [each._matcher for each in constraints]
+        self._threads.consume_token_par([*zip(matchers, tokens, strict=True)])
+        rows = [(matcher, row) for row, matcher in enumerate(matchers)]
+        llguidance.numpy.fill_next_token_bitmask_par(self._threads, rows, masks)
+        for constraint, mask in zip(constraints, masks, strict=True):
+            constraint.allowed = mask
+        return [each._problem() for each in constraints]
 
-    def advance(self, token: int) -> str | None:
-        return self._consume([token])
-
-    def _consume(self, tokens: list[int]) -> str | None:
-        if tokens:
-            self._matcher.consume_tokens(tokens)
-        self._allowed = self._matcher.compute_logit_bias()
+    def _problem(self) -> str | None:
         if not self._matcher.is_error():
             return None
         cause = " ".join(self._matcher.get_error().partition("<state>")[0].split())
@@ -52,6 +68,7 @@ class ConstraintCompiler:
         self._tokens: llguidance.LLTokenizer | None = None
         with suppress(ValueError):
             self._tokens = llguidance.hf.from_tokenizer(tokenizer, vocabulary, eos_ids or None)
+        self._threads = llguidance.LLExecutor()
 
     def __call__(self, job: Job, generated: list[int]) -> Matcher | None:
         if (field := constraint_field(job)) is None:
@@ -69,4 +86,4 @@ class ConstraintCompiler:
             matcher = llguidance.LLMatcher(self._tokens, grammar, log_level=0)
         except (TypeError, ValueError) as error:
             raise InvalidJob(f'"{field}" cannot be compiled: {error}') from None
-        return Matcher(matcher, field, generated)
+        return Matcher(matcher, self._threads, self._tokens.vocab_size, field, generated)

@@ -35,7 +35,7 @@ class Generation:
         """`received` is when the assignment arrived, by `time.monotonic`."""
         job = plan.job
         self.key, self.sequences = assignment.key, plan.sequences
-        self.opened = assignment.first_token is not None  # The first chunk has been cut.
+        self.opened = assignment.first_token is not None  # The first chunk has been made.
         self.deadline = received - assignment.elapsed + (job.time_limit or math.inf)
         self._assignment, self._plan, self._pieces, self._model = assignment, plan, pieces, model
         self._submitted = received - assignment.elapsed - assignment.queued
@@ -48,9 +48,8 @@ class Generation:
     def read(self) -> bool:
         """Take in the new tokens. Return whether the job is over."""
         if sequence := self._plan.generating:
-            while self._read < len(sequence.tokens) and not self._transcript.stopped:
-                self._transcript.add(self._pieces.text_of(sequence.tokens[self._read]))
-                self._read += 1
+            pieces = self._pieces.texts_of(sequence.tokens[self._read :])
+            self._read += self._transcript.add_all(pieces)
         return (
             self._transcript.stopped
             or all(each.finished for each in self.sequences)
@@ -61,9 +60,12 @@ class Generation:
     def generated(self) -> int:
         return self._read - len(self._plan.prompt.ids)
 
-    def cut(self, now: float) -> EncodedChunk | None:
+    def next_chunk(self, now: float) -> EncodedChunk | None:
         """The next chunk of a job that goes on, if it is due and there is anything to put in it."""
         if now < self._quiet_until:
+            return None
+        self.read()
+        if not self.generated:
             return None
         if interval := self._assignment.interval:
             # On multiples of the clock, so that a whole batch's chunks share one call to Redis.

@@ -24,13 +24,15 @@ class Pieces:
         for name, id in tokenizer.get_vocab().items():
             if id < vocabulary:
                 self._pieces[id] = name.encode() if id in self._special else to_bytes(name)
+        self._texts = [b"" if id in self._special else self[id] for id in range(vocabulary)]
         self.longest = max(map(len, self._pieces))
 
     def __getitem__(self, id: int) -> bytes:
         return self._pieces[id]
 
-    def text_of(self, id: int) -> bytes:
-        return b"" if id in self._special else self._pieces[id]
+    def texts_of(self, ids: list[int]) -> list[bytes]:
+        """What each adds to the output's text: nothing, if it is a special token."""
+        return [*map(self._texts.__getitem__, ids)]
 
 
 def _spelling(decoder: dict[str, object] | None) -> Callable[[str], bytes]:

@@ -80,6 +80,7 @@ class Planner:
                 stop_ids=eos_ids.union(job.stop_token_ids),
                 sampling=_sampling(job, seed),
                 constraint=self._compile(job, assignment.token_ids),
+                watched=bool(job.stop),
                 top=job.top_logprobs if scored else None,
                 score_as_sampled=job.logprobs_mode == "sampled",
                 score_from=score_from,

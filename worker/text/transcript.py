@@ -14,14 +14,32 @@ class Transcript:
     def __init__(self, stops: Sequence[str] = (), keep_stop: bool = False) -> None:
         self.stopped = False
         self._stops, self._keep_stop = stops, keep_stop
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._unfinished = b""  # The first bytes of a character.
         self._text = ""
-        # Per unreleased token: where it ends in `_text`, or None if it ends inside a character.
+        # Per unreleased token: where it ends in `_text`, or None if no release may end there.
         self._ends: list[int | None] = []
 
     def add(self, piece: bytes) -> None:
-        self._extend(self._decoder.decode(piece))
-        self._ends.append(None if self._decoder.getstate()[0] else len(self._text))
+        data = self._unfinished + piece
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._extend(text)
+        self._unfinished = data[used:]
+        self._ends.append(None if self._unfinished else len(self._text))
+
+    def add_all(self, pieces: list[bytes]) -> int:
+        """Returns how many it took, which is fewer if one completes a stop string."""
+        if pieces and not self._stops:
+            data = self._unfinished + b"".join(pieces)
+            text, used = codecs.utf_8_decode(data, "replace", False)
+            if used == len(data):  # The next release takes them all, so it needs only their end.
+                self._text, self._unfinished = self._text + text, b""
+                self._ends += [None] * (len(pieces) - 1) + [len(self._text)]
+                return len(pieces)
+        for taken, piece in enumerate(pieces):
+            if self.stopped:
+                return taken
+            self.add(piece)
+        return len(pieces)
 
     def release(self) -> tuple[int, str]:
         """Take the tokens that are safe to publish: how many, and their text."""
@@ -37,12 +55,14 @@ class Transcript:
     def close(self) -> tuple[int, str]:
         """Take all that is left. An unfinished character becomes U+FFFD."""
         if not self.stopped:
-            self._extend(self._decoder.decode(b"", final=True))
+            self._extend(self._unfinished.decode(errors="replace"))
         return len(self._ends), self._text
 
     def _extend(self, text: str) -> None:
         known = len(self._text)
         self._text += text
+        if not self._stops:
+            return
         matches = [
             (start, start + len(stop))
             for stop in self._stops

@@ -4,10 +4,12 @@ import random
 import pytest
 import torch
 
-from tokenspool.worker.kernels.check import TOLERANCE, SelfCheck, batch_of
+from tokenspool.worker.kernels.check import TOLERANCE, SelfCheck
+from tokenspool.worker.kernels.cuda import work_list
 from tokenspool.worker.kernels.interface import Attention, Rotation
 from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
 from tokenspool.worker.kernels.reference import ReferenceKernels
+from tokenspool.worker.kernels.synthetic import batch_of
 
 SHAPES = [
     Attention(2, 2, 8, 0.3),
@@ -37,18 +39,20 @@ class Contexts:
         """The cache is filled directly: the interpreter is slow at storing a token at a time."""
         kernels, attention = kernels or self.kernels, self.attention
         cache = kernels.new_cache(attention, self.size)
-        before = batch_of([range(span.stop) for span in spans], self.pages, kernels.device)
+        before = batch_of(kernels, [attention], [range(span.stop) for span in spans], self.pages)
         stored = self._rows([range(span.stop) for span in spans]).to(kernels.dtype)
         heads = stored.unflatten(1, (-1, attention.head_size))[:, attention.heads :]
         for half, rows in zip(cache, heads.chunk(2, dim=1), strict=True):
             half.fill_(math.nan)
             if kernels.name == "reference":
-                half[before.slots] = rows
+                half[before.locations] = rows
             else:
-                half[before.slots // PAGE_TOKENS, :, before.slots % PAGE_TOKENS] = rows
+                half[before.locations // PAGE_TOKENS, :, before.locations % PAGE_TOKENS] = rows
         qkv = self._rows(spans).to(kernels.dtype)
         out = qkv.new_full((len(qkv), attention.heads * attention.head_size), math.nan)
-        kernels.attend(qkv, attention, cache, batch_of(spans, self.pages, kernels.device), out)
+        kernels.attend(
+            qkv, attention, cache, batch_of(kernels, [attention], spans, self.pages), out
+        )
         return out
 
     def error(self, spans):
@@ -57,6 +61,11 @@ class Contexts:
 
     def _rows(self, spans):
         return torch.cat([self.qkvs[i][span.start : span.stop] for i, span in enumerate(spans)])
+
+
+def merges(kernels, attention, spans):
+    """How many rows of this step are computed in parts."""
+    return int(batch_of(kernels, [attention], spans, [[0] * 999] * len(spans)).work[1])
 
 
 @pytest.mark.parametrize("attention", SHAPES, ids=lambda each: f"{each.head_size}")
@@ -74,16 +83,21 @@ def test_a_long_context_matches_the_reference_however_it_is_split(
     attention = Attention(2, 1, 16, 0.25, window)
     contexts = Contexts(kernels_for(half, processors=processors), attention, [2200, 3])
     assert contexts.error([range(2199, 2200), range(2, 3)]) < TOLERANCE[half]
+    assert contexts.error([range(2197, 2200), range(3)]) < TOLERANCE[half]
 
 
 @pytest.mark.parametrize("window", [0, 500])
 def test_exact_attention_gives_the_same_bits_in_prefill_and_decode_split_or_not(
-    kernels_for, dtype, window
+    kernels_for, dtype, window, monkeypatch
 ):
+    monkeypatch.setattr(work_list, "MOST_SPLITS", 16)
     at = 4352  # Where a stretch begins, after every split has had one.
     idle, busy = (kernels_for(dtype, exact=True, processors=count) for count in (100, 1))
-    contexts = Contexts(idle, Attention(3, 1, 16, 0.25, window), [at + 2, 40])
-    prefill = contexts.attend([range(at - 1, at + 2), range(33, 40)])
+    contexts = Contexts(idle, Attention(6, 2, 16, 0.25, window), [at + 2, 40])
+    mixed = [range(at - 1, at + 2), range(33, 40)]
+    prefill = contexts.attend(mixed, busy)
+    assert [merges(each, contexts.attention, mixed) for each in (idle, busy)] == [3, 0]
+    assert torch.equal(contexts.attend(mixed), prefill)
     assert torch.equal(contexts.attend([range(at - 1, at)])[0], prefill[0])
     assert torch.equal(contexts.attend([range(at, at + 1), range(39, 40)], busy), prefill[[1, -1]])
     assert contexts.error([range(at + 1, at + 2)]) < TOLERANCE[dtype]
@@ -104,7 +118,10 @@ def test_a_bad_value_reaches_later_rows_and_no_earlier_one(kernels_for, device, 
     kernels, attention = kernels_for(half), Attention(2, 1, 16, 0.25)
     qkv = torch.randn(9, attention.qkv_size, device=device).to(half)
     qkv[5, -1] = bad
-    cache, batch = kernels.new_cache(attention, 1), batch_of([range(9)], [[0]], device)
+    cache, batch = (
+        kernels.new_cache(attention, 1),
+        batch_of(kernels, [attention], [range(9)], [[0]]),
+    )
     out = qkv.new_zeros(9, 32)
     kernels.rotate_and_store(qkv, attention, None, cache, batch)
     kernels.attend(qkv, attention, cache, batch, out)
@@ -115,7 +132,8 @@ def test_pages_past_two_billion_elements_are_reached(kernels_for, device, half):
     kernels, attention = kernels_for(half), Attention(2, 2, 128, 0.09)
     far = 2**31 // (2 * 128 * PAGE_TOKENS) + 1
     cache = kernels.new_cache(attention, far + 1)  # On a CPU, only touched memory is real.
-    qkv, batch = torch.randn(1, 768, device=device).to(half), batch_of([range(1)], [[far]], device)
+    qkv = torch.randn(1, 768, device=device).to(half)
+    batch = batch_of(kernels, [attention], [range(1)], [[far]])
     out = qkv.new_zeros(1, 256)
     kernels.rotate_and_store(qkv, attention, None, cache, batch)
     kernels.attend(qkv, attention, cache, batch, out)

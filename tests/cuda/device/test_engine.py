@@ -6,8 +6,9 @@ import torch
 from tests.checkpoints import random_model
 from tests.cuda.requests import decoder_of, mixed_requests, outcomes
 from tokenspool.worker.engine.engine import Engine
-from tokenspool.worker.engine.limits import Limits, choose_limits
+from tokenspool.worker.engine.limits import choose_limits
 from tokenspool.worker.engine.request import Request, Sampling
+from tokenspool.worker.engine.step import Limits
 from tokenspool.worker.models.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import checked, load_model
 

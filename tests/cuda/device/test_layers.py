@@ -1,9 +1,14 @@
+import json
 import math
 
 import pytest
 import torch
 
 from tokenspool.worker.kernels.check import SelfCheck
+from tokenspool.worker.kernels.cuda import backend, trials
+from tokenspool.worker.kernels.cuda.product import NARROW, product
+from tokenspool.worker.kernels.cuda.tuning import Tuner
+from tokenspool.worker.kernels.interface import Attention, Product
 
 
 @pytest.mark.parametrize("size", [8, 576, 4096])
@@ -58,3 +63,30 @@ def test_an_exact_product_gives_a_row_the_same_bits_in_either_tile(kernels_for, 
     for row in 0, 77, 149:
         kernels.linear(x[row : row + 1].clone(), weight, alone)
         assert torch.equal(alone[0], together[row])
+
+
+def test_tuning_takes_the_fastest_tiles_and_changes_no_bit(
+    kernels_for, device, half, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(backend, "TUNED_ROWS", (16, 128))
+    monkeypatch.setattr(trials, "DECODING_CONTEXTS", 2)
+    monkeypatch.setattr(trials, "CONTEXT", 20)
+    kernels, tiles, times = kernels_for(half, exact=True), [], iter(range(100, 0, -1))
+    weight = kernels.pack(torch.randn(70, 200), torch.randn(70))
+    x = torch.randn(150, 200, device=device).to(half)
+
+    def multiply(rows):
+        out = torch.empty(rows, 70, device=device)
+        kernels.linear(x[:rows], weight, out)
+        return out
+
+    untuned, attention = multiply(150), Attention(2, 1, 16, 0.25)
+    kernels.tuner = Tuner("a card", measure=lambda launch: (launch(), next(times))[1])
+    kernels.tune([Product(200, weight)], [attention])  # The later an option, the faster.
+    monkeypatch.setattr(backend, "product", lambda *all: tiles.append(all[-1]) or product(*all))
+    for rows in 1, 17, 150:
+        assert torch.equal(multiply(rows), untuned[:rows])
+    assert NARROW != tiles[0] != tiles[1] == tiles[2]
+    SelfCheck(kernels, exact=True).attention(attention, context=33)
+    assert len(json.loads(kernels.tuner.path.read_text())) == 4

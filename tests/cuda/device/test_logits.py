@@ -4,6 +4,8 @@ import random
 import pytest
 import torch
 
+from tests.logits import EXPECTED_UNIFORM_NUMBERS, sample, score, uniform_numbers
+from tokenspool.worker.kernels.check import SelfCheck
 from tokenspool.worker.kernels.reference import ReferenceKernels
 
 
@@ -31,7 +33,10 @@ def test_draws_and_what_could_be_drawn_match_the_reference(
     logits = ((4 * torch.randn(len(parameters), size) / grain).round() * grain).to(device)
     logits[:, 3::5] = -math.inf
 
-    draws, expected = kernels_for().sample(logits, parameters), reference.sample(logits, parameters)
+    draws, expected = (
+        sample(kernels_for(), logits, parameters),
+        sample(reference, logits, parameters),
+    )
     assert draws.tokens.tolist() == expected.tokens.tolist()
     kept, wanted = (logits.isfinite() & (logits >= d.floors[:, None]) for d in (draws, expected))
     assert torch.equal(kept, wanted)
@@ -41,7 +46,7 @@ def test_the_extreme_uniform_numbers_draw_only_possible_tokens(kernels_for, devi
     logits = torch.full((2, 20000), -math.inf, device=device)
     logits[:, [9000, 9001, 12000]] = logits.new_tensor([0.1, 0.7, 0.3])
     parameters = logits.new_tensor([(1, 0, 1, 0, 0), (1, 0, 1, 0, 1 - 2**-24)])
-    assert kernels_for().sample(logits, parameters).tokens.tolist() == [9000, 12000]
+    assert sample(kernels_for(), logits, parameters).tokens.tolist() == [9000, 12000]
 
 
 def test_the_lowest_id_wins_a_tie_within_a_lane_and_across_lanes(kernels_for, device):
@@ -49,8 +54,8 @@ def test_the_lowest_id_wins_a_tie_within_a_lane_and_across_lanes(kernels_for, de
     tied = [9, 8192 + 3, 8192 + 9, 2 * 8192 + 3]
     logits[0, tied] = 5
     kernels, zero = kernels_for(), ints([0], device)
-    assert kernels.sample(logits, logits.new_tensor([(0, 0, 1, 0, 0)])).tokens.tolist() == [9]
-    assert kernels.score(logits, zero, zero, 6).top_ids.tolist() == [[*tied, 0, 1]]
+    assert sample(kernels, logits, logits.new_tensor([(0, 0, 1, 0, 0)])).tokens.tolist() == [9]
+    assert score(kernels, logits, zero, zero, 6).top_ids.tolist() == [[*tied, 0, 1]]
 
 
 def test_broken_rows_are_marked_and_leave_the_others_alone(kernels_for, device):
@@ -59,8 +64,8 @@ def test_broken_rows_are_marked_and_leave_the_others_alone(kernels_for, device):
     kernels, rows = kernels_for(), ints(range(4), device)
     for temperature in 0, 1:
         parameters = logits.new_tensor([(temperature, 5, 0.9, 0, 0.5)] * 4)
-        assert kernels.sample(logits, parameters).tokens.tolist() == [-1, -1, -1, 11]
-    assert kernels.score(logits, rows, rows, 2).logprobs.isnan().tolist() == [1, 1, 1, 0]
+        assert sample(kernels, logits, parameters).tokens.tolist() == [-1, -1, -1, 11]
+    assert score(kernels, logits, rows, rows, 2).logprobs.isnan().tolist() == [1, 1, 1, 0]
 
 
 @pytest.mark.parametrize(("size", "top"), [(50, 0), (50, 50), (17001, 1), (17001, 20)])
@@ -70,8 +75,8 @@ def test_scores_ranks_and_alternatives_match_the_reference(
     logits = (torch.randn(3, size, device=device) * 30).round() / 10
     logits[1, 4:] = -math.inf
     rows, targets = ints([2, 1, 1], device), ints([size - 1, 2, 9], device)
-    scores = kernels_for().score(logits, rows, targets, top)
-    expected = reference.score(logits, rows, targets, top)
+    scores = score(kernels_for(), logits, rows, targets, top)
+    expected = score(reference, logits, rows, targets, top)
     possible = expected.top_logprobs > -math.inf
     assert torch.equal(scores.ranks, expected.ranks)
     assert torch.equal(scores.top_ids[possible], expected.top_ids[possible])
@@ -82,5 +87,14 @@ def test_scores_ranks_and_alternatives_match_the_reference(
 def test_a_row_past_two_billion_logits_is_reached(kernels_for, device):
     logits = torch.empty(2**21 + 2, 1024, device=device)  # On a CPU, only touched memory is real.
     logits[-1] = torch.randn(1024)
-    scores = kernels_for().score(logits, ints([len(logits) - 1], device), ints([5], device), 0)
+    scores = score(kernels_for(), logits, ints([len(logits) - 1], device), ints([5], device), 0)
     torch.testing.assert_close(scores.logprobs[0], logits[-1].log_softmax(0)[5])
+
+
+@pytest.mark.parametrize("vocabulary", [5, 17001])
+def test_slots_are_read_and_written_as_in_the_reference(kernels_for, vocabulary):
+    SelfCheck(kernels_for()).slots(vocabulary)
+
+
+def test_the_uniform_numbers_are_hashlibs_blake2b(kernels_for):
+    assert uniform_numbers(kernels_for()) == EXPECTED_UNIFORM_NUMBERS

@@ -5,8 +5,9 @@ import ctypes
 import math
 import mmap
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -16,16 +17,25 @@ from tokenspool.worker.kernels.interface import (
     Attention,
     Batch,
     Cache,
+    DrawRows,
     Draws,
+    Ints,
+    Product,
     Rotation,
     Scores,
+    SlotTables,
     Weight,
 )
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
 
 Argument = Tensor | int | float | None
 
-KERNELS = ("embed", "linear", "add_rms_norm", "rotate_and_store", "attend", "sample", "score")
+KERNELS = (
+    *("look_up", "gather", "embed", "linear", "add_rms_norm", "rotate_and_store", "attend"),
+    *("process_logits", "sample", "record_draws", "score"),
+)
+# A larger step takes so long that a call from Python for each kernel adds nothing to speak of.
+LARGEST_RECORDING = 1024
 ARENA_BYTES = 2**28
 MARGIN_BYTES = 64  # `load_stored` reads from just before its data. A whole line keeps alignment.
 
@@ -77,6 +87,16 @@ class CKernels:
             self._allocate((pages, attention.kv_heads, PAGE_TOKENS, padded)),
         )
 
+    def tune(self, products: Iterable[Product], attentions: Iterable[Attention]) -> None:
+        pass  # The tiles follow from the processor's registers, when the kernels are compiled.
+
+    def look_up(self, slots: Tensor, tables: SlotTables, batch: Batch) -> None:
+        rows = (slots, batch.positions, batch.tokens, batch.locations, len(slots))
+        self._call("look_up", *rows, tables.last_tokens, tables.pages, tables.pages.shape[1])
+
+    def gather(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+        self._call("gather", x, rows, out, *out.shape)
+
     def embed(self, tokens: Tensor, weight: Weight, out: Tensor) -> None:
         self._call("embed", tokens, weight.matrix, out, *out.shape)
 
@@ -102,8 +122,16 @@ class CKernels:
         how: tuple[Argument, ...] = (None, None, None, 0.0)
         if rotation is not None:
             how = (rotation.table, rotation.q_gain, rotation.k_gain, float(rotation.eps))
-        rows = (qkv, batch.positions, batch.slots, qkv.shape[0], attention.heads)
+        rows = (qkv, batch.positions, batch.locations, qkv.shape[0], attention.heads)
         self._call("rotate_and_store", *_cache_fields(cache, attention), *rows, *how)
+
+    def plan_attention(
+        self, attentions: Sequence[Attention], positions: Ints, lengths: Ints, decoding: bool
+    ) -> Ints:
+        return np.empty(0, np.int32)
+
+    def plan_size(self, tokens: int) -> int:
+        return 0
 
     def attend(
         self, qkv: Tensor, attention: Attention, cache: Cache, batch: Batch, out: Tensor
@@ -113,20 +141,28 @@ class CKernels:
         scores = (float(attention.scale), float(attention.soft_cap))
         self._call("attend", *_cache_fields(cache, attention), qkv, out, *where, *sizes, *scores)
 
-    def sample(self, logits: Tensor, parameters: Tensor) -> Draws:
-        rows = logits.shape[0]
-        draws = Draws(torch.empty(rows, dtype=torch.int32), logits.new_empty(rows))
-        self._call("sample", logits, parameters, *draws, *logits.shape)
-        return draws
+    def process_logits(
+        self, logits: Tensor, rows: DrawRows, tables: SlotTables, parameters: Tensor
+    ) -> None:
+        self._call("process_logits", *_drawing_fields(logits, rows, tables), parameters)
 
-    def score(self, logits: Tensor, rows: Tensor, targets: Tensor, top: int) -> Scores:
-        scores = Scores.empty(len(rows), top, self.device)
-        self._call("score", logits, rows, targets, *scores, len(rows), logits.shape[1], top)
-        return scores
+    def sample(self, logits: Tensor, parameters: Tensor, out: Draws) -> None:
+        self._call("sample", logits, parameters, *out, *logits.shape)
 
-    def buckets(self, max_sequences: int) -> list[int]:
+    def record_draws(
+        self, logits: Tensor, rows: DrawRows, tables: SlotTables, draws: Draws
+    ) -> None:
+        self._call("record_draws", *_drawing_fields(logits, rows, tables), *draws)
+
+    def score(
+        self, logits: Tensor, rows: Tensor, targets: Tensor, tops: Tensor, out: Scores
+    ) -> None:
+        sizes = len(rows), logits.shape[1], out.top_ids.shape[1]
+        self._call("score", logits, rows, targets, tops, *out, *sizes)
+
+    def buckets(self, most: int) -> list[int]:
         # A padding row would cost a CPU as much as a real one, and a recording costs nothing.
-        return list(range(1, max_sequences + 1))
+        return list(range(1, min(most, LARGEST_RECORDING) + 1))
 
     def capture(self, step: Callable[[], object]) -> Callable[[], None]:
         calls = self._recording = []
@@ -174,3 +210,8 @@ def _pad_rows(tensor: Tensor, multiple: int) -> Tensor:
 
 def _cache_fields(cache: Cache, attention: Attention) -> tuple[Argument, ...]:
     return (*cache, attention.kv_heads, attention.head_size, cache.values.shape[-1])
+
+
+def _drawing_fields(logits: Tensor, rows: DrawRows, tables: SlotTables) -> tuple[Argument, ...]:
+    own = tables.last_tokens, tables.settings, tables.masks, tables.biases, tables.counts
+    return (logits, *logits.shape, *rows, *own, tables.raw_logits)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tokenspool.schemas.errors import SetupError
+from tokenspool.worker.kernels.user_cache import cache_folder
 
 SOURCES = Path(__file__).parent
 FLAGS = ["-std=gnu11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fPIC", "-pthread"]
@@ -26,7 +27,7 @@ def load_library(bf16: bool, target: Sequence[str] = NATIVE) -> ctypes.CDLL:
     for source in sorted(SOURCES.glob("*.[ch]")):
         key.update(source.read_bytes())
 
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tokenspool"
+    cache = cache_folder()
     library = cache / f"kernels-{key.hexdigest()[:24]}.so"
     try:
         if not library.exists():

@@ -25,10 +25,10 @@ INLINE stored *value_at(const Cache *cache, int64_t head, int64_t page, int64_t 
 }
 
 // `key` and `value` have the padded size.
-INLINE void store_token(const Cache *cache, int64_t head, int64_t slot, const stored *key,
+INLINE void store_token(const Cache *cache, int64_t head, int64_t location, const stored *key,
                         const stored *value) {
-    stored *keys = key_at(cache, head, slot / PAGE, slot % PAGE);
-    stored *restrict values = value_at(cache, head, slot / PAGE, slot % PAGE);
+    stored *keys = key_at(cache, head, location / PAGE, location % PAGE);
+    stored *restrict values = value_at(cache, head, location / PAGE, location % PAGE);
     int64_t size = cache->padded_size;
     for (int64_t i = 0; i < size; i += PER_WORD) memcpy(keys + i * PAGE, key + i, 4);
     for (int64_t i = 0; i < size; i += PER_WORD * LANES)

@@ -1,12 +1,11 @@
 // Sampling and log-softmax, a row of logits to a task. Nothing here sorts a row.
+#include "logits.h"
 #include "pool.h"
-#include "vector.h"
 
 // Sums run in float32 within a stretch, and in float64 across stretches.
 #define STRETCH 256
 
-// The largest logit, or NaN if the row holds NaN or has no finite maximum.
-static float maximum(const float *logits, int64_t size) {
+float maximum(const float *logits, int64_t size) {
     vec best = splat(-INFINITY);
     ivec broken = {0};
     for (int64_t i = 0; i < size; i += LANES) {
@@ -102,8 +101,6 @@ static int32_t draw(const Field *field, double uniform) {
     return field->ids[chosen];
 }
 
-typedef struct { float temperature, top_k, top_p, min_p, uniform; } Parameters;
-
 typedef struct {
     const float *logits;
     const Parameters *parameters;
@@ -115,6 +112,7 @@ typedef struct {
 static void sample_row(const void *args, int64_t row) {
     const Sample *call = args;
     const Parameters parameters = call->parameters[row];
+    if (parameters.temperature == SKIP) return;
     int64_t size = call->size, room = size + STRETCH;
     const float *logits = call->logits + row * size;
     float best = call->floors[row] = maximum(logits, size);
@@ -133,7 +131,8 @@ static void sample_row(const void *args, int64_t row) {
     pad(&field);
 
     float floor = -INFINITY;
-    if (parameters.top_k) floor = keep_best(&field, best, parameters.temperature, parameters.top_k, 1);
+    if (parameters.top_k)
+        floor = keep_best(&field, best, parameters.temperature, parameters.top_k, 1);
     if (parameters.top_p < 1) {
         double wanted = parameters.top_p * mass(&field, -INFINITY, 0);
         floor = keep_best(&field, best, parameters.temperature, wanted, 0);
@@ -150,11 +149,11 @@ void sample(const Sample *call) { parallel(sample_row, call, call->rows); }
 
 typedef struct {
     const float *logits;
-    const int32_t *rows, *targets;
+    const int32_t *rows, *targets, *tops;
     float *logprobs;
     int32_t *ranks, *top_ids;
     float *top_logprobs;
-    int64_t count, size, top;
+    int64_t count, size, top_columns;
 } Score;
 
 // An insertion sort, which few logits get as far as. On a tie the earlier id stays ahead.
@@ -174,7 +173,8 @@ static void find_top(const float *logits, int64_t size, int64_t top, int32_t *id
 
 static void score_row(const void *args, int64_t index) {
     const Score *call = args;
-    int64_t size = call->size;
+    int64_t size = call->size, top = call->tops[index];
+    if (top == SKIP) return;
     const float *logits = call->logits + call->rows[index] * size;
     float best = maximum(logits, size), target = logits[MAX(call->targets[index], 0)];
     double total = 0;
@@ -192,10 +192,10 @@ static void score_row(const void *args, int64_t index) {
     call->logprobs[index] = target - normaliser;
     call->ranks[index] = 1;
     for (int i = 0; i < LANES; i++) call->ranks[index] += likelier[i];
-    if (!call->top) return;
-    float *top = call->top_logprobs + index * call->top;
-    find_top(logits, size, call->top, call->top_ids + index * call->top, top);
-    for (int64_t i = 0; i < call->top; i++) top[i] = top[i] - normaliser;
+    if (!top) return;
+    float *values = call->top_logprobs + index * call->top_columns;
+    find_top(logits, size, top, call->top_ids + index * call->top_columns, values);
+    for (int64_t i = 0; i < top; i++) values[i] = values[i] - normaliser;
 }
 
 void score(const Score *call) { parallel(score_row, call, call->count); }

@@ -1,8 +1,38 @@
-// The kernels that work on one token's row at a time: norms, RoPE and the write to the KV cache.
+// The kernels that work on one token's row at a time: look-ups, norms, RoPE and the KV write.
 #include "cache.h"
 #include "pool.h"
 
 #define TASK_ROWS 8
+#define LAST_DRAWN -1
+
+typedef struct {
+    const int32_t *slots, *positions;
+    int32_t *tokens, *locations;
+    int64_t rows;
+    const int32_t *last_tokens, *pages;
+    int64_t pages_per_slot;
+} LookUp;
+
+void look_up(const LookUp *call) {
+    for (int64_t row = 0; row < call->rows; row++) {
+        int64_t slot = call->slots[row], position = call->positions[row];
+        int32_t page = call->pages[slot * call->pages_per_slot + position / PAGE];
+        call->locations[row] = page * PAGE + position % PAGE;
+        if (call->tokens[row] == LAST_DRAWN) call->tokens[row] = call->last_tokens[slot];
+    }
+}
+
+typedef struct {
+    const float *x;
+    const int32_t *rows;
+    float *out;
+    int64_t count, size;
+} Gather;
+
+void gather(const Gather *call) {
+    for (int64_t i = 0; i < call->count; i++)
+        memcpy(call->out + i * call->size, call->x + call->rows[i] * call->size, 4 * call->size);
+}
 
 static void rms_norm(const float *x, const float *gain, float eps, int64_t size, float *out) {
     vec squares = splat(0);
@@ -37,7 +67,7 @@ void add_rms_norm(const Norm *call) { parallel(norm_rows, call, CEIL_DIV(call->r
 typedef struct {
     Cache cache;
     float *qkv;
-    const int32_t *positions, *slots;
+    const int32_t *positions, *locations;
     int64_t rows, heads;
     const float *table, *q_gain, *k_gain;
     double eps;
@@ -67,7 +97,7 @@ static void store_row(const Store *call, int64_t row) {
         for (int64_t i = 0; i < size; i++) key[i] = narrow(k[head * size + i]);
         for (int64_t i = 0; i < size; i++) value[i] = narrow(v[head * size + i]);
         for (int64_t i = size; i < cache.padded_size; i++) key[i] = value[i] = 0;
-        store_token(&cache, head, call->slots[row], key, value);
+        store_token(&cache, head, call->locations[row], key, value);
     }
 }
 

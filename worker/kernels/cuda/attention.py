@@ -1,39 +1,55 @@
 """Paged attention, for prefill and decode in one launch.
 
-A program takes one KV head and a tile of one sequence's queries. A query is a (token, head) pair,
-so the heads of a group read their keys once.
+A program takes one KV head and some items of the step's work list (work_list.py). An item is a tile
+of one sequence's queries. A query is a (token, head) pair, so a group of heads reads its keys once.
 
-Splits share out the context like cards: a stretch of positions to each, round and round. Which
-split a position belongs to then depends on nothing else, so a CUDA graph holds for any context
-length. And folding the splits in order gives the same bits whether one program computes them all
-or each has its own, which is how `exact` keeps a long context parallel.
+Splits share out a context like cards: a stretch of positions to each, round and round. Folding the
+splits in order gives the same bits whether one item computes them all or each has its own, which is
+how `exact` keeps a long context parallel.
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
+from tokenspool.worker.kernels.cuda import work_list
 from tokenspool.worker.kernels.cuda.jit import INFINITY, PAGE, blocks, jit, power_of_two
-from tokenspool.worker.kernels.interface import Attention, Batch, Cache
+from tokenspool.worker.kernels.interface import Attention, Batch, Cache, Ints
 
 KEY_BLOCK_BYTES = 2**14  # Keys, values and their next blocks must fit in 99 KB of shared memory.
-SPLIT_CHOICES = (1, 4, 16, 32)  # Each is compiled apart.
-EXACT_SPLITS, EXACT_STRETCH = 16, 256
+STAGES = (3, 2, 4)  # How many blocks of keys are on their way at once. The first is the default.
 
+FIRST_ITEM, ITEM_WORDS, MERGE_WORDS = map(
+    tl.constexpr, (work_list.FIRST_ITEM, work_list.ITEM_WORDS, work_list.MERGE_WORDS)
+)
 LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are kept in base 2.
 # The best score of a query that has seen no key. It is finite, since inf - inf is NaN.
 NO_SCORE = tl.constexpr(-1e30)
 
 
-class Plan(NamedTuple):
-    queries: int  # In a tile.
-    block: int  # Keys read at once.
-    stretch: int  # Blocks dealt to a split at once.
-    splits: int
-    spread: bool  # Each split has a program of its own.
+def plan(
+    attentions: Sequence[Attention],
+    positions: Ints,
+    lengths: Ints,
+    itemsize: int,
+    decoding: bool,
+    exact: bool,
+    processors: int,
+) -> Ints:
+    """One list serves every layer, so its tiles are those that fit the widest."""
+    shapes = set(attentions)
+    fitting = (_queries(each, itemsize, decoding, exact) // each.group for each in shapes)
+    kv_heads = min((each.kv_heads for each in shapes), default=1)
+    return work_list.work_list(
+        positions,
+        lengths,
+        tile_tokens=max(min(fitting, default=1), 1),
+        at_once=blocks(2 * processors, kv_heads),
+        fixed_splits=work_list.exact_splits(kv_heads) if exact else None,
+    )
 
 
 def attend(
@@ -44,58 +60,53 @@ def attend(
     out: Tensor,
     exact: bool,
     processors: int,
+    stages: int,
 ) -> None:
-    tokens, sequences = qkv.shape[0], batch.page_starts.shape[0]
-    size, group = attention.head_size, attention.heads // attention.kv_heads
-    width = max(power_of_two(size), 16)
-    idle = blocks(4 * processors, sequences * attention.kv_heads)
-    plan = _plan(width, qkv.itemsize, batch.longest == 1, exact, idle)
-    ragged = batch.longest * group > plan.queries
-    tiles = sequences + (tokens * group // plan.queries if ragged else 0)
-
-    parts = None
-    if plan.spread:  # Per query and split: the weighted values, the best score, the total weight.
-        parts = qkv.new_empty(tokens * attention.heads, plan.splits, size + 4, dtype=torch.float32)
+    """Only the number of rows shapes the launch, so a graph of it serves any mix of sequences."""
+    tokens, size, width = qkv.shape[0], attention.head_size, _width(attention)
+    queries = _queries(attention, qkv.itemsize, batch.decoding, exact)
+    block = min(max(KEY_BLOCK_BYTES // (width * qkv.itemsize), 16), 64)
+    stretch = work_list.EXACT_STRETCH // block if exact else 1
+    # More than run at once, so that the device can even out items of different lengths.
+    programs = blocks(min(2 * tokens, 8) * processors, attention.kv_heads)
+    # For each part and head: the weighted values, the best score, the total weight.
+    shape = work_list.most_parts(tokens), attention.heads, size + 4
+    parts = qkv.new_empty(shape, dtype=torch.float32)
     # A multiply and an add, fused in one kernel and not in another, would give other bits.
     options = {"enable_fp_fusion": not exact}
-    _attend[tiles, attention.kv_heads, plan.splits if plan.spread else 1](
-        *(qkv, *cache, out, parts, batch.positions, batch.starts, batch.page_starts, batch.pages),
-        *(sequences, int(ragged), attention.scale, attention.soft_cap, attention.window),
-        *(attention.kv_heads, group, size, width),
-        *(plan.queries, plan.block, plan.stretch, plan.splits),
+    _attend[programs, attention.kv_heads, blocks(attention.group, queries)](
+        *(qkv, *cache, out, parts, batch.work, batch.positions, batch.page_starts, batch.pages),
+        *(attention.scale, attention.soft_cap, attention.window),
+        *(attention.kv_heads, attention.group, size, width, queries, block, stretch, exact),
         num_warps=4,
-        num_stages=3,
+        num_stages=stages,
         **options,
     )
-    if parts is not None:
-        _merge[parts.shape[0],](parts, out, size, width, plan.splits, num_warps=1, **options)
+    _merge[min(tokens, work_list.MOST_MERGES), attention.heads](
+        parts, batch.work, out, attention.heads, size, width, num_warps=1, **options
+    )
 
 
-def _plan(width: int, itemsize: int, decoding: bool, exact: bool, idle: int) -> Plan:
-    """`idle` is how many times more programs than sequences' KV heads the device has room for."""
-    block = min(max(KEY_BLOCK_BYTES // (width * itemsize), 16), 64)
-    # The order of a row's sums follows the tile's shape, so `exact` has one tile for every step.
-    queries = 64 if itemsize == 2 and width <= 256 and (exact or not decoding) else 16
-    if exact:
-        return Plan(queries, block, EXACT_STRETCH // block, EXACT_SPLITS, decoding and idle > 2)
-    enough = (each for each in SPLIT_CHOICES if each >= idle)
-    splits = next(enough, SPLIT_CHOICES[-1]) if decoding else 1
-    return Plan(queries, block, 1, splits, splits > 1)
+def _width(attention: Attention) -> int:
+    return max(power_of_two(attention.head_size), 16)
 
 
-@jit("positions", "starts", "page_starts", "pages", "sequences", "ragged")
+def _queries(attention: Attention, itemsize: int, decoding: bool, exact: bool) -> int:
+    """In a tile. The order of a row's sums follows its shape, so `exact` has one for every step."""
+    return 64 if itemsize == 2 and _width(attention) <= 256 and (exact or not decoding) else 16
+
+
+@jit("work", "positions", "page_starts", "pages")
 def _attend(
     qkv: tl.tensor,
     keys: tl.tensor,  # [pages, KV_HEADS, PAGE, SIZE]
     values: tl.tensor,
     out: tl.tensor,
     parts: tl.tensor,
+    work: tl.tensor,
     positions: tl.tensor,
-    starts: tl.tensor,
     page_starts: tl.tensor,
     pages: tl.tensor,
-    sequences: tl.int32,
-    ragged: tl.int32,  # Whether any sequence has more than one tile.
     scale: tl.float32,
     CAP: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -106,116 +117,119 @@ def _attend(
     QUERIES: tl.constexpr,
     BLOCK: tl.constexpr,
     STRETCH: tl.constexpr,
-    SPLITS: tl.constexpr,
+    EXACT: tl.constexpr,
 ) -> None:
-    sequence, tile, kv_head = tl.program_id(0), 0, tl.program_id(1)
-    if ragged != 0:
-        sequence, tile = _locate(tl.program_id(0), starts, sequences, GROUP, QUERIES)
-    start = tl.load(starts + sequence)
-    tokens = tl.load(starts + sequence + 1) - start
-    if tile * QUERIES >= tokens * GROUP:
-        return
-
-    query, column = tile * QUERIES + tl.arange(0, QUERIES), tl.arange(0, WIDTH)[None, :]
-    token, head = (start + query // GROUP).to(tl.int64), kv_head * GROUP + query % GROUP
-    live = query < tokens * GROUP
-    inside = live[:, None] & (column < SIZE)
-    q_at = (token * (KV_HEADS * (GROUP + 2)) + head) * SIZE
-    q = tl.load(qkv + q_at[:, None] + column, inside, 0.0)  # [QUERIES, WIDTH]
-
-    origin = tl.load(positions + start)
-    position = (origin + query // GROUP)[:, None]
-    newest = origin + tl.minimum(((tile + 1) * QUERIES - 1) // GROUP, tokens - 1)
-    first_block, end_block = 0, newest // BLOCK + 1
-    if WINDOW > 0:
-        first_block = tl.maximum(origin + tile * QUERIES // GROUP - WINDOW + 1, 0) // BLOCK
-    own_pages = pages + tl.load(page_starts + sequence)
-
-    first_split, split_count = tl.program_id(2), 1
-    if parts is None and SPLITS > 1:
-        split_count = tl.minimum(tl.cdiv(end_block, STRETCH), SPLITS)  # The rest have no keys.
-    all_best, all_total, all_mixed = _nothing(QUERIES, WIDTH)
-    for turn in range(split_count):
-        split = first_split + turn
-        best, total, mixed = _nothing(QUERIES, WIDTH)
-        begin = _dealt(first_block, split, STRETCH, SPLITS)
-        for nth in range(begin, _dealt(end_block, split, STRETCH, SPLITS)):
-            block = (nth // STRETCH * SPLITS + split) * STRETCH + nth % STRETCH
-            key = block * BLOCK + tl.arange(0, BLOCK)
-            page = tl.load(own_pages + key // PAGE, key <= newest, 0).to(tl.int64)
-            at = (((page * KV_HEADS + kv_head) * PAGE + key % PAGE) * SIZE)[:, None] + column
-            written = (key <= newest)[:, None] & (column < SIZE)
-            k, v = tl.load(keys + at, written, 0.0), tl.load(values + at, written, 0.0)
-
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee")  # [QUERIES, BLOCK]
-            if CAP > 0:  # This is tanh, which Triton's interpreter lacks.
-                scores = (1 - 2 / (tl.exp(scores * (2 * scale / CAP)) + 1)) * (CAP * LOG2_E)
-            else:
-                scores *= scale * LOG2_E
-            seen = key[None, :] <= position
-            if WINDOW > 0:
-                seen &= key[None, :] > position - WINDOW
-            scores = tl.where(seen, scores, -INFINITY)
-
-            # For a query that sees none of the block, this multiplies by 1 and adds 0.
-            new_best = tl.maximum(best, tl.max(scores, 1))
-            fade, weights = tl.exp2(best - new_best), tl.exp2(scores - new_best[:, None])
-            best, total = new_best, total * fade + tl.sum(weights, 1)
-            mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
-        all_best, all_total, all_mixed = _fold(all_best, all_total, all_mixed, best, total, mixed)
-
-    row = token * (KV_HEADS * GROUP) + head
-    if parts is None:
-        tl.store(out + row[:, None] * SIZE + column, all_mixed / all_total[:, None], inside)
-    else:
-        part = parts + (row * SPLITS + first_split) * (SIZE + 4)
-        tl.store(part[:, None] + column, all_mixed, inside)
-        tl.store(part + SIZE, all_best, live)
-        tl.store(part + SIZE + 1, all_total, live)
-
-
-@jit()
-def _merge(
-    parts: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr
-) -> None:
-    row = tl.program_id(0).to(tl.int64) + tl.arange(0, 1)
+    # The third axis is for a group of heads so large that one token overflows a tile.
+    kv_head, query = tl.program_id(1), tl.program_id(2) * QUERIES + tl.arange(0, QUERIES)
+    token, head = query // GROUP, kv_head * GROUP + query % GROUP
     column = tl.arange(0, WIDTH)[None, :]
+    for index in range(tl.program_id(0), tl.load(work), tl.num_programs(0)):
+        item = work + FIRST_ITEM + index * ITEM_WORDS
+        start, tokens, sequence = tl.load(item), tl.load(item + 1), tl.load(item + 2)
+        first_split, splits, folds = tl.load(item + 3), tl.load(item + 5), 1
+        if EXACT:
+            folds = tl.load(item + 4)
+
+        row, live = (start + token).to(tl.int64), token < tokens
+        inside = live[:, None] & (column < SIZE)
+        q_at = (row * (KV_HEADS * (GROUP + 2)) + head) * SIZE
+        q = tl.load(qkv + q_at[:, None] + column, inside, 0.0)  # [QUERIES, WIDTH]
+
+        oldest = tl.load(positions + start)
+        position, newest = (oldest + token)[:, None], oldest + tokens - 1
+        first_block, end_block = 0, newest // BLOCK + 1
+        if WINDOW > 0:
+            first_block = tl.maximum(oldest - WINDOW + 1, 0) // BLOCK
+        own_pages = pages + tl.load(page_starts + sequence)
+
+        all_best, all_total, all_mixed = _nothing(QUERIES, WIDTH)
+        for turn in range(folds):
+            split = first_split + turn
+            best, total, mixed = _nothing(QUERIES, WIDTH)
+            begin = _dealt(first_block, split, splits, STRETCH)
+            for nth in range(begin, _dealt(end_block, split, splits, STRETCH)):
+                block = (nth // STRETCH * splits + split) * STRETCH + nth % STRETCH
+                key = block * BLOCK + tl.arange(0, BLOCK)
+                page = tl.load(own_pages + key // PAGE, key <= newest, 0).to(tl.int64)
+                at = (((page * KV_HEADS + kv_head) * PAGE + key % PAGE) * SIZE)[:, None] + column
+                written = (key <= newest)[:, None] & (column < SIZE)
+                k, v = tl.load(keys + at, written, 0.0), tl.load(values + at, written, 0.0)
+                seen = key[None, :] <= position
+                if WINDOW > 0:
+                    seen &= key[None, :] > position - WINDOW
+                best, total, mixed = _add_block(best, total, mixed, q, k, v, seen, scale, CAP)
+            all_best, all_total, all_mixed = _fold(
+                all_best, all_total, all_mixed, best, total, mixed
+            )
+
+        first_part = tl.load(item + 6)
+        if first_part < 0:
+            out_at = (row * (KV_HEADS * GROUP) + head) * SIZE
+            tl.store(out + out_at[:, None] + column, all_mixed / all_total[:, None], inside)
+        else:
+            own_part = first_part + token * tl.load(item + 7)
+            part = parts + (own_part * (KV_HEADS * GROUP) + head) * (SIZE + 4)
+            tl.store(part[:, None] + column, all_mixed, inside)
+            tl.store(part + SIZE, all_best, live)
+            tl.store(part + SIZE + 1, all_total, live)
+
+
+@jit()
+def _add_block(
+    best: tl.tensor,
+    total: tl.tensor,
+    mixed: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    seen: tl.tensor,
+    scale: tl.float32,
+    CAP: tl.constexpr,
+) -> tl.tensor:
+    """One step of the online softmax. A query that sees none of the block keeps its bits."""
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee")  # [QUERIES, BLOCK]
+    if CAP > 0:  # This is tanh, which Triton's interpreter lacks.
+        scores = (1 - 2 / (tl.exp(scores * (2 * scale / CAP)) + 1)) * (CAP * LOG2_E)
+    else:
+        scores *= scale * LOG2_E
+    scores = tl.where(seen, scores, -INFINITY)
+    new_best = tl.maximum(best, tl.max(scores, 1))
+    fade, weights = tl.exp2(best - new_best), tl.exp2(scores - new_best[:, None])
+    mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
+    return new_best, total * fade + tl.sum(weights, 1), mixed
+
+
+@jit("work")
+def _merge(
+    parts: tl.tensor,
+    work: tl.tensor,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    if tl.program_id(0) >= tl.load(work + 1):
+        return
+    merge = work + 2 + tl.program_id(0) * MERGE_WORDS
+    row, first_part, count = tl.load(merge).to(tl.int64), tl.load(merge + 1), tl.load(merge + 2)
+    head, column = tl.program_id(1) + tl.arange(0, 1), tl.arange(0, WIDTH)[None, :]
     best, total, mixed = _nothing(1, WIDTH)
-    for split in tl.static_range(SPLITS):  # Unrolled, so that no read waits for the one before.
-        part = parts + (row * SPLITS + split) * (SIZE + 4)
-        more = tl.load(part[:, None] + column, column < SIZE, 0.0)
-        more_best, more_total = tl.load(part + SIZE), tl.load(part + SIZE + 1)
-        best, total, mixed = _fold(best, total, mixed, more_best, more_total, more)
-    tl.store(out + row[:, None] * SIZE + column, mixed / total[:, None], column < SIZE)
+    for eighth in range(0, count, 8):
+        for offset in tl.static_range(8):  # Unrolled, so that no read waits for the one before.
+            part = parts + ((first_part + eighth + offset) * HEADS + head) * (SIZE + 4)
+            there = eighth + offset < count
+            more = tl.load(part[:, None] + column, there & (column < SIZE), 0.0)
+            more_best = tl.load(part + SIZE, there, NO_SCORE)
+            more_total = tl.load(part + SIZE + 1, there, 0.0)
+            best, total, mixed = _fold(best, total, mixed, more_best, more_total, more)
+    at = (row * HEADS + head)[:, None] * SIZE + column
+    tl.store(out + at, mixed / total[:, None], column < SIZE)
 
 
 @jit()
-def _locate(
-    program: tl.tensor,
-    starts: tl.tensor,
-    sequences: tl.int32,
-    GROUP: tl.constexpr,
-    QUERIES: tl.constexpr,
-) -> tl.tensor:
-    """A program's sequence, and its tile there.
-
-    Sequence i begins at program starts[i] * GROUP // QUERIES + i. That leaves each one enough
-    programs, and at most one to spare, with no table to build.
-    """
-    low, high = tl.full((), 0, tl.int32), sequences
-    while high - low > 1:
-        middle = (low + high) // 2
-        begun = tl.load(starts + middle) * GROUP // QUERIES + middle <= program
-        low, high = tl.where(begun, middle, low), tl.where(begun, high, middle)
-    return low, program - (tl.load(starts + low) * GROUP // QUERIES + low)
-
-
-@jit()
-def _dealt(
-    end: tl.tensor, split: tl.tensor, STRETCH: tl.constexpr, SPLITS: tl.constexpr
-) -> tl.tensor:
+def _dealt(end: tl.tensor, split: tl.tensor, splits: tl.tensor, STRETCH: tl.constexpr) -> tl.tensor:
     """How many of the blocks before `end` belong to `split`."""
-    rounds, rest = end // (SPLITS * STRETCH), end % (SPLITS * STRETCH)
+    rounds, rest = end // (splits * STRETCH), end % (splits * STRETCH)
     return rounds * STRETCH + tl.minimum(tl.maximum(rest - split * STRETCH, 0), STRETCH)
 
 

@@ -1,6 +1,6 @@
 """Python's side of the Triton kernels. Nothing here waits for the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -8,22 +8,34 @@ import triton
 from torch import Tensor
 
 from tokenspool.schemas.errors import SetupError, first_line
-from tokenspool.worker.kernels.cuda.attention import attend
+from tokenspool.worker.kernels.cuda.attention import STAGES, attend, plan
+from tokenspool.worker.kernels.cuda.draws import process_logits, record_draws
 from tokenspool.worker.kernels.cuda.graphs import Graphs
 from tokenspool.worker.kernels.cuda.logits import sample, score
-from tokenspool.worker.kernels.cuda.product import product
-from tokenspool.worker.kernels.cuda.rows import add_rms_norm, gate, rotate_and_store
-from tokenspool.worker.kernels.interface import Attention, Batch, Cache, Weight
+from tokenspool.worker.kernels.cuda.product import Tile, product, untuned_tile
+from tokenspool.worker.kernels.cuda.rows import add_rms_norm, gate, look_up, rotate_and_store
+from tokenspool.worker.kernels.cuda.trials import best_stages, best_tile
+from tokenspool.worker.kernels.cuda.tuning import Tuner
+from tokenspool.worker.kernels.cuda.work_list import most_words
+from tokenspool.worker.kernels.interface import Attention, Batch, Cache, Ints, Product, Weight
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
+
+# A product takes the tile that won at the next of these numbers of rows.
+TUNED_ROWS = (16, 64, 128, 256, 512, 1024, 4096)
+TUNED_OUTPUTS = 2**26  # The most that a trial may write, as it does so twice, in float32.
 
 
 class TritonKernels:
     name = "triton"
 
+    look_up = staticmethod(look_up)
     add_rms_norm = staticmethod(add_rms_norm)
     rotate_and_store = staticmethod(rotate_and_store)
+    process_logits = staticmethod(process_logits)
     sample = staticmethod(sample)
+    record_draws = staticmethod(record_draws)
     score = staticmethod(score)
+    plan_size = staticmethod(most_words)
 
     def __init__(self, device: torch.device, dtype: torch.dtype, exact: bool) -> None:
         self.device = device
@@ -31,6 +43,10 @@ class TritonKernels:
         self._exact = exact
         self._processors = _processors(device, dtype)
         self._graphs = Graphs(device) if device.type == "cuda" else None
+        # The interpreter's times say nothing of any tile.
+        self.tuner = Tuner(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+        self._tiles: dict[tuple[int, ...], dict[int, Tile]] = {}  # By a weight's shape, then rows.
+        self._stages: dict[tuple[Attention, bool], int] = {}  # The flag is `Batch.decoding`.
         torch.set_float32_matmul_precision("highest")  # Some containers turn TF32 on.
 
     def pack(self, matrix: Tensor, bias: Tensor | None) -> Weight:
@@ -44,12 +60,33 @@ class TritonKernels:
         shape = (2, pages, attention.kv_heads, PAGE_TOKENS, attention.head_size)
         return Cache(*torch.empty(shape, dtype=self.dtype, device=self.device))
 
+    def tune(self, products: Iterable[Product], attentions: Iterable[Attention]) -> None:
+        if self.tuner is None:
+            return
+        for each in products:
+            out_dtype = torch.float32 if each.logits else self.dtype
+            if self._uses_own_product(out_dtype):
+                self._tiles[each.weight.matrix.shape] = {
+                    rows: best_tile(self.tuner, each.weight, rows, out_dtype)
+                    for rows in TUNED_ROWS
+                    if rows * len(each.weight.matrix) <= TUNED_OUTPUTS
+                }
+        for attention in dict.fromkeys(attentions):
+            for decoding in False, True:
+                how = decoding, self._exact, self._processors
+                stages = best_stages(self.tuner, self, attention, *how)
+                self._stages[attention, decoding] = stages
+        self.tuner.save()
+
+    def gather(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+        torch.index_select(x, 0, rows, out=out)
+
     def embed(self, tokens: Tensor, weight: Weight, out: Tensor) -> None:
-        torch.index_select(weight.matrix, 0, tokens, out=out)
+        self.gather(weight.matrix, tokens, out)
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        if self._exact or out.dtype != x.dtype:
-            product(x, weight, out, self._processors)
+        if self._uses_own_product(out.dtype):
+            product(x, weight, out, self._tile(x, weight))
         elif weight.bias is None:
             torch.mm(x, weight.matrix.T, out=out)
         else:
@@ -60,14 +97,25 @@ class TritonKernels:
         self.linear(x, weight, both)
         gate(both, out)
 
+    def plan_attention(
+        self, attentions: Sequence[Attention], positions: Ints, lengths: Ints, decoding: bool
+    ) -> Ints:
+        how = self.dtype.itemsize, decoding, self._exact, self._processors
+        return plan(attentions, positions, lengths, *how)
+
     def attend(
         self, qkv: Tensor, attention: Attention, cache: Cache, batch: Batch, out: Tensor
     ) -> None:
-        attend(qkv, attention, cache, batch, out, self._exact, self._processors)
+        stages = self._stages.get((attention, batch.decoding), STAGES[0])
+        attend(qkv, attention, cache, batch, out, self._exact, self._processors, stages)
 
-    def buckets(self, max_sequences: int) -> list[int]:
-        sizes = [1, 2, 4, *range(8, 256, 8), *range(256, max_sequences, 32)]
-        return [size for size in sizes if size < max_sequences] + [max_sequences]
+    @staticmethod
+    def buckets(most: int) -> list[int]:
+        """Eight for each doubling, so that past 64 rows under an eighth of a step is padding."""
+        sizes = [1, 2, 4, 8]
+        while sizes[-1] < most:
+            sizes.append(sizes[-1] + max(8, 1 << sizes[-1].bit_length() - 4))
+        return [size for size in sizes if size < most] + [most]
 
     def capture(self, step: Callable[[], object]) -> Callable[[], None]:
         if self._graphs is not None:
@@ -78,6 +126,14 @@ class TritonKernels:
 
         repeat()  # As any capture does, this shows the caller where the step leaves its result.
         return repeat
+
+    def _uses_own_product(self, out_dtype: torch.dtype) -> bool:
+        return self._exact or out_dtype != self.dtype
+
+    def _tile(self, x: Tensor, weight: Weight) -> Tile:
+        if tuned := self._tiles.get(weight.matrix.shape):
+            return tuned[min((rows for rows in tuned if rows >= len(x)), default=max(tuned))]
+        return untuned_tile(x, len(weight.matrix), self._processors)
 
 
 def _processors(device: torch.device, dtype: torch.dtype) -> int:

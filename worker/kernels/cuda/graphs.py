@@ -1,4 +1,4 @@
-"""CUDA graphs: a decode step's hundreds of launches, replayed as one."""
+"""CUDA graphs: a step's hundreds of launches, replayed as one."""
 
 import gc
 from collections.abc import Callable

@@ -6,11 +6,13 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from tokenspool.worker.kernels import slots
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
 
 # The only globals that a kernel may read are constants of this type.
 PAGE = tl.constexpr(PAGE_TOKENS)
 INFINITY = tl.constexpr(float("inf"))
+LAST_DRAWN, SKIP = tl.constexpr(slots.LAST_DRAWN), tl.constexpr(slots.SKIP)
 
 
 def jit(*varying: str) -> Callable[[Callable[..., object]], Any]:

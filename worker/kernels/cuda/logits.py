@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from tokenspool.worker.kernels.cuda.jit import INFINITY, blocks, jit, power_of_two
+from tokenspool.worker.kernels.cuda.jit import INFINITY, SKIP, blocks, jit, power_of_two
 from tokenspool.worker.kernels.interface import Draws, Scores
 
 MOST_LANES, WARPS = 8192, 16
@@ -15,22 +15,22 @@ LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 WEIGHTLESS = tl.constexpr(-87.0)  # Under this, exp is not a normal float32.
 
 
-def sample(logits: Tensor, parameters: Tensor) -> Draws:
+def sample(logits: Tensor, parameters: Tensor, out: Draws) -> None:
     rows, size = logits.shape
-    draws = Draws(logits.new_empty(rows, dtype=torch.int32), logits.new_empty(rows))
-    _sample[rows,](logits, parameters, *draws, size, _lanes(size), num_warps=WARPS)
-    return draws
+    _sample[rows,](logits, parameters, *out, size, lanes_for(size), num_warps=WARPS)
 
 
-def score(logits: Tensor, rows: Tensor, targets: Tensor, top: int) -> Scores:
-    count, size = rows.shape[0], logits.shape[1]
-    scores, lanes = Scores.empty(count, top, logits.device), _lanes(size)
-    depth = power_of_two(blocks(size, lanes))
-    _score[count,](logits, rows, targets, *scores, top, size, lanes, depth, num_warps=WARPS)
-    return scores
+def score(logits: Tensor, rows: Tensor, targets: Tensor, tops: Tensor, out: Scores) -> None:
+    size = logits.shape[1]
+    lanes = lanes_for(size)
+    _score[rows.shape[0],](
+        *(logits, rows, targets, tops, *out, out.top_ids.shape[1]),
+        *(size, lanes, power_of_two(blocks(size, lanes))),
+        num_warps=WARPS,
+    )
 
 
-def _lanes(size: int) -> int:
+def lanes_for(size: int) -> int:
     return min(power_of_two(size), MOST_LANES)
 
 
@@ -47,6 +47,8 @@ def _sample(
     row, own = logits + index * SIZE, parameters + index * 5
     temperature, top_k, top_p = tl.load(own), tl.load(own + 1), tl.load(own + 2)
     min_p, uniform = tl.load(own + 3), tl.load(own + 4)
+    if temperature == SKIP:
+        return
 
     leaders, leader_ids, sound = _lane_leaders(row, SIZE, LANES)
     best, token = _first_best(leaders, leader_ids, SIZE)
@@ -67,23 +69,27 @@ def _sample(
     tl.store(floors + index, floor)
 
 
-@jit("rows", "targets", "top_ids", "top_logprobs", "top")
+@jit("rows", "targets", "tops", "top_ids", "top_logprobs", "top_columns")
 def _score(
     logits: tl.tensor,
     rows: tl.tensor,
     targets: tl.tensor,
+    tops: tl.tensor,
     logprobs: tl.tensor,
     ranks: tl.tensor,
     top_ids: tl.tensor,
     top_logprobs: tl.tensor,
-    top: tl.int32,
+    top_columns: tl.int32,
     SIZE: tl.constexpr,
     LANES: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
     index, lane = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    top = tl.load(tops + index)
+    if top == SKIP:
+        return
     row = logits + tl.load(rows + index).to(tl.int64) * SIZE
-    target = tl.load(row + tl.load(targets + index))
+    target = tl.load(row + tl.maximum(tl.load(targets + index), 0))
     leaders, leader_ids, sound = _lane_leaders(row, SIZE, LANES)
     best = tl.max(leaders)
 
@@ -99,8 +105,8 @@ def _score(
     # A tournament: the best leader leaves, and only its lane is read again for a successor.
     for place in range(top):
         logit, token = _first_best(leaders, leader_ids, SIZE)
-        tl.store(top_ids + index * top + place, tl.where(logit > -INFINITY, token, 0))
-        tl.store(top_logprobs + index * top + place, logit - best - log_total)
+        tl.store(top_ids + index * top_columns + place, tl.where(logit > -INFINITY, token, 0))
+        tl.store(top_logprobs + index * top_columns + place, logit - best - log_total)
         ids = token % LANES + tl.arange(0, DEPTH) * LANES
         rivals = _read(row, ids, SIZE)
         behind = (rivals < logit) | ((rivals == logit) & (ids > token))

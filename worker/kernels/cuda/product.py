@@ -20,24 +20,35 @@ class Tile(NamedTuple):
     stages: int
 
 
-# With under 64 rows, Hopper would use another matrix instruction, which may round differently.
 NARROW = Tile(64, 32, warps=4, stages=6)  # Many programs, each with many reads in flight.
 WIDE = Tile(128, 128, warps=8, stages=3)
+# With under 64 rows, Hopper uses another matrix instruction, which may round differently. Tuning
+# takes such a tile only where it has seen the bits of the first.
+TILES = (
+    *(NARROW, Tile(16, 32, 2, 6), Tile(16, 64, 4, 6), Tile(64, 64, 4, 5), Tile(64, 128, 4, 4)),
+    *(WIDE, Tile(128, 128, 4, 4), Tile(128, 256, 8, 3)),
+)
 DEPTH_BYTES = 128
 # This many tiles of rows take each tile of weights in turn, while it is in the L2 cache.
 BAND = tl.constexpr(8)
 
 
-def product(x: Tensor, weight: Weight, out: Tensor, processors: int) -> None:
-    (rows, inputs), outputs = x.shape, out.shape[1]
-
-    def programs(tile: Tile) -> int:
-        return blocks(rows, tile.rows) * blocks(outputs, tile.columns)
-
+def tiles_for(rows: int, itemsize: int) -> list[Tile]:
+    """Those worth timing at this many rows, with the one that sets the bits first."""
     # Float32 runs without the matrix units, and a wide tile of it would not fit in registers.
-    wide = rows > NARROW.rows and x.itemsize == 2 and programs(WIDE) >= processors // 2
-    tile = WIDE if wide else NARROW
-    _product[programs(tile),](
+    fitting = [tile for tile in TILES if itemsize == 2 or tile.rows * tile.columns <= 64 * 32]
+    return [tile for tile in fitting if tile is NARROW or rows / 16 <= tile.rows <= max(rows, 64)]
+
+
+def untuned_tile(x: Tensor, outputs: int, processors: int) -> Tile:
+    rows = x.shape[0]
+    fills = blocks(rows, WIDE.rows) * blocks(outputs, WIDE.columns) >= processors // 2
+    return WIDE if rows > NARROW.rows and x.itemsize == 2 and fills else NARROW
+
+
+def product(x: Tensor, weight: Weight, out: Tensor, tile: Tile) -> None:
+    (rows, inputs), outputs = x.shape, out.shape[1]
+    _product[blocks(rows, tile.rows) * blocks(outputs, tile.columns),](
         *(x, weight.matrix, weight.bias, out, rows, inputs, outputs),
         *(tile.rows, tile.columns, DEPTH_BYTES // x.itemsize),
         num_warps=tile.warps,

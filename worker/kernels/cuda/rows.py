@@ -3,10 +3,18 @@
 import triton.language as tl
 from torch import Tensor
 
-from tokenspool.worker.kernels.cuda.jit import INFINITY, PAGE, blocks, jit, power_of_two
-from tokenspool.worker.kernels.interface import Attention, Batch, Cache, Rotation
+from tokenspool.worker.kernels.cuda.jit import INFINITY, LAST_DRAWN, PAGE, blocks, jit, power_of_two
+from tokenspool.worker.kernels.interface import Attention, Batch, Cache, Rotation, SlotTables
 
-GATE_BLOCK = 1024
+GATE_BLOCK, LOOK_UP_BLOCK = 1024, 128
+
+
+def look_up(slots: Tensor, tables: SlotTables, batch: Batch) -> None:
+    rows = slots.shape[0]
+    _look_up[blocks(rows, LOOK_UP_BLOCK),](
+        *(slots, batch.positions, batch.tokens, batch.locations, rows),
+        *(tables.last_tokens, tables.pages, tables.pages.shape[1], LOOK_UP_BLOCK),
+    )
 
 
 def add_rms_norm(
@@ -32,8 +40,29 @@ def rotate_and_store(
         how = (rotation.table, rotation.q_gain, rotation.k_gain, rotation.eps)
     shape = attention.heads, attention.kv_heads, attention.head_size
     _rotate_and_store[qkv.shape[0],](
-        qkv, *cache, batch.positions, batch.slots, *how, *shape, *map(power_of_two, shape)
+        qkv, *cache, batch.positions, batch.locations, *how, *shape, *map(power_of_two, shape)
     )
+
+
+@jit("slots", "positions", "tokens", "locations", "rows", "pages_per_slot")
+def _look_up(
+    slots: tl.tensor,
+    positions: tl.tensor,
+    tokens: tl.tensor,
+    locations: tl.tensor,
+    rows: tl.int32,
+    last_tokens: tl.tensor,
+    pages: tl.tensor,
+    pages_per_slot: tl.int32,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = row < rows
+    slot, position = tl.load(slots + row, inside, 0), tl.load(positions + row, inside, 0)
+    page = tl.load(pages + slot * pages_per_slot + position // PAGE)
+    tl.store(locations + row, page * PAGE + position % PAGE, inside)
+    unseen = tl.load(tokens + row, inside, 0) == LAST_DRAWN
+    tl.store(tokens + row, tl.load(last_tokens + slot), unseen)
 
 
 @jit()
@@ -68,13 +97,13 @@ def _gate(both: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constex
     tl.store(out + start + column, gates / (1 + tl.exp(-gates)) * ups, inside)
 
 
-@jit("positions", "slots")
+@jit("positions", "locations")
 def _rotate_and_store(
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     positions: tl.tensor,
-    slots: tl.tensor,
+    locations: tl.tensor,
     table: tl.tensor,
     q_gain: tl.tensor,
     k_gain: tl.tensor,
@@ -88,7 +117,7 @@ def _rotate_and_store(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     row = qkv + token * ((HEADS + 2 * KV_HEADS) * SIZE)
-    slot = tl.load(slots + token).to(tl.int64)
+    location = tl.load(locations + token).to(tl.int64)
     head, column = tl.arange(0, KV_ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     inside = (head < KV_HEADS) & (column < SIZE)
     v = tl.load(row + (HEADS + KV_HEADS + head) * SIZE + column, inside, 0.0).to(tl.float32)
@@ -105,7 +134,7 @@ def _rotate_and_store(
     # Attention's mask hides a bad key from earlier rows, but not a bad value: 0 * NaN is NaN.
     # So the fault moves to the key, where it still reaches every row that may see it.
     sound = tl.abs(v) < INFINITY
-    at = (((slot // PAGE) * KV_HEADS + head) * PAGE + slot % PAGE) * SIZE + column
+    at = (((location // PAGE) * KV_HEADS + head) * PAGE + location % PAGE) * SIZE + column
     tl.store(keys + at, tl.where(sound, k, float("nan")), inside)
     tl.store(values + at, tl.where(sound, v, 0.0), inside)
 

@@ -10,7 +10,7 @@ from tokenspool.worker.kernels.paging import PAGE_TOKENS
 Opening = tuple[bytes, int]  # The hash of all that comes before a page, and its first token.
 
 
-class Lenders:
+class PartialPages:
     """Of the pages with one opening, only the latest is kept, so a search is one look-up."""
 
     def __init__(self) -> None:
@@ -20,10 +20,13 @@ class Lenders:
     def __contains__(self, page: int) -> bool:
         return page in self._opening_of
 
-    def add(self, sequence: Sequence, index: int) -> None:
-        """Offer what is computed of the sequence's page `index`."""
-        if tokens := _page_tokens(sequence, index, sequence.computed):
-            opening, page = (sequence.hash_of(index - 1), tokens[0]), sequence.pages[index]
+    def add(self, sequence: Sequence, first: int) -> None:
+        """Offer what is computed of the sequence's pages, from its page `first` on."""
+        end = min(sequence.computed, len(sequence.tokens))
+        hashes = sequence.hashes(end // PAGE_TOKENS)
+        for index, start in enumerate(range(first * PAGE_TOKENS, end, PAGE_TOKENS), first):
+            tokens = sequence.tokens[start : min(start + PAGE_TOKENS, end)]
+            opening, page = (hashes[index], tokens[0]), sequence.pages[index]
             if opening in self._by_opening:
                 self.remove(self._by_opening[opening][0])
             self._by_opening[opening], self._opening_of[page] = (page, tokens), opening
@@ -34,12 +37,8 @@ class Lenders:
 
     def find(self, sequence: Sequence, index: int) -> tuple[int | None, int]:
         """A page that begins as the sequence's page `index` does, and for how many tokens."""
-        wanted = _page_tokens(sequence, index, sequence.first_logit_row)
-        if not wanted:
-            return None, 0
-        page, tokens = self._by_opening.get((sequence.hash_of(index - 1), wanted[0]), (None, []))
-        return page, shared_length(wanted, tokens)
-
-
-def _page_tokens(sequence: Sequence, index: int, end: int) -> list[int]:
-    return sequence.tokens[index * PAGE_TOKENS : min((index + 1) * PAGE_TOKENS, end)]
+        start = index * PAGE_TOKENS
+        wanted = sequence.tokens[start : min(start + PAGE_TOKENS, sequence.first_logit_row)]
+        if wanted and (found := self._by_opening.get((sequence.hashes(index)[index], wanted[0]))):
+            return found[0], shared_length(wanted, found[1])
+        return None, 0

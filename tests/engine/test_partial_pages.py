@@ -48,8 +48,8 @@ def test_a_token_that_is_to_be_scored_is_never_copied(tiny_folder):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_lenders_that_are_evicted_or_overwritten_change_no_bit(tiny_folder, seed):
-    # Prompts that branch anywhere, in a cache so small that a lender is often the next page taken.
+def test_source_pages_that_are_evicted_or_overwritten_change_no_bit(tiny_folder, seed):
+    # Prompts that branch anywhere, in a cache so small that a source is often the next page taken.
     rng = random.Random(seed)
     jobs = [job(PREFIX[: rng.randrange(1, 40)] + rng.choices([7, 8], k=3)) for _ in range(30)]
     expected = [result_of(engine_for(tiny_folder, dtype="bfloat16"), **each) for each in jobs]
@@ -57,12 +57,12 @@ def test_lenders_that_are_evicted_or_overwritten_change_no_bit(tiny_folder, seed
     assert results_of(engine, *jobs) == expected
 
 
-def test_nan_after_the_copied_tokens_does_not_reach_the_borrower(tmp_path, tiny_folder):
+def test_nan_after_the_copied_tokens_does_not_reach_the_job_that_copies(tmp_path, tiny_folder):
     write_poisoned(tmp_path, tiny_folder)
     good = job([*PREFIX[:5], 9])
     expected = result_of(engine_for(tmp_path), **good)
 
-    # The bad job's first step fills the lender, and its second makes room for the good one.
+    # The bad job's first step fills the source page, and its second makes room for the good one.
     engine = engine_for(tmp_path, step_tokens=16)
     computed, (failed, result) = computed_for(engine, job([*PREFIX[:5], *[POISON] * 20]), good)
     assert (failed.error.code, result, computed) == ("engine_failed", expected, 25 + 1)

@@ -1,0 +1,107 @@
+"""A request's settings as the rows that its slot holds on the device."""
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from tokenspool.worker.engine.request import Request
+from tokenspool.worker.engine.sequence import Sequence
+from tokenspool.worker.engine.step import Admissions, Cells, Ints, Masks
+from tokenspool.worker.kernels.slots import (
+    SCORED_AS_SAMPLED,
+    SCORED_RAW,
+    SETTINGS,
+    SKIP,
+    UNSCORED,
+    mask_words,
+)
+
+# Float32 logits cannot tell a temperature outside these from the bound itself.
+COLDEST, HOTTEST = 1e-10, 1e30
+FOR_EVER = 2**31 - 1
+
+Row = tuple[npt.NDArray[Any], npt.NDArray[Any]]  # Token ids, and a value for each.
+
+
+def admissions_of(sequences: list[Sequence], vocabulary: int) -> Admissions:
+    requests = [each.request for each in sequences]
+    masks = {
+        each.slot: _without_stop_ids(np.full(mask_words(vocabulary), -1, np.int32), each.request)
+        for each in sequences
+        if each.request.min_tokens and not each.request.constraint
+    }
+    return Admissions(
+        slots=np.array([each.slot for each in sequences], np.int32),
+        settings=np.array([_settings(each, vocabulary) for each in requests], SETTINGS),
+        tops=np.array([SKIP if each.top is None else each.top for each in requests], np.int32),
+        biases=_cells({s.slot: _bias(s) for s in sequences if s.request.sampling.logit_bias}),
+        counts=_cells({s.slot: _counts(s) for s in sequences if s.request.sampling.penalised}),
+        masks=_masks(masks),
+    )
+
+
+def constraint_masks(sequences: list[Sequence]) -> Masks | None:
+    """For the next draw of each. Unlike a slot's other rows, these change with every token."""
+    masks = {}
+    for sequence in sequences:
+        request = sequence.request
+        assert request.constraint
+        masks[sequence.slot] = request.constraint.allowed
+        if sequence.generated < request.min_tokens:
+            longer = _without_stop_ids(request.constraint.allowed.copy(), request)
+            if longer.any():  # Otherwise the output is complete, and may end.
+                masks[sequence.slot] = longer
+    return _masks(masks)
+
+
+def _settings(request: Request, vocabulary: int) -> tuple[float, ...]:
+    sampling, seed = request.sampling, request.sampling.seed % 2**64
+    filters: tuple[float, ...] = 0, 0, 1, 0
+    if sampling.temperature >= COLDEST:
+        top_k = sampling.top_k if 0 < sampling.top_k < vocabulary else 0
+        filters = min(sampling.temperature, HOTTEST), top_k, sampling.top_p, sampling.min_p
+    masked_until = len(request.prompt) + request.min_tokens if request.min_tokens else 0
+    scoring = SCORED_AS_SAMPLED if request.score_as_sampled else SCORED_RAW
+    return (
+        *filters,
+        *(seed % 2**32, seed >> 32),
+        *(sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty),
+        *(sampling.penalised, bool(sampling.logit_bias)),
+        FOR_EVER if request.constraint else min(masked_until, FOR_EVER),
+        UNSCORED if request.top is None else scoring,
+    )
+
+
+def _bias(sequence: Sequence) -> Row:
+    bias = sequence.request.sampling.logit_bias
+    return np.array([*bias]), np.array([*bias.values()])
+
+
+def _counts(sequence: Sequence) -> Row:
+    prompt = len(sequence.request.prompt)
+    ids, which = np.unique(sequence.tokens, return_inverse=True)
+    counts = np.bincount(which[prompt:], minlength=len(ids)).astype(np.float32)
+    counts[which[:prompt]] += 0.5  # Once for an id, however often the prompt has it.
+    return ids, counts
+
+
+def _without_stop_ids(mask: Ints, request: Request) -> Ints:
+    words = mask.view(np.uint32)
+    for token in request.stop_ids:
+        words[token // 32] &= 0xFFFFFFFF ^ 1 << token % 32
+    return mask
+
+
+def _cells(rows: dict[int, Row]) -> Cells | None:
+    if not rows:
+        return None
+    ids, values = zip(*rows.values(), strict=True)
+    slots = np.repeat(np.array([*rows], np.int32), [len(each) for each in ids])
+    return Cells(
+        slots, np.concatenate(ids, dtype=np.int32), np.concatenate(values, dtype=np.float32)
+    )
+
+
+def _masks(masks: dict[int, Ints]) -> Masks | None:
+    return Masks(np.array([*masks], np.int32), np.stack([*masks.values()])) if masks else None

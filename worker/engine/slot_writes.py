@@ -1,0 +1,47 @@
+"""What a step changes on the device before it runs: slots' rows, and copied pages."""
+
+from collections.abc import Iterable
+from itertools import chain
+
+import numpy as np
+from torch import Tensor
+
+from tokenspool.worker.engine.step import Admissions, Cells, Ints, Masks
+from tokenspool.worker.engine.transfer import upload
+from tokenspool.worker.kernels.interface import Cache, SlotTables
+
+
+def write_admissions(tables: SlotTables, admissions: Admissions) -> None:
+    words = admissions.settings.view(np.int32).reshape(len(admissions.slots), -1)
+    _write_rows(tables.settings, admissions.slots, words)
+    for table, cells in (tables.biases, admissions.biases), (tables.counts, admissions.counts):
+        if cells:
+            table.index_fill_(0, _indices(np.unique(cells.slots), table), 0)
+            write_cells(table, cells)
+    if admissions.masks:
+        write_masks(tables, admissions.masks)
+
+
+def write_masks(tables: SlotTables, masks: Masks) -> None:
+    _write_rows(tables.masks, masks.slots, masks.words)
+
+
+def write_cells(table: Tensor, cells: Cells) -> None:
+    places = cells.slots.astype(np.int64) * table.shape[1] + cells.columns
+    table.view(-1).index_copy_(0, upload(places, table.device), upload(cells.values, table.device))
+
+
+def copy_pages(caches: Iterable[Cache], pages: int, copies: Ints) -> None:
+    halves = [half.view(pages, -1) for half in chain(*caches)]
+    sources, targets = _indices(copies, halves[0])
+    for half in halves:
+        # All are read before any is written: one job's source may be another's new page.
+        half.index_copy_(0, targets, half.index_select(0, sources))
+
+
+def _write_rows(table: Tensor, slots: Ints, rows: Ints) -> None:
+    table.index_copy_(0, _indices(slots, table), upload(rows, table.device))
+
+
+def _indices(host: Ints, beside: Tensor) -> Tensor:
+    return upload(host.astype(np.int64, order="C"), beside.device)

@@ -1,0 +1,127 @@
+"""The spans that the scheduler chooses, gathered into a `Step`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenspool.worker.engine.admissions import admissions_of
+from tokenspool.worker.engine.sequence import Sequence
+from tokenspool.worker.engine.step import Cells, Ints, Step, Targets
+from tokenspool.worker.kernels.slots import LAST_DRAWN
+
+
+@dataclass(frozen=True, slots=True)
+class Scheduled:
+    """A step, and whose its results will be. Only `step` goes to the runner."""
+
+    step: Step
+    sequences: list[Sequence]  # One for each span.
+    drawing: list[Sequence]  # One for each of `step.draw_counts`.
+    scoring: list[tuple[Sequence, int]]  # Each with its number of `step.targets`.
+    prompt_tokens: int
+
+
+class StepBuilder:
+    def __init__(self, tokens: int, logit_rows: int, vocabulary: int) -> None:
+        self.tokens, self.logit_rows = tokens, logit_rows  # What is left of the two budgets.
+        self.sequences: list[Sequence] = []
+        self._vocabulary = vocabulary
+        self._decodes = np.empty((3, 0), np.int32)  # As `_spans`, but with a column for each.
+        self._spans: list[tuple[int, int, int]] = []  # Slot, position and length.
+        self._tokens: list[int] = []
+        self._drawing: list[Sequence] = []
+        self._draw_rows: list[int] = []
+        self._draw_counts: list[int] = []
+        self._scoring: list[tuple[Sequence, int]] = []
+        self._scored_rows: list[int] = []
+        self._targets: tuple[list[int], list[int], list[int]] = [], [], []
+        self._admitted: list[Sequence] = []
+        self._pages: tuple[list[int], list[int], list[int]] = [], [], []
+        self._copies: list[tuple[int, int]] = []
+        self._prompt_tokens = 0
+
+    @property
+    def room(self) -> int:
+        """For how many rows that each need logits."""
+        return min(self.tokens, self.logit_rows)
+
+    def admit(self, sequence: Sequence) -> None:
+        if sequence.request.max_tokens:
+            self._admitted.append(sequence)
+        self.add_pages(sequence, 0)
+
+    def add_pages(self, sequence: Sequence, first: int) -> None:
+        slots, columns, pages = self._pages
+        slots += [sequence.slot] * (len(sequence.pages) - first)
+        columns += range(first, len(sequence.pages))
+        pages += sequence.pages[first:]
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._copies.append((source, target))
+
+    def add_decodes(self, sequences: list[Sequence], slots: Ints, positions: Ints) -> None:
+        """Each runs the token that it drew last, and draws the next. They come before any span."""
+        self._decodes = np.array([slots, positions, np.ones_like(slots)], np.int32)
+        self.sequences += sequences
+        self._drawing += sequences
+        self.tokens -= len(slots)
+        self.logit_rows -= len(slots)
+
+    def add_span(self, sequence: Sequence, end: int, draft: list[int]) -> None:
+        """The sequence's tokens from the first that is not computed up to `end`, then `draft`."""
+        request, tokens, start = sequence.request, sequence.tokens, sequence.computed
+        row_of_position_0 = self._decodes.shape[1] + len(self._tokens) - start
+        self.sequences.append(sequence)
+        self._spans.append((sequence.slot, start, end - start + len(draft)))
+        self._tokens += tokens[start:end] + draft
+        self._prompt_tokens += max(min(end, len(request.prompt)) - start, 0)
+
+        # Row i scores token i + 1, and the last row of all draws a token or scores the endings.
+        closes, first = end == len(tokens), max(sequence.first_logit_row, start)
+        scored = range(row_of_position_0 + first, row_of_position_0 + end - closes)
+        self._score(
+            sequence, scored, tokens[first + 1 : end + 1], closes and not request.max_tokens
+        )
+        if closes and request.max_tokens:
+            self._drawing.append(sequence)
+            self._draw_rows += range(scored.stop, scored.stop + 1 + len(draft))
+            self._draw_counts.append(1 + len(draft))
+        self.tokens -= end - start + len(draft)
+        self.logit_rows -= len(scored) + closes + len(draft)
+
+    def _score(self, sequence: Sequence, rows: range, tokens: list[int], endings: bool) -> None:
+        if not (rows or endings):
+            return
+        indices = [*range(len(self._scored_rows), len(self._scored_rows) + len(rows))]
+        self._scored_rows += rows
+        if endings:
+            indices += [len(self._scored_rows)] * len(sequence.request.endings)
+            tokens = [*tokens, *sequence.request.endings]
+            self._scored_rows.append(rows.stop)
+        tops = [sequence.request.prompt_top] * len(tokens)
+        for column, more in zip(self._targets, (indices, tokens, tops), strict=True):
+            column += more
+        self._scoring.append((sequence, len(tokens)))
+
+    def build(self) -> Scheduled:
+        decodes, spans = self._decodes.shape[1], self._decodes
+        if self._spans:
+            spans = np.concatenate([spans, np.array(self._spans, np.int32).T], axis=1)
+        step = Step(
+            slots=spans[0],
+            positions=spans[1],
+            lengths=spans[2],
+            tokens=_joined(np.full(decodes, LAST_DRAWN, np.int32), self._tokens),
+            draw_rows=_joined(np.arange(decodes, dtype=np.int32), self._draw_rows),
+            draw_counts=_joined(self._decodes[2], self._draw_counts),
+            scored_rows=np.array(self._scored_rows, np.int32),
+            targets=Targets(*np.array(self._targets, np.int32)) if self._targets[0] else None,
+            admissions=admissions_of(self._admitted, self._vocabulary) if self._admitted else None,
+            new_pages=Cells(*np.array(self._pages, np.int32)) if self._pages[0] else None,
+            page_copies=np.array(self._copies, np.int32).T if self._copies else None,
+        )
+        return Scheduled(step, self.sequences, self._drawing, self._scoring, self._prompt_tokens)
+
+
+def _joined(of_decodes: Ints, of_spans: list[int]) -> Ints:
+    return np.concatenate([of_decodes, np.array(of_spans, np.int32)]) if of_spans else of_decodes

@@ -1,0 +1,163 @@
+"""What a slot's settings do to a row of logits before its draw, and what the draw does to the slot.
+
+Each row has one program, which ends at once unless the row's settings ask for something.
+"""
+
+import triton.language as tl
+from torch import Tensor
+
+from tokenspool.worker.kernels import slots
+from tokenspool.worker.kernels.cuda.jit import INFINITY, SKIP, blocks, jit
+from tokenspool.worker.kernels.cuda.logits import WARPS, WEIGHTLESS, lanes_for
+from tokenspool.worker.kernels.cuda.uniform import uniform
+from tokenspool.worker.kernels.interface import DrawRows, Draws, SlotTables
+
+HASHED_AT_ONCE = 8  # Rows, of four words each: one warp.
+
+
+def _word(name: str) -> tl.constexpr:
+    return tl.constexpr((slots.SETTINGS.names or ()).index(name))
+
+
+WORDS = tl.constexpr(slots.SETTING_WORDS)
+TEMPERATURE, SEED, SCORING = _word("temperature"), _word("seed_low"), _word("scoring")
+REPETITION, PRESENCE = _word("repetition_penalty"), _word("presence_penalty")
+FREQUENCY, PENALISED = _word("frequency_penalty"), _word("penalised")
+BIASED, MASKED_UNTIL = _word("biased"), _word("masked_until")
+SCORED_RAW, SCORED_AS_SAMPLED = map(tl.constexpr, (slots.SCORED_RAW, slots.SCORED_AS_SAMPLED))
+
+
+def process_logits(logits: Tensor, rows: DrawRows, tables: SlotTables, parameters: Tensor) -> None:
+    count, size = logits.shape
+    _parameters[blocks(count, HASHED_AT_ONCE),](
+        *rows, tables.settings, parameters, count, HASHED_AT_ONCE, num_warps=1
+    )
+    _process[count,](
+        *(logits, *rows, tables.settings, tables.masks, tables.biases, tables.counts),
+        *(tables.raw_logits, size, lanes_for(size)),
+        num_warps=WARPS,
+    )
+
+
+def record_draws(logits: Tensor, rows: DrawRows, tables: SlotTables, draws: Draws) -> None:
+    count, size = logits.shape
+    _record[count,](
+        *(logits, *rows, *draws, tables.settings, tables.last_tokens, tables.counts),
+        *(tables.raw_logits, size, lanes_for(size)),
+        num_warps=WARPS,
+    )
+
+
+@jit("slots", "positions", "rows")
+def _parameters(
+    slots: tl.tensor,
+    positions: tl.tensor,
+    settings: tl.tensor,
+    parameters: tl.tensor,
+    rows: tl.int32,
+    ROWS: tl.constexpr,
+) -> None:
+    row = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), rows - 1)[:, None]
+    own, four = settings + tl.load(slots + row) * WORDS, tl.arange(0, 4)[None, :]
+    tl.store(parameters + row * 5 + four, _float_at(own + TEMPERATURE + four))  # And its filters.
+    points, sampled = tl.full((ROWS, 1), 0.0, tl.float32), _float_at(own + TEMPERATURE) > 0
+    if tl.max(sampled.to(tl.int32)) > 0:
+        low = tl.load(own + SEED).to(tl.uint32, bitcast=True).to(tl.uint64)
+        high = tl.load(own + SEED + 1).to(tl.uint32, bitcast=True).to(tl.uint64)
+        points = uniform(high << 32 | low, tl.load(positions + row).to(tl.uint64), ROWS)
+    tl.store(parameters + row * 5 + 4, tl.where(sampled, points, 0.0))
+
+
+@jit("slots", "positions")
+def _process(
+    logits: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    settings: tl.tensor,
+    masks: tl.tensor,
+    biases: tl.tensor,
+    counts: tl.tensor,
+    raw_logits: tl.tensor,
+    SIZE: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    index = tl.program_id(0).to(tl.int64)
+    row, slot = logits + index * SIZE, tl.load(slots + index).to(tl.int64)
+    own = settings + slot * WORDS
+    biased, penalised, masked = _changes(own, tl.load(positions + index))
+    if not (biased | penalised | masked):
+        return
+    keeps_raw = tl.load(own + SCORING) == SCORED_RAW
+    repetition = _float_at(own + REPETITION)
+    presence, frequency = _float_at(own + PRESENCE), _float_at(own + FREQUENCY)
+    for start in range(0, SIZE, LANES):
+        ids = start + tl.arange(0, LANES)
+        inside, at = ids < SIZE, slot * SIZE + ids
+        some = tl.load(row + ids, inside, 0.0)
+        tl.store(raw_logits + at, some, inside & keeps_raw)
+        # A table that is not in use is not read. What stands in for it changes nothing.
+        some += tl.load(biases + at, inside & biased, 0.0)
+        count = tl.load(counts + at, inside & penalised, 0.0)
+        some = tl.where(count > 0, tl.where(some < 0, some * repetition, some / repetition), some)
+        some -= frequency * tl.floor(count) + tl.where(count >= 1, presence, 0.0)
+        words = tl.load(masks + slot * ((SIZE + 31) // 32) + ids // 32, inside & masked, -1)
+        tl.store(row + ids, tl.where((words >> ids % 32 & 1) != 0, some, -INFINITY), inside)
+
+
+@jit("slots", "positions")
+def _record(
+    logits: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    tokens: tl.tensor,
+    floors: tl.tensor,
+    settings: tl.tensor,
+    last_tokens: tl.tensor,
+    counts: tl.tensor,
+    raw_logits: tl.tensor,
+    SIZE: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    index, lane = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    row, slot = logits + index * SIZE, tl.load(slots + index).to(tl.int64)
+    own = settings + slot * WORDS
+    temperature, scoring = _float_at(own + TEMPERATURE), tl.load(own + SCORING)
+    if temperature == SKIP:
+        return
+    # The next step may be under way before the host learns that a draw failed. It must be valid.
+    token = tl.maximum(tl.load(tokens + index), 0)
+    tl.store(last_tokens + slot, token)
+    biased, penalised, masked = _changes(own, tl.load(positions + index))
+    # With a load and a store, a slow thread of this program could read what a fast one has stored.
+    tl.atomic_add(counts + slot * SIZE + token, 1.0, penalised, sem="relaxed")
+
+    if (biased | penalised | masked) & (scoring == SCORED_RAW):
+        for start in range(0, SIZE, LANES):
+            ids = start + lane
+            tl.store(row + ids, tl.load(raw_logits + slot * SIZE + ids, ids < SIZE), ids < SIZE)
+    if scoring == SCORED_AS_SAMPLED:
+        leaders, floor = tl.full((LANES,), -INFINITY, tl.float32), tl.load(floors + index)
+        for start in range(0, SIZE, LANES):
+            ids = start + lane
+            leaders = tl.maximum(leaders, tl.load(row + ids, ids < SIZE, -INFINITY))
+        best = tl.max(leaders)
+        for start in range(0, SIZE, LANES):
+            ids = start + lane
+            some = tl.load(row + ids, ids < SIZE, -INFINITY)
+            tempered = (some - best) / tl.where(temperature > 0, temperature, 1.0)
+            drawable = (some >= floor) & (tempered > WEIGHTLESS)
+            if temperature == 0:
+                drawable = ids == token
+            tl.store(row + ids, tl.where(drawable, tempered, -INFINITY), ids < SIZE)
+
+
+@jit()
+def _float_at(word: tl.tensor) -> tl.tensor:
+    return tl.load(word).to(tl.float32, bitcast=True)
+
+
+@jit()
+def _changes(own: tl.tensor, position: tl.tensor) -> tl.tensor:
+    """Whether the row is biased, penalised and masked."""
+    masked = position < tl.load(own + MASKED_UNTIL)
+    return tl.load(own + BIASED) != 0, tl.load(own + PENALISED) != 0, masked
