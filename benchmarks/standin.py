@@ -51,13 +51,18 @@ class StandIn:
         self.profile = Profile(model, dtype, "cpu", "standin", max_jobs, 2048, 2048 * max_jobs)
         self._step_seconds = step_seconds
         self._sequences = {}
-        self._generated = 0
+        self._started = self._generated = 0
 
     @property
     def idle(self):
         return not self._sequences
 
+    @property
+    def starved(self):
+        return any(sequence.prompt == "starve" for sequence in self._sequences.values())
+
     def start(self, assignment):
+        self._started += 1
         job = msgpack.unpackb(assignment.payload, strict_map_key=False)
         self._sequences[assignment.key] = Sequence(
             prompt=job.get("prompt", ""),
@@ -94,8 +99,9 @@ class StandIn:
         return EncodedChunk(key, encode_chunk(chunk), [id], chunk.get("finish_reason"))
 
     def load(self):
-        starved = any(sequence.prompt == "starve" for sequence in self._sequences.values())
-        return Load(len(self._sequences) / self.profile.max_jobs, starved, 0, self._generated)
+        kv_use = len(self._sequences) / self.profile.max_jobs
+        free_tokens = self.profile.kv_tokens
+        return Load(kv_use, self.starved, free_tokens, 0, [], self._started, 0, self._generated)
 
 
 @settings_flags("engine_settings", EngineSettings)

@@ -10,6 +10,7 @@ ERROR_PREFIX = "tokenspool: error: "
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 # JSON allows these bare, but terminals obey some and `splitlines` breaks at others.
 _UNRULY = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
 
 
 def harmless(text: str) -> str:
@@ -23,7 +24,7 @@ def one_line(text: str) -> str:
 
 def json_line(value: object) -> bytes:
     try:
-        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        text = _JSON.encode(value)
     except ValueError:  # A NaN in `meta`, as pandas writes them.
         return json_line(json.loads(json.dumps(value), parse_constant=lambda _: None))
     return _UNRULY.sub(lambda match: f"\\u{ord(match[0]):04x}", text).encode() + b"\n"

@@ -8,6 +8,8 @@ import msgpack
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.job import MAX_DEPTH, MAX_JOB_BYTES, Job, parse_job
 
+SMALL_JOB_BYTES = 1024  # However its arrays nest, unpacking it allocates under 3 MB.
+
 
 def encode_job(job: Job) -> bytes:
     """Defaults are left out, so that a worker of an earlier release knows every field sent."""
@@ -22,11 +24,12 @@ def encode_job(job: Job) -> bytes:
 
 def decode_job(payload: bytes) -> Job:
     try:
-        # Unpacking allocates each array at its declared length. Skipping allocates nothing, and
-        # shows first that everything declared is really there.
-        skipper = msgpack.Unpacker(max_buffer_size=len(payload))
-        skipper.feed(payload)
-        skipper.skip()
+        # Unpacking allocates each array at its declared length, up to the payload's. Skipping
+        # allocates nothing, and shows first that everything declared is really there.
+        if len(payload) > SMALL_JOB_BYTES:
+            skipper = msgpack.Unpacker(max_buffer_size=len(payload))
+            skipper.feed(payload)
+            skipper.skip()
         fields = msgpack.unpackb(payload, strict_map_key=False)
     except msgpack.StackError:
         raise InvalidJob(f"the job nests more than {MAX_DEPTH} deep") from None

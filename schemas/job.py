@@ -26,6 +26,8 @@ MAX_CANDIDATES = 1024
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 CONSTRAINT_FIELDS = ("json_schema", "regex", "grammar")
 
+_NUMBERS = {int, float, bool}
+
 # Other servers' names, where spelling alone would point to the wrong field or to none.
 _SYNONYMS = {
     "max_new_tokens": "max_tokens",
@@ -42,6 +44,13 @@ def _whole(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def _all_whole(values: object) -> object:
+    """For a whole list at once, since a call for each id of a prompt would be slow."""
+    if isinstance(values, list) and float in set(map(type, values)):
+        return [*map(_whole, values)]
+    return values
+
+
 def _decimal(key: object) -> object:
     """JSON has only strings for keys."""
     return int(key) if isinstance(key, str) and key.isascii() and key.isdigit() else _whole(key)
@@ -53,6 +62,9 @@ def _listed(value: object) -> object:
 
 # Bounds stand before the validator, so that they reach the JSON Schema.
 Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_whole)]
+TokenIds = Annotated[
+    list[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1), BeforeValidator(_all_whole)
+]
 Offset = Annotated[int, Field(gt=-(2**31), lt=2**31), BeforeValidator(_whole)]
 TopK = Annotated[int, Field(ge=-1, lt=2**63), BeforeValidator(_whole)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), BeforeValidator(_whole)]
@@ -77,6 +89,11 @@ Extra = Literal[
 ]
 
 
+def _empty(kind: type, **constraints: Any) -> Any:
+    """A field that is an empty list or dict by default. Pydantic would deep-copy a literal one."""
+    return Field(default_factory=kind, json_schema_extra={"default": kind()}, **constraints)
+
+
 class Job(BaseModel):
     """One sample from one prompt. A field set to None counts as absent."""
 
@@ -86,8 +103,8 @@ class Job(BaseModel):
     messages: list[dict[str, Any]] | None = Field(
         default=None, min_length=1, description="Chat messages, each with a role and a content."
     )
-    prompt_token_ids: list[Count] | None = Field(
-        default=None, min_length=1, description="Token ids to continue, used as they are."
+    prompt_token_ids: TokenIds | None = Field(
+        default=None, description="Token ids to continue, used as they are."
     )
     chat_template_kwargs: dict[str, Any] | None = Field(
         default=None, description="Passed to the chat template."
@@ -96,9 +113,9 @@ class Job(BaseModel):
     max_tokens: Count | None = Field(default=None, description="The most tokens to generate.")
     min_tokens: Count = Field(default=0, description="Mask EOS and stop ids for this many tokens.")
     ignore_eos: bool = Field(default=False, description="Treat EOS as an ordinary token.")
-    stop: Stops = Field(default=[], description="Strings that end the output.")
-    stop_token_ids: list[Count] = Field(
-        default=[], max_length=MAX_STOPS, description="Token ids that end the output."
+    stop: Stops = _empty(list, description="Strings that end the output.")
+    stop_token_ids: list[Count] = _empty(
+        list, max_length=MAX_STOPS, description="Token ids that end the output."
     )
     include_stop_str_in_output: bool = Field(default=False, description="Keep the stop string.")
     time_limit: float | None = Field(
@@ -122,7 +139,7 @@ class Job(BaseModel):
     frequency_penalty: float = Field(
         default=0, ge=-2, le=2, description="Subtract from a logit once per time it was generated."
     )
-    logit_bias: dict[BiasKey, Bias] = Field(default={}, description="Add to these ids' logits.")
+    logit_bias: dict[BiasKey, Bias] = _empty(dict, description="Add to these ids' logits.")
     seed: Seed | None = Field(default=None, description="Makes sampling repeatable.")
 
     json_schema: dict[str, Any] | None = Field(
@@ -151,7 +168,7 @@ class Job(BaseModel):
     prompt_from: Offset = Field(
         default=0, description="Where the prompt arrays start; negative counts from the end."
     )
-    include: list[Extra] = Field(default=[], description="More keys to report.")
+    include: list[Extra] = _empty(list, description="More keys to report.")
 
     @model_validator(mode="before")
     @classmethod
@@ -160,12 +177,13 @@ class Job(BaseModel):
             raise ValueError(f"a job is a map of fields, not {type(fields).__name__}")
         present = {name: value for name, value in fields.items() if value is not None}
         for name, value in present.items():
-            if name not in cls.model_fields:
+            if name not in cls.__pydantic_fields__:
                 raise ValueError(_unknown_field(str(name)))
             if name in ("logprobs", "prompt_logprobs") and type(value) in (int, float):
                 top = name.replace("logprobs", "top_logprobs")
                 raise ValueError(f'"{name}" is true or false; for alternatives, set "{top}"')
-            _check_plain(name, value, MAX_DEPTH)
+            if type(value) not in _NUMBERS:
+                _check_plain(name, value, MAX_DEPTH)
         return present
 
     @field_validator("messages")
@@ -181,7 +199,7 @@ class Job(BaseModel):
 
     @model_validator(mode="after")
     def _fields_agree(self) -> Self:
-        if sum(getattr(self, name) is not None for name in PROMPT_FIELDS) != 1:
+        if (self.prompt, self.messages, self.prompt_token_ids).count(None) != 2:
             raise ValueError('a job needs exactly one of "prompt", "messages", "prompt_token_ids"')
         if self.chat_template_kwargs and self.messages is None:
             raise ValueError('"chat_template_kwargs" needs "messages"')
@@ -257,5 +275,7 @@ def _check_plain(field: str, value: object, depth: int) -> None:
     elif isinstance(value, dict | list):
         if depth == 0:
             raise ValueError(f'"{field}" nests more than {MAX_DEPTH} deep')
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            _check_plain(field, item, depth - 1)
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        if not _NUMBERS.issuperset(map(type, items)):
+            for item in items:
+                _check_plain(field, item, depth - 1)

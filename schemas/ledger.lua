@@ -25,7 +25,7 @@
 -- seq, first_chunk, losses, strikes; while it is owned: owner, strike_limit. Times are milliseconds
 -- on Redis's clock. Jobs and chunks are opaque here.
 
-local VERSION = 2
+local VERSION = 3
 local RECORD_FORMAT = 1
 
 local LEASE = 5000
@@ -48,22 +48,32 @@ local function key(kind, name) return 'tokenspool:' .. kind .. ':' .. name end
 local function queue_key(model, lane) return key('queue', model) .. SUFFIXES[lane] end
 local function waiting_key(model, lane) return key('waiting:' .. lane, model) end
 
+-- What stays true for the rest of this call, which may be about hundreds of jobs.
+local known
+
 local function clock()
-  local time = call('TIME')
-  return time[1] * 1000 + math.floor(time[2] / 1000)
+  if not known.now then
+    local time = call('TIME')
+    known.now = time[1] * 1000 + math.floor(time[2] / 1000)
+  end
+  return known.now
 end
 
 local function limit(model, name, default)
-  return tonumber(call('HGET', key('limits', model), name)) or default
+  local tag = name .. ':' .. model
+  known[tag] = known[tag] or tonumber(call('HGET', key('limits', model), name)) or default
+  return known[tag]
 end
 
 local function find(id)
   local record = key('job', id)
-  local fields = call('HMGET', record, 'state', 'model', 'owner', 'seq', 'lane', 'deadline')
+  local fields = call('HMGET', record,
+    'state', 'model', 'owner', 'seq', 'lane', 'deadline', 'notify')
   if not fields[1] then return nil end
   return {
     id = id, record = record, state = fields[1], model = fields[2], owner = fields[3],
     seq = tonumber(fields[4]) or 0, lane = fields[5], deadline = tonumber(fields[6]),
+    notify = fields[7],
   }
 end
 
@@ -128,6 +138,8 @@ end
 
 local function notify(stream, id, now, retention)
   call('XADD', stream, 'MINID', '~', math.max(now - retention, 0), '*', 'id', id)
+  if known[stream] == retention then return end
+  known[stream] = retention
   -- A consumer group would vanish with its stream, so a stream that has one is only trimmed.
   if #call('XINFO', 'GROUPS', stream) > 0 then
     call('PERSIST', stream)
@@ -137,7 +149,8 @@ local function notify(stream, id, now, retention)
 end
 
 local function forget_if_idle(model)
-  local keys = { key('leases', model), key('parked', model) }
+  if call('EXISTS', key('leases', model)) == 1 then return end
+  local keys = { key('parked', model) }
   for _, lane in ipairs(LANES) do keys[#keys + 1] = waiting_key(model, lane) end
   if call('EXISTS', unpack(keys)) == 0 then call('SREM', MODELS, model) end
 end
@@ -153,8 +166,7 @@ local function finish(job, now)
   call('PEXPIREAT', job.record, now + retention)
   call('PEXPIREAT', key('stream', job.id), now + retention)
   forget_if_idle(job.model)
-  local name = call('HGET', job.record, 'notify')
-  if name then notify(key('done', name), job.id, now, retention) end
+  if job.notify then notify(key('done', job.notify), job.id, now, retention) end
   job.state = 'done'
 end
 
@@ -256,11 +268,11 @@ local function submit(_, args)
   end
 
   local record, digest = key('job', id), redis.sha1hex(payload)
-  local known = call('HMGET', record, 'model', 'digest')
-  if known[1] == model and known[2] == digest then return 'exists' end
-  if known[1] then return redis.error_reply('CONFLICT another job has this id') end
+  local earlier = call('HMGET', record, 'model', 'digest')
+  if earlier[1] == model and earlier[2] == digest then return 'exists' end
+  if earlier[1] then return redis.error_reply('CONFLICT another job has this id') end
 
-  local queued = count_queued(model)
+  local queued = known['queued:' .. model] or count_queued(model)
   if queued >= limit(model, 'max_queued', DEFAULT_MAX_QUEUED) then
     return redis.error_reply('FULL the queue is at its limit of ' .. queued .. ' jobs')
   end
@@ -276,7 +288,8 @@ local function submit(_, args)
     call('HSET', record, 'deadline', deadline)
     call('ZADD', key('deadlines', model), deadline, id)
   end
-  call('SADD', MODELS, model)
+  if not known['queued:' .. model] then call('SADD', MODELS, model) end
+  known['queued:' .. model] = queued + 1
   enqueue({ id = id, record = record, model = model }, options.PRIORITY)
   return 'queued'
 end
@@ -388,10 +401,14 @@ local function fair_share(model, slots)
   return math.ceil(unfinished * slots / math.max(capacity, slots))
 end
 
+-- Stops after the job that uses up `request.bytes`. The answers are then fewer than the jobs.
 local function claim(request, now)
-  local claims = {}
+  local claims, bytes = {}, request.bytes or math.huge
   for index, entry in ipairs(request.jobs) do
-    claims[index] = claim_one(request, now, unpack(entry))
+    local job = claim_one(request, now, unpack(entry))
+    claims[index] = job
+    if job then bytes = bytes - #job.payload - #job.tokens end
+    if job and bytes <= 0 then break end
   end
   return { claims, fair_share(request.model, request.slots) }
 end
@@ -534,7 +551,12 @@ end
 
 local function register(name, callback, flag)
   redis.register_function({
-    function_name = 'tokenspool_' .. name, callback = callback, flags = { flag },
+    function_name = 'tokenspool_' .. name,
+    callback = function(keys, args)
+      known = {}
+      return callback(keys, args)
+    end,
+    flags = { flag },
   })
 end
 
@@ -544,11 +566,35 @@ local function register_for_workers(name, act)
   end, 'allow-oom')
 end
 
+-- Several calls in one, as a msgpack list of [name, arguments...]: a Python client spends more on
+-- a reply of its own for each than Redis spends on the call. A refused one answers {err = ...}.
+local function bundle_of(functions)
+  return function(_, args)
+    local replies = {}
+    for index, entry in ipairs(cmsgpack.unpack(args[1])) do
+      local name = table.remove(entry, 1)
+      local survived, reply = pcall(functions[name], nil, entry)
+      if not survived and type(reply) ~= 'table' then reply = { err = tostring(reply) } end
+      replies[index] = reply
+    end
+    return cmsgpack.pack(replies)
+  end
+end
+
+local function read_stream(_, args) return call('XRANGE', args[1], args[2], args[3]) end
+
+local status, cancel_job, release_job = about_job(), about_job(cancel), about_job(release)
+
 -- At maxmemory Redis refuses a function that has no flag. Only new jobs may be refused.
 register('submit', submit)
-register('status', about_job(), 'allow-oom')
-register('cancel', about_job(cancel), 'allow-oom')
-register('release', about_job(release), 'allow-oom')
+register('submit_bundle', bundle_of({ tokenspool_submit = submit }))
+register('status', status, 'allow-oom')
+register('cancel', cancel_job, 'allow-oom')
+register('release', release_job, 'allow-oom')
+register('bundle', bundle_of({
+  tokenspool_status = status, tokenspool_cancel = cancel_job, tokenspool_release = release_job,
+  XRANGE = read_stream,
+}), 'allow-oom')
 register('overview', overview, 'no-writes')
 register('version', function() return VERSION end, 'no-writes')
 

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from redis.exceptions import OutOfMemoryError, ResponseError
 
+from tokenspool.schemas.bundles import Bundles
+from tokenspool.schemas.bundles import Call as Call
 from tokenspool.schemas.errors import (
     InvalidJob,
     JobConflict,
@@ -26,9 +28,8 @@ if TYPE_CHECKING:
 
 Priority = Literal["high", "normal", "low"]
 Status = Literal["queued", "running", "done", "unknown"]
-Call = tuple[str | bytes | int | float, ...]
 
-VERSION = 2
+VERSION = 3
 
 
 def call(function: str, *arguments: str | bytes | float) -> Call:
@@ -81,9 +82,11 @@ def execute(redis: "Redis", calls: Sequence[Call]) -> list[Any]:
 
 
 async def execute_async(redis: "AsyncRedis", calls: Sequence[Call]) -> list[Any]:
-    replies = await _send_async(redis, calls)
+    bundles = Bundles(calls)
+    replies = bundles.unpack(await _send_async(redis, bundles.calls))
     if any(map(_needs_loading, replies)):
         await load_async(redis)
+        # One by one, since a full Redis keeps an older library, which may know no bundles.
         replies = await _send_async(redis, calls)
     return [_refusal(reply) if isinstance(reply, ResponseError) else reply for reply in replies]
 

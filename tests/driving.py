@@ -1,6 +1,5 @@
 """Run jobs through an engine in this process, as delivery would."""
 
-import dataclasses
 import functools
 
 import msgpack
@@ -24,11 +23,14 @@ def _loaded(model, backend, dtype):
     return loaded, Planner(tokenizer, checkpoint.eos_ids, loaded.vocabulary, loaded.context)
 
 
-def engine_for(model, backend="c", dtype="float32", tamper=None, kv_tokens=8192, **limits):
-    """A new engine with a cold cache. It shares its weights with the last, which it replaces."""
+def engine_for(model, backend="c", dtype="float32", tamper=None, kv_tokens=8192, loop=(), **limits):
+    """A new engine with a cold cache. It shares its weights with the last, which it replaces.
+
+    `loop` is the engine's `overlap` and `buckets`.
+    """
     loaded, planner = _loaded(model, backend, dtype)
     limits = choose_limits(loaded, kv_tokens=kv_tokens, **limits)
-    engine = Engine(Tampered(loaded, tamper) if tamper else loaded, limits)
+    engine = Engine(Tampered(loaded, tamper) if tamper else loaded, limits, *loop)
     return TextEngine(engine, planner, "model", profile_of(loaded, limits, "0123"))
 
 
@@ -66,7 +68,7 @@ def saying(model, ids, prompt_tokens=1):
 
 def assignment(key, fields, **changes):
     fresh = Assignment(str(key), msgpack.packb(fields), 12345, 0.5, 0.0, None, [])
-    return dataclasses.replace(fresh, **changes)
+    return fresh._replace(**changes)
 
 
 def drain(engine):

@@ -1,6 +1,8 @@
 """Real Redis servers and real worker processes, for tests and benchmarks."""
 
+import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -143,6 +145,14 @@ class Worker(Program):
         model = self.server.overview().get(self.model)
         workers = model.workers if model else []
         return next((each for each in workers if f":{self.process.pid}:" in each.name), None)
+
+    @contextlib.contextmanager
+    def paused(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def engine_pid(self):
         """None between one engine's death and the start of the next."""

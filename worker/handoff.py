@@ -1,10 +1,13 @@
 """What passes between delivery and the engine. Every field is plain enough for msgpack."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
+
+# A guess at a job that is not tokenized yet. An id takes three bytes of msgpack, and a token of
+# English text about four.
+BYTES_PER_TOKEN = 3
 
 
-@dataclass(frozen=True, slots=True)
-class Assignment:
+class Assignment(NamedTuple):
     """A claimed job, with whatever earlier owners have published of it."""
 
     key: str  # Names this claim, so a job that is lost and claimed again has a new one.
@@ -17,8 +20,7 @@ class Assignment:
     interval: float = 0  # Seconds between its chunks, if it wants fewer than a reader would.
 
 
-@dataclass(frozen=True, slots=True)
-class EncodedChunk:
+class EncodedChunk(NamedTuple):
     """A job's next chunk, ready to publish."""
 
     key: str
@@ -27,8 +29,7 @@ class EncodedChunk:
     finish_reason: str | None  # Set on the last chunk only.
 
 
-@dataclass(frozen=True, slots=True)
-class Profile:
+class Profile(NamedTuple):
     """What a loaded engine is."""
 
     fingerprint: str  # Of the weights, the configuration and the tokenizer.
@@ -40,11 +41,14 @@ class Profile:
     kv_tokens: int
 
 
-@dataclass(frozen=True, slots=True)
-class Load:
-    """How busy an engine is. The token counts only ever grow."""
+class Load(NamedTuple):
+    """How busy an engine is. The last three counts only ever grow."""
 
     kv_use: float  # The share of pages that running sequences hold.
     starved: bool  # A sequence is waiting for pages, so another job would only wait too.
+    free_tokens: int  # How many more prompt tokens would find pages, once the waiting have theirs.
+    waiting: int  # Sequences that no step has had room for yet.
+    stalled: list[str]  # While it is starved: the keys of the jobs that wait, in their order.
+    started: int  # Jobs. Those that were sent after this many are in none of the figures above.
     prompt_tokens: int
     generated_tokens: int

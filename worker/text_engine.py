@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import AutoTokenizer
 from transformers.utils import logging as transformers_logging
@@ -20,14 +20,14 @@ from tokenspool.worker.engine.engine import Engine
 from tokenspool.worker.engine.limits import choose_limits
 from tokenspool.worker.engine.sequence import Fault, Sequence
 from tokenspool.worker.engine.step import Limits
-from tokenspool.worker.handoff import Assignment, EncodedChunk, Load, Profile
+from tokenspool.worker.handoff import BYTES_PER_TOKEN, Assignment, EncodedChunk, Load, Profile
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
 from tokenspool.worker.models.checkpoint import open_checkpoint
 from tokenspool.worker.models.interface import Model
 from tokenspool.worker.models.load import load_model
 from tokenspool.worker.text.constraints import constraint_field
 from tokenspool.worker.text.generation import Generation, failure
-from tokenspool.worker.text.plan import Planner
+from tokenspool.worker.text.plan import Plan, Planner
 
 log = logging.getLogger(__name__)
 
@@ -39,50 +39,61 @@ JOBS_AT_FULL_RATE = 256
 INLINE_BYTES = 32 * 1024
 
 
+class Arrival(NamedTuple):
+    job: Job
+    assignment: Assignment
+    received: float  # By `time.monotonic`.
+
+
 class TextEngine:
     def __init__(self, engine: Engine, planner: Planner, name: str, profile: Profile) -> None:
         self.core, self.profile = engine, profile
         self._planner = planner
         self._model = {"name": name, "fingerprint": profile.fingerprint, "dtype": profile.dtype}
         self._beside = ThreadPoolExecutor(4, thread_name_prefix="planner")
-        self._planning: dict[str, Future[Generation | EncodedChunk]] = {}
+        self._arrived: dict[str, Arrival] = {}  # To be planned at the next step,
+        self._planning: dict[str, tuple[Arrival, Future[list[Plan | Exception]]]] = {}  # or beside.
         self._generations: dict[str, Generation] = {}
         self._owners: dict[Sequence, Generation] = {}
         self._timed: dict[str, Generation] = {}  # Those with a time limit.
-        self._due: dict[str, EncodedChunk] = {}
+        self._due: list[EncodedChunk] = []
+        self._urgent = False  # Somebody may be waiting to read a chunk that is due.
         self._next_chunks = 0.0
+        self._started = 0
 
     @property
     def idle(self) -> bool:
-        return self.core.idle and not (self._planning or self._due)
+        return self.core.idle and not (self._arrived or self._planning or self._due)
+
+    @property
+    def starved(self) -> bool:
+        return self.core.scheduler.starved and bool(self.core.scheduler.waiting)
 
     def start(self, assignment: Assignment) -> None:
-        received = time.monotonic()
+        self._started += 1
         try:
             job = decode_job(assignment.payload)
         except InvalidJob as error:
-            self._admit(failure(assignment, Fault(error.code, str(error))))
+            self._fail(assignment, error)
             return
+        arrival = Arrival(job, assignment, time.monotonic())
         text_bytes = len(assignment.payload) * (1 + len(job.candidates or ()))
         if constraint_field(job) or text_bytes > INLINE_BYTES:
-            planned = self._beside.submit(self._plan, job, assignment, received)
-            self._planning[assignment.key] = planned
+            planned = self._beside.submit(self._planner, [(job, assignment)])
+            self._planning[assignment.key] = arrival, planned
         else:
-            self._admit(self._plan(job, assignment, received))
+            self._arrived[assignment.key] = arrival
 
     def drop(self, key: str) -> None:
-        self._due.pop(key, None)
-        if planned := self._planning.pop(key, None):
-            planned.cancel()
+        self._due = [chunk for chunk in self._due if chunk.key != key]
+        self._arrived.pop(key, None)
+        if key in self._planning:
+            self._planning.pop(key)[1].cancel()
         if key in self._generations:
             self._retire(self._generations[key])
 
     def step(self) -> list[EncodedChunk]:
-        if self._planning and self.core.idle:
-            wait(self._planning.values(), CHUNK_INTERVAL, FIRST_COMPLETED)
-        for key in [key for key, planned in self._planning.items() if planned.done()]:
-            self._admit(self._planning.pop(key).result())
-
+        self._admit_arrivals()
         changed = self.core.step()
         now = time.monotonic()
         for sequence in changed:
@@ -102,44 +113,84 @@ class TextEngine:
             self._next_chunks = now + CHUNK_INTERVAL * crowding
             for generation in self._generations.values():
                 self._take_chunk(generation, now)
-        chunks, self._due = self._due, {}
-        return list(chunks.values())
+        elif not self._urgent and len(self._due) < self._worth_gathering():
+            return []
+        chunks, self._due, self._urgent = self._due, [], False
+        return chunks
 
     def load(self) -> Load:
-        engine, scheduler = self.core, self.core.scheduler
-        kv_use = 1 - scheduler.pool.free / scheduler.pool.size
-        starved = scheduler.starved and bool(scheduler.waiting)
-        return Load(kv_use, starved, engine.prompt_tokens, engine.generated_tokens)
+        core, scheduler, starved = self.core, self.core.scheduler, self.starved
+        unplanned = [*self._arrived.values(), *(each for each, _ in self._planning.values())]
+        wanted = sum(len(each.tokens) for each in scheduler.waiting)
+        wanted += sum(len(each.assignment.payload) for each in unplanned) // BYTES_PER_TOKEN
+        return Load(
+            kv_use=1 - scheduler.pool.free / scheduler.pool.size,
+            starved=starved,
+            free_tokens=scheduler.pool.room_for_prompts() - wanted,
+            waiting=len(scheduler.waiting),
+            stalled=self._stalled() if starved else [],
+            started=self._started,
+            prompt_tokens=core.prompt_tokens,
+            generated_tokens=core.generated_tokens,
+        )
 
-    def _plan(self, job: Job, assignment: Assignment, received: float) -> Generation | EncodedChunk:
-        try:
-            plan = self._planner(job, assignment)
-        except InvalidJob as error:
-            return failure(assignment, Fault(error.code, str(error)))
-        except Exception as error:  # A tokenizer's or a compiler's own fault costs this job alone.
-            log.error("Could not prepare a job: %s", type(error).__name__)
-            return failure(assignment, Fault("engine_failed", f"preparing the job: {error!r:.400}"))
-        return Generation(assignment, received, plan, self._planner.pieces, self._model)
+    def _worth_gathering(self) -> int:
+        """Chunks that nobody streams may wait for this many, since many cost less to send than few.
 
-    def _admit(self, planned: Generation | EncodedChunk) -> None:
-        if isinstance(planned, EncodedChunk):
-            self._due[planned.key] = planned
+        A job keeps its place in the worker until its last chunk is sent. So they wait only as long
+        as the steps have other work, or the places are too few to matter.
+        """
+        return len(self.core.scheduler.waiting) + len(self._generations) // 16
+
+    def _stalled(self) -> list[str]:
+        """A job with several sequences is left out: some may be done, and that would be lost."""
+        generations = (self._owners[each] for each in self.core.scheduler.waiting)
+        return [each.key for each in generations if len(each.sequences) == 1]
+
+    def _admit_arrivals(self) -> None:
+        if self._arrived:
+            arrivals, self._arrived = [*self._arrived.values()], {}
+            plans = self._planner([(each.job, each.assignment) for each in arrivals])
+            for arrival, plan in zip(arrivals, plans, strict=True):
+                self._admit(arrival, plan)
+        if self._planning and self.core.idle and not self._due:
+            wait([each for _, each in self._planning.values()], CHUNK_INTERVAL, FIRST_COMPLETED)
+        for key in [key for key, (_, planned) in self._planning.items() if planned.done()]:
+            arrival, planned = self._planning.pop(key)
+            self._admit(arrival, planned.result()[0])
+
+    def _admit(self, arrival: Arrival, plan: Plan | Exception) -> None:
+        _, assignment, received = arrival
+        if isinstance(plan, Exception):
+            self._fail(assignment, plan)
             return
-        self._generations[planned.key] = planned
-        if planned.deadline < math.inf:
-            self._timed[planned.key] = planned
-        for sequence in planned.sequences:
-            self._owners[sequence] = planned
+        generation = Generation(assignment, received, plan, self._planner.pieces, self._model)
+        self._generations[generation.key] = generation
+        if generation.deadline < math.inf:
+            self._timed[generation.key] = generation
+        for sequence in generation.sequences:
+            self._owners[sequence] = generation
             self.core.add(sequence)
-        if not planned.sequences:
-            self._end(planned)
+        if not generation.sequences:
+            self._end(generation)
+
+    def _fail(self, assignment: Assignment, error: Exception) -> None:
+        if isinstance(error, InvalidJob):
+            fault = Fault(error.code, str(error))
+        else:  # A tokenizer's or a compiler's own fault costs this job alone.
+            log.error("Could not prepare a job: %s", type(error).__name__)
+            fault = Fault("engine_failed", f"preparing the job: {error!r:.400}")
+        self._due.append(failure(assignment, fault))
+        self._urgent = True
 
     def _take_chunk(self, generation: Generation, now: float) -> None:
-        if generation.key not in self._due and (chunk := generation.next_chunk(now)):
-            self._due[chunk.key] = chunk
+        if chunk := generation.next_chunk(now):
+            self._due.append(chunk)
+            self._urgent |= generation.streamed
 
     def _end(self, generation: Generation, out_of_time: bool = False) -> None:
-        self._due[generation.key] = generation.last_chunk(out_of_time)
+        self._due.append(generation.last_chunk(out_of_time))
+        self._urgent |= generation.streamed
         self._retire(generation)
 
     def _retire(self, generation: Generation) -> None:
@@ -151,7 +202,6 @@ class TextEngine:
 
 
 def load_text_engine(model: str, name: str, settings: EngineSettings) -> TextEngine:
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The cores belong to the kernels.
     transformers_logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers_logging.disable_progress_bar()
@@ -168,6 +218,8 @@ def load_text_engine(model: str, name: str, settings: EngineSettings) -> TextEng
             settings.threads,
             settings.exact,
         )
+        if loaded.kernels.device.type == "cpu":  # The cores belong to the kernels.
+            os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         planner = Planner(tokenizer, checkpoint.eos_ids, loaded.vocabulary, loaded.context)
         limits = choose_limits(
             loaded,

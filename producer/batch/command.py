@@ -1,6 +1,7 @@
 """`tokenspool run`."""
 
 import asyncio
+import gc
 import itertools
 import math
 import sqlite3
@@ -121,6 +122,7 @@ def _run_rows(
             # A batch outlasts a laptop's sleep, but a private Redis never comes back.
             link = Link(url, patience=math.inf if redis else 0)
             results.begin(source.name)
+            gc.set_threshold(50_000)  # Or the window's rows would be walked again and again.
             asyncio.run(
                 file_run.run(itertools.chain([first], todos), link, None if redis else model)
             )

@@ -26,6 +26,7 @@ from tokenspool.schemas.errors import SetupError
 
 VERSION = 1
 _MAGIC = b'{"tokenspool_journal":'
+_JSON = json.JSONEncoder(separators=(",", ":"))
 
 
 class Entry(NamedTuple):
@@ -104,7 +105,7 @@ class Journal:
         """When this returns the record survives a kill, and after `sync` a power cut."""
         if self.size == 0 and "run" not in record:
             self.append(tokenspool_journal=VERSION, run=self.run)
-        line = memoryview(json.dumps(record, separators=(",", ":")).encode() + b"\n")
+        line = memoryview(_JSON.encode(record).encode() + b"\n")
         if self._file:
             written = 0
             try:
@@ -133,9 +134,10 @@ class Journal:
 
     def key(self, digest: bytes) -> str:
         """Call once for each row, in the file's order."""
-        found = self._index.execute("SELECT count FROM seen WHERE digest = ?", (digest,)).fetchone()
-        count = found[0] + 1 if found else 1
-        self._index.execute("REPLACE INTO seen VALUES (?, ?)", (digest, count))
+        count, execute = 1, self._index.execute
+        if not execute("INSERT OR IGNORE INTO seen VALUES (?, 1)", (digest,)).rowcount:
+            count += execute("SELECT count FROM seen WHERE digest = ?", (digest,)).fetchone()[0]
+            execute("REPLACE INTO seen VALUES (?, ?)", (digest, count))
         return f"{digest.hex()}.{count}"
 
     def knows(self, digest: bytes) -> bool:

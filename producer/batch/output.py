@@ -22,7 +22,7 @@ class Output:
         self.is_terminal = file.isatty()
         self._file = file
         self._comparing = journal.path is not None
-        self._next = 0
+        self._next = self._held = 0  # The next position to write, and the lines in `early`.
         self._early = scratch  # On disk, since a slow row can keep any number of them waiting.
         scratch.execute("CREATE TABLE early (position INTEGER PRIMARY KEY, line)")
 
@@ -34,10 +34,12 @@ class Output:
     def put(self, position: int, line: bytes) -> None:
         if position != self._next:
             self._early.execute("INSERT INTO early VALUES (?, ?)", (position, line))
+            self._held += 1
             return
         self._write(line)
         query = "SELECT line FROM early WHERE position = ?"
-        while found := self._early.execute(query, (self._next,)).fetchone():
+        while self._held and (found := self._early.execute(query, (self._next,)).fetchone()):
+            self._held -= 1
             self._early.execute("DELETE FROM early WHERE position = ?", (self._next,))
             self._write(found[0])
         self._file.flush()

@@ -44,7 +44,7 @@ class Bulk:
                     status, entries = await self._link.look(id, 0)
                     if status == "done":
                         return fold(id, (chunk for _, chunk in entries))
-                    if ending.done():  # The notice was of an earlier job with this id.
+                    if ending.done():  # The news was of an earlier job with this id.
                         ledger.accepted(ending.result())
                         ending = self._expect(id)
                     else:
@@ -91,13 +91,14 @@ class Bulk:
         cursor, untrimmed = b"0", 0
         try:
             while self._endings:
-                read = ("XREAD", "BLOCK", BLOCK_MS, "STREAMS", self._key, cursor)
-                [reply] = await self._link.exchange([read])
-                if isinstance(reply, Exception):
+                wait = ("XREAD", "COUNT", 1, "BLOCK", BLOCK_MS, "STREAMS", self._key, cursor)
+                read = ("XRANGE", self._key, b"(" + cursor, "+")
+                replies = await self._link.exchange([wait, read])
+                if failures := [reply for reply in replies if isinstance(reply, Exception)]:
                     while self._endings:
-                        settle(self._endings.popitem()[1], reply)
+                        settle(self._endings.popitem()[1], failures[0])
                     return
-                for cursor, (_, id) in reply[0][1] if reply else ():  # noqa: B007
+                for cursor, (_, id) in replies[1]:  # noqa: B007
                     untrimmed += 1
                     if ending := self._endings.pop(id, None):
                         settle(ending, None)

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Coroutine, Sequence
+from itertools import islice
 from typing import Any, cast
 
 from redis import exceptions
@@ -17,7 +18,7 @@ BLOCK_MS = 2000
 PIPELINE_CALLS = 512
 PIPELINE_BYTES = 2**20  # So that a slow uplink can send one within the socket's timeout.
 STATUS_EVERY = 2.0
-STATUSES_PER_SECOND = 100  # However many jobs are being waited for.
+POLL_SECONDS, STATUSES_PER_POLL = 0.25, 25  # However many jobs are being waited for.
 
 Entries = list[tuple[int, dict[str, Any]]]  # Chunks, each after its sequence number.
 
@@ -43,10 +44,11 @@ class Link:
             raise SetupError(f"{self._url} is not a Redis URL such as {example}") from None
         self._redis.response_callbacks.clear()
         self._patience = patience
-        self._loaded = self._closed = self._flushing = False
+        self._loaded = self._closed = self._flushing = self._polling = False
         self._outbox: deque[tuple[Sequence[ledger.Call], asyncio.Future[list[Any]]]] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._watched: set[asyncio.Future[Any]] = set()
+        # Each one's job, and when to ask for its status next, in that order.
+        self._watched: dict[asyncio.Future[Any], tuple[str, float]] = {}
         self.lost_at: float | None = None  # When Redis stopped answering, if it has.
 
     async def call(self, call: ledger.Call) -> Any:
@@ -74,7 +76,7 @@ class Link:
                     if not future.cancelled():
                         taken.append((len(calls), future))
                         pipeline += calls
-                        size += sum(len(each) for each in calls[0] if type(each) is bytes)
+                        size += sum([len(each) for each in calls[0] if type(each) is bytes])
                 replies = iter(await self.exchange(pipeline))
                 for count, future in taken:
                     settle(future, [next(replies) for _ in range(count)])
@@ -131,16 +133,33 @@ class Link:
         """Wait for news of a job. Gives None if the job turns out to be over or gone without."""
         if self._closed:
             raise _closed()
-        self._watched.add(news)
+        self._watched[news] = id, time.monotonic() + STATUS_EVERY
+        if not self._polling:
+            self._polling = True
+            self.spawn(self._poll())
         try:
-            while not news.done():
-                pause = max(STATUS_EVERY, len(self._watched) / STATUSES_PER_SECOND)
-                await asyncio.wait([news], timeout=pause)
-                if not news.done() and await self.about("status", id) in ("done", "unknown"):
-                    return None
-            return ledger.accepted(news.result())
+            return ledger.accepted(await news)
         finally:
-            self._watched.discard(news)
+            del self._watched[news]
+
+    async def _poll(self) -> None:
+        """No news comes of a job that Redis has lost, or that expires while it has no worker."""
+        try:
+            while self._watched:
+                await asyncio.sleep(POLL_SECONDS)
+                now, first = time.monotonic(), islice(self._watched.items(), STATUSES_PER_POLL)
+                due = {news: id for news, (id, at) in first if at <= now}
+                for news, id in due.items():
+                    del self._watched[news]
+                    self._watched[news] = id, now + STATUS_EVERY
+                replies = await self.send(*(ledger.call("status", id) for id in due.values()))
+                for news, reply in zip(due, replies, strict=True):
+                    if isinstance(reply, Exception):
+                        settle(news, reply)
+                    elif reply in (b"done", b"unknown"):
+                        settle(news, None)
+        finally:
+            self._polling = False
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)

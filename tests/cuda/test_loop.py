@@ -125,7 +125,7 @@ def test_a_step_gains_a_token_for_each_right_guess_and_no_guess_changes_a_bit(
             coming = [*truth[len(tokens) :], *[0] * 5][:5]
             return [(each + (rng.random() >= right)) % VOCABULARY for each in coming]
 
-        return dataclasses.replace(request, draft=draft)
+        return request._replace(draft=draft)
 
     pairs = zip(mixed_requests(VOCABULARY, tokens=40), expected, strict=True)
     engine = Engine(model, limits, overlap, GPU_BUCKETS)

@@ -174,6 +174,15 @@ def test_a_declined_job_keeps_its_place_and_its_priority(redis):
     assert [pop(redis) for _ in range(4)] == [normal, first, second, None]
 
 
+def test_a_claim_stops_after_the_job_that_uses_up_its_bytes(redis):
+    ids = [submit(redis, "m", b"x" * 100) for _ in range(5)]
+    fcall(redis, "cancel", ids[0])
+    jobs = [(id, f"owner of {id}", "1") for id in ids]
+    answers, _ = ask(redis, "claim", model="m", weights="w", slots=9, jobs=jobs, bytes=150)
+    assert [bool(each) for each in answers] == [False, True, True]
+    assert [fcall(redis, "status", id) for id in ids[2:]] == ["running", "queued", "queued"]
+
+
 def test_a_job_has_one_owner_whose_claim_may_be_repeated(redis):
     id = running(redis, "a")
     assert not claim(redis, id, "b")

@@ -3,17 +3,15 @@
 import base64
 import json
 import subprocess
-import urllib.error
-import urllib.request
 
 import msgpack
 import pytest
 from celery import Celery
-from prometheus_client.parser import text_string_to_metric_families
 from redis import OutOfMemoryError
 
 from benchmarks import standin
 from tests.delivery.plain import fcall, follow, published, result, submit, wait_for_chunk
+from tests.delivery.scraping import fetch, scrape
 from tests.stack import RedisServer, free_port, wait_until
 from tokenspool.schemas import ledger
 
@@ -24,21 +22,6 @@ ENDLESS = {"seed": 1, "max_tokens": 10**6}
 
 def ended(redis, name):
     return [fields[b"id"].decode() for _, fields in redis.xrange(f"tokenspool:done:{name}")]
-
-
-def fetch(port, path):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    try:
-        with opener.open(f"http://127.0.0.1:{port}{path}") as response:
-            return response.status, response.read().decode()
-    except urllib.error.HTTPError as error:
-        return error.code, ""
-
-
-def scrape(port):
-    families = text_string_to_metric_families(fetch(port, "/metrics")[1])
-    samples = (sample for family in families for sample in family.samples)
-    return {(each.name, *each.labels.values()): each.value for each in samples}
 
 
 def test_waiting_jobs_start_by_priority_and_evict_no_running_one(server, start_worker):

@@ -6,6 +6,7 @@ import pytest
 
 from tests.driving import assignment, drain, engine_for, result_of, results_of, unpack
 from tokenspool.schemas.chunk import fold
+from tokenspool.worker.kernels.cuda.backend import TritonKernels
 
 DTYPES = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 
@@ -58,6 +59,11 @@ def test_batching_chunking_the_prefix_cache_and_preemption_change_nothing(tiny_f
         assert results_of(engine, *jobs) == alone
     assert engine.core.scheduler.preemptions > 0
 
+    as_on_a_gpu = True, TritonKernels.buckets(61)  # Overlapped, and padded to a few sizes.
+    engine = engine_for(tiny_folder, dtype=dtype, step_tokens=61, kv_tokens=256, loop=as_on_a_gpu)
+    assert results_of(engine, *jobs) == alone
+    assert engine.core.scheduler.preemptions > 0
+
 
 @DTYPES
 def test_scoring_the_generated_ids_returns_the_bits_that_generation_reported(tiny_folder, dtype):
@@ -77,9 +83,10 @@ def test_scoring_the_generated_ids_returns_the_bits_that_generation_reported(tin
         assert scored.prompt_top_logprobs == result.top_logprobs
 
 
-def test_a_takeover_after_any_chunk_gives_the_undisturbed_result(tiny_folder, monkeypatch):
+@pytest.mark.parametrize("loop", [(), (True, [8, 64, 384])], ids=["plain", "as on a GPU"])
+def test_a_takeover_after_any_chunk_gives_the_undisturbed_result(tiny_folder, monkeypatch, loop):
     monkeypatch.setattr("tokenspool.worker.text_engine.CHUNK_INTERVAL", 0)
-    engine, takeovers = engine_for(tiny_folder), 0
+    engine, takeovers = engine_for(tiny_folder, loop=loop), 0
     for job in random_jobs(10, seed=3):
         engine.start(assignment("first", job))
         encoded = drain(engine)["first"]

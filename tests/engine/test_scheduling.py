@@ -74,6 +74,12 @@ def test_a_job_without_logprobs_has_none_computed_beside_one_with(tiny_folder, m
     assert sorted(scored) == [0] * 6 + [20] * 6
 
 
+def test_candidates_are_scored_together_even_in_a_worker_with_one_slot(tiny_folder):
+    engine = engine_for(tiny_folder, max_jobs=1)
+    result_of(engine, prompt_token_ids=[5], candidates=[[id, 8] for id in range(100)])
+    assert engine.core.runner.steps == 1
+
+
 def test_a_short_job_behind_long_ones_finishes_first(tiny_folder):
     engine = engine_for(tiny_folder)
     for key in range(8):

@@ -45,8 +45,8 @@ def kill_once_the_journal_passes(size, process):
 
 
 def endings(server):
-    """How many jobs have run to their end: the ledger calls XINFO once for each notice."""
-    return server.redis.info("commandstats")["cmdstat_xinfo|groups"]["calls"]
+    """How many jobs have run to their end: the ledger then sets two keys to expire."""
+    return server.redis.info("commandstats")["cmdstat_pexpireat"]["calls"] / 2
 
 
 def test_a_run_killed_three_times_gives_the_same_file_and_generates_each_row_once(

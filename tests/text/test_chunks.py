@@ -197,3 +197,19 @@ def test_jobs_with_an_interval_get_their_chunks_together_once_in_each(tiny_folde
         for each in engine.step():
             cut_at[each.key].append(now)
     assert cut_at == {"early": [100, 104, 112, 119], "late": [103, 104, 112, 120, 122]}
+
+
+@pytest.mark.parametrize(("interval", "sizes"), [(0, [1] * 8), (2, [4, 2, 1, 1])])
+def test_only_chunks_that_nobody_streams_wait_for_company(
+    tiny_folder, monkeypatch, interval, sizes
+):
+    monkeypatch.setattr("tokenspool.worker.text_engine.time.monotonic", lambda: 100)
+    monkeypatch.setattr("tokenspool.worker.text_engine.CHUNK_INTERVAL", 1)
+    engine, sent = engine_for(tiny_folder, step_tokens=4), []
+    engine.step()
+    for key in range(8):  # A step has room for one.
+        job = {"prompt_token_ids": [key + 5] * 4, "max_tokens": 1}
+        engine.start(assignment(key, job, interval=interval))
+    while not engine.idle:
+        sent.append(len(engine.step()))
+    assert [size for size in sent if size] == sizes

@@ -1,10 +1,11 @@
 """Prompts and tokenizers: byte-level BPE, and SentencePiece with byte fallback."""
 
 import pytest
+from tokenizers import Tokenizer
 from transformers import LlamaTokenizer
 
 from tests import oracle
-from tests.checkpoints import GPT2, SMOL, random_model
+from tests.checkpoints import GPT2, SMOL, random_model, tiny_model
 from tests.driving import chunks_of, engine_for, result_of, results_of, saying
 from tokenspool.worker.text.pieces import Pieces
 
@@ -146,3 +147,26 @@ def test_a_bad_job_is_refused_by_field_and_its_batch_goes_on(tiny_folder, fields
         "error": {"code": "invalid_job"},
     }
     assert others[-1]["completion_tokens"] == 3
+
+
+def test_jobs_that_are_tokenized_together_keep_their_own_tokens_and_faults(tiny_folder):
+    asked, tokenizer = {"max_tokens": 0, "include": ["prompt_token_ids"]}, oracle.tokenizer(SMOL)
+    messages = [{"role": "user", "content": "Hi"}]
+    jobs = [{"prompt": "One two"}, {"prompt": ""}, {"messages": messages}, {"prompt": "x" * 10**4}]
+    jobs += [{"prompt_token_ids": [7]}, {"prompt": "<|im_end|> three"}]
+    results = results_of(engine_for(tiny_folder), *[job | asked for job in jobs])
+    chat = tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
+    first, last = tokenizer(["One two", "<|im_end|> three"]).input_ids
+    expected = [first, "invalid_job", chat, "prompt_too_long", [7], last]
+    assert [each.prompt_token_ids or each.error.code for each in results] == expected
+
+
+def test_truncation_and_padding_in_a_tokenizers_file_are_ignored_as_by_transformers(tmp_path):
+    folder = tiny_model(tmp_path)
+    backend = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.enable_truncation(3)
+    backend.enable_padding(length=40)
+    backend.save(str(folder / "tokenizer.json"))
+    text = "One two three four five six"
+    result = result_of(engine_for(folder), prompt=text, max_tokens=0, include=["prompt_token_ids"])
+    assert result.prompt_token_ids == oracle.tokenizer(SMOL)(text).input_ids

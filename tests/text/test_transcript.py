@@ -51,6 +51,21 @@ def test_releases_join_to_the_text_decoded_at_once_even_across_takeovers(
     assert (released + count, "".join(texts) + text) == decoded_at_once(pieces, stops, keep)
 
 
+@settings(derandomize=True, max_examples=500, deadline=None)
+@given(tokens(), st.lists(st.text(ALPHABET, min_size=1, max_size=3), max_size=1), st.integers(1, 5))
+def test_tokens_that_come_several_at_a_time_are_released_as_if_one_by_one(pieces, stops, size):
+    together, singly = Transcript(stops), Transcript(stops)
+    for start in range(0, len(pieces), size):
+        taken = together.add_all(pieces[start : start + size])
+        for piece in pieces[start : start + taken]:
+            assert not singly.stopped
+            singly.add(piece)
+        if singly.stopped:
+            break
+        assert together.release() == singly.release()
+    assert (together.stopped, together.close()) == (singly.stopped, singly.close())
+
+
 def test_text_waits_only_while_it_could_still_become_a_stop_string():
     transcript, released = Transcript(["END"]), []
     for piece in (b"THE", b" ", b"EN", b"TRY"):

@@ -5,6 +5,7 @@ Redis goes into the next call, so the busier a worker is, the less each job cost
 """
 
 import logging
+import math
 import select
 import time
 from collections.abc import Iterable
@@ -13,6 +14,7 @@ from redis import Redis
 
 from tokenspool.schemas import ledger
 from tokenspool.schemas.errors import SetupError
+from tokenspool.worker.delivery.admission import Admission
 from tokenspool.worker.delivery.connection import OUTAGES, RETRY_DELAY
 from tokenspool.worker.delivery.engine_process import EngineDied, EngineProcess
 from tokenspool.worker.delivery.inbox import Inbox, drain
@@ -26,7 +28,6 @@ logger = logging.getLogger(__name__)
 
 TICK = 1.0
 _MAX_FAILED_RESTARTS = 3
-_DEFERENCE = 0.01  # Seconds for which a worker that has more than its share lets others pop first.
 
 
 class Dispatcher:
@@ -48,8 +49,8 @@ class Dispatcher:
         self._offered: list[str] = []  # Ids of started jobs that wait for our weights.
         self._suspect: Claim | None = None  # Ours, and waiting for the engine to empty.
         self._alone: str | None = None  # The key of the last suspect.
-        self._due = 0  # Our share less the jobs that we held, after the last claim.
-        self._defer_until = self._tick_at = 0.0
+        self._admission = Admission()
+        self._tick_at = 0.0
         self._retry_at: float | None = None  # Set during an outage.
         self._renewed_at = self._steady_since = -LEASE
 
@@ -62,14 +63,15 @@ class Dispatcher:
                 self._drop(drain(self._inbox.cancelled))
                 self._talk_to_redis()
                 self._engine.pipe.flush(wait=False)
-                self._intake.allow(self._capacity())
+                load, now = self._engine.load, time.monotonic()
+                self._intake.allow(self._admission.to_pop(self._room(), load, now))
         finally:
             self._leave()
         return self._inbox.exit_status
 
     def _wait(self) -> None:
         pipe, bell = self._engine.pipe, self._inbox.bell
-        until = self._retry_at or (self._defer_until if self._due < 0 else self._tick_at)
+        until = self._retry_at or min(self._admission.wake_at or math.inf, self._tick_at)
         timeout = max(until - time.monotonic(), 0)
         writers = [pipe.socket] if pipe.unsent else []
         if bell in select.select([pipe.socket, bell], writers, [], timeout)[0]:
@@ -77,16 +79,9 @@ class Dispatcher:
 
     def _room(self) -> int:
         profile, held = self._engine.profile, self._leases.held
-        if not profile or self._engine.load.starved or self._retry_at or self._alone in held:
+        if not profile or self._retry_at or self._alone in held:
             return 0
-        return profile.max_jobs - len(held)
-
-    def _capacity(self) -> int:
-        """A race for the queue would give a whole burst to whichever worker woke first."""
-        if self._due < 0 and time.monotonic() < self._defer_until:
-            return 0
-        self._due = max(self._due, 1)
-        return min(self._room(), self._due)
+        return self._admission.room(profile, self._engine.load, len(held), time.monotonic())
 
     def _drop(self, keys: Iterable[str]) -> None:
         """Forget jobs that were cancelled, or that another worker has taken over."""
@@ -123,6 +118,7 @@ class Dispatcher:
         self._leases.hand_back(self._leases.held, crashed=True)
         self._metrics.engine_restarts.inc()
         self._engine.restart()
+        self._admission.forget_engine()
         self._tick_at = 0.0
 
     def _watch_engine(self) -> None:
@@ -157,15 +153,15 @@ class Dispatcher:
         del self._offered[:room]
         leases.decline(ids[room:])
         if ids[:room] and self._engine.profile:
-            for claim in leases.claim(ids[:room], self._engine.profile):
+            free_bytes = self._admission.free_bytes(self._engine.load)
+            for claim in leases.claim(ids[:room], self._engine.profile, free_bytes):
                 if not claim.suspect:
                     self._start(claim)
                 elif self._alone in leases.held:
                     leases.hand_back([claim.assignment.key])
                 else:
                     self._suspect, self._alone = claim, claim.assignment.key
-            self._due = leases.share - len(leases.held)
-            self._defer_until = time.monotonic() + _DEFERENCE
+            self._admission.claimed(leases.share, len(leases.held), time.monotonic())
         if self._suspect and leases.held.keys() == {self._alone}:
             leases.isolate(self._suspect.assignment.key)
             self._start(self._suspect)
@@ -174,6 +170,7 @@ class Dispatcher:
 
     def _start(self, claim: Claim) -> None:
         self._engine.start(claim.assignment)
+        self._admission.sent(len(claim.assignment.payload), len(claim.assignment.token_ids))
         if claim.takeover:
             self._metrics.takeovers.inc()
 
@@ -196,10 +193,19 @@ class Dispatcher:
         if self._retry_at:
             logger.warning("Redis is back")
             self._retry_at = None
+        self._pass_on_stalled_jobs(now)
         self._watch_engine()
         self._metrics.healthy_until = now + LEASE if ready else 0
         self._metrics.running.set(len(self._leases.held))
         self._metrics.kv_use.set(kv_use)
+
+    def _pass_on_stalled_jobs(self, now: float) -> None:
+        profile, load, leases = self._engine.profile, self._engine.load, self._leases
+        if profile and load.stalled:
+            keys = self._admission.pass_on(profile, load, leases.others(), now)
+            for key in filter(leases.held.__contains__, keys):
+                leases.hand_back([key])
+                self._engine.drop(key)
 
     def _leave(self) -> None:
         self._intake.stop()

@@ -14,7 +14,7 @@ from tokenspool.worker.handoff import Assignment, EncodedChunk, Load, Profile
 
 # -P keeps the files of the current folder from being imported.
 HOST = (sys.executable, "-P", "-m", "tokenspool.worker.delivery.host")
-_NO_LOAD = Load(kv_use=0.0, starved=False, prompt_tokens=0, generated_tokens=0)
+_NO_LOAD = Load(0.0, False, 0, 0, [], 0, 0, 0)
 
 
 class EngineDied(Exception):
@@ -69,8 +69,8 @@ class EngineProcess:
                 case ["step", step_chunks, load]:
                     chunks += (EncodedChunk(*chunk) for chunk in step_chunks)
                     self.load = Load(*load)
-                case ["ready", profile]:
-                    self.profile = Profile(*profile)
+                case ["ready", profile, load]:
+                    self.profile, self.load = Profile(*profile), Load(*load)
                 case ["failed", cause]:
                     raise SetupError(cause)
         return chunks

@@ -38,7 +38,7 @@ def host(load_text_engine: Callable[[str, str, EngineSettings], "TextEngine"]) -
             pipe.put("failed", str(error))
             pipe.flush(wait=True)
         else:
-            pipe.put("ready", engine.profile)
+            pipe.put("ready", engine.profile, engine.load())
             pipe.flush(wait=True)
             _run(engine, pipe)
     os._exit(0)  # Nothing is left to save, and torch takes a second to unload.
@@ -57,18 +57,19 @@ def _live_with_the_worker() -> None:
 def _run(engine: "TextEngine", pipe: Pipe) -> None:
     reported_at, starved = 0.0, False
     while True:
-        for kind, value in pipe.receive(wait=engine.idle):
+        orders = pipe.receive(wait=engine.idle)
+        for kind, value in orders:
             if kind == "start":
                 engine.start(Assignment(*value))
             else:
                 engine.drop(value)
         chunks = [] if engine.idle else engine.step()
-        load, now = engine.load(), time.monotonic()
+        now, news = time.monotonic(), orders or chunks or engine.idle or engine.starved != starved
         # Each report wakes the worker, which takes a core from the next step.
-        if chunks or engine.idle or load.starved != starved or now - reported_at > _PULSE:
-            pipe.put("step", chunks, load)
+        if news or now - reported_at > _PULSE:
+            pipe.put("step", chunks, engine.load())
             pipe.flush(wait=True)
-            reported_at, starved = now, load.starved
+            reported_at, starved = now, engine.starved
 
 
 def _load_text_engine(model: str, name: str, settings: EngineSettings) -> "TextEngine":

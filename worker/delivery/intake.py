@@ -1,10 +1,10 @@
 """The Celery worker, which takes jobs from the queue while there is room for them.
 
-Its one task passes a job's id to the dispatcher and returns. Celery acknowledges at once, because
-from the pop on it is the ledger that sees a job through.
+Its one task passes the ids of one pop to the dispatcher and returns. Celery acknowledges at once,
+because from the pop on it is the ledger that sees a job through.
 
-Everything that touches the internals of Celery or kombu is in this file; both are pinned to a minor
-version.
+This file subclasses parts of Celery and kombu that are not public, so both are pinned to a minor
+version. `connection.py` gives kombu its options.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ import time
 from queue import Empty
 from typing import Any
 
-from celery import Celery, Task
+from celery import Celery
 from celery.app.trace import setup_worker_optimizations
 from celery.worker import state
 from celery.worker.consumer import Consumer
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 _TASK = "tokenspool.take"
 _FORM = (_TASK, "application/json", "[[],{},{}]")  # Of each message that ledger.lua pushes.
-_MAX_POP = 16  # Enough to make a round trip cheap, and few enough to keep the first job prompt.
+_MAX_POP = 256  # Redis serves nobody else while it claims them.
 
 
 class Intake:
@@ -57,9 +57,9 @@ class Intake:
     def room(self) -> int:
         return self._allowed - self._popped
 
-    def take(self, id: str) -> None:
-        self._popped += 1
-        self.inbox.popped.append(id)
+    def take(self, ids: list[str]) -> None:
+        self._popped += len(ids)
+        self.inbox.popped.extend(ids)
 
     def set_aside(self, message: bytes) -> None:
         # Its bytes could be anything, a prompt included, so they stay out of the log.
@@ -132,20 +132,30 @@ class _Channel(kombu_redis.Channel):  # type: ignore[misc]
             self._in_poll = None
         if not popped:
             raise Empty
-        for message in popped[1]:
-            self._deliver(message)
-        self._intake.inbox.ring()
+        if ids := [*filter(None, map(self._id_in, popped[1]))]:
+            # Celery spends more on a task than the ledger and the engine spend on a short job.
+            message = {
+                "body": json.dumps([[ids], {}, {}]),
+                "content-type": "application/json",
+                "content-encoding": "utf-8",
+                "headers": {"task": _TASK, "id": ids[0], "argsrepr": "()"},
+                "properties": {"delivery_tag": ids[0], "delivery_info": {}},
+            }
+            self.connection._deliver(message, *self.active_queues)
+            self._intake.inbox.ring()
 
-    def _deliver(self, raw: bytes) -> None:
+    def _id_in(self, raw: bytes) -> str | None:
         """kombu would let one malformed message end the worker, and run Celery's own tasks."""
         try:
             message = json.loads(raw)
             form = message["headers"]["task"], message["content-type"], message["body"]
-            if form != _FORM or not message["headers"]["id"].encode():
-                raise ValueError
-            self.connection._deliver(message, *self.active_queues)
-        except Exception:
-            self._intake.set_aside(raw)
+            id: str = message["headers"]["id"]
+            if form == _FORM and id.encode():
+                return id
+        except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
+            pass
+        self._intake.set_aside(raw)
+        return None
 
     def close(self) -> None:
         # kombu would wait out the pop, and could take a job that we are about to hand back.
@@ -197,10 +207,10 @@ def _create_worker(intake: Intake, queue: str) -> Any:
         worker_enable_remote_control=False,
     )
 
-    def take(task: Task) -> None:
-        intake.take(task.request.id)
+    def take(ids: list[str]) -> None:
+        intake.take(ids)
 
-    app.task(take, name=_TASK, bind=True, shared=False)
+    app.task(take, name=_TASK, shared=False)
     setup_worker_optimizations(app)
     return app.WorkController(
         pool="solo",

@@ -4,19 +4,21 @@ A method that calls Redis may raise one of `OUTAGES`. It then keeps what it was 
 ledger takes everything a second time without harm.
 """
 
-import dataclasses
 import itertools
 import os
 import secrets
 import socket
 import struct
 import time
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from redis import Redis
 
+from tokenspool.schemas import ledger
+from tokenspool.schemas.overview import OVERVIEW, WorkerOverview, read_overview
 from tokenspool.worker.delivery.connection import OUTAGES, ask
 from tokenspool.worker.delivery.metrics import Metrics
 from tokenspool.worker.handoff import Assignment, EncodedChunk, Profile
@@ -32,8 +34,7 @@ class Lease:
     submitted: float  # On our monotonic clock.
 
 
-@dataclass(frozen=True, slots=True)
-class Claim:
+class Claim(NamedTuple):
     assignment: Assignment
     takeover: bool
     suspect: bool  # It has lost two owners, and must run alone.
@@ -51,17 +52,21 @@ class Leases:
         self._chunks: list[tuple[str, str, int, bytes, bytes, bool]] = []
         self._returns: list[tuple[str, str, bool]] = []
 
-    def claim(self, ids: list[str], profile: Profile) -> list[Claim]:
-        """Own those of the jobs that still wait."""
-        jobs = [(id, next(self._keys), str(secrets.randbits(53))) for id in ids]
+    def claim(self, ids: list[str], profile: Profile, free_bytes: int) -> list[Claim]:
+        """Own those of the jobs that still wait, until `free_bytes` is spent. Decline the rest."""
+        seeds = struct.unpack(f"{len(ids)}Q", os.urandom(8 * len(ids)))
+        jobs = [
+            (id, next(self._keys), str(seed >> 11)) for id, seed in zip(ids, seeds, strict=True)
+        ]
         worker = {"model": self._model, "weights": _weights(profile), "slots": profile.max_jobs}
         try:
-            answers, self.share = ask(self._redis, "claim", jobs=jobs, **worker)
+            answers, self.share = ask(self._redis, "claim", jobs=jobs, bytes=free_bytes, **worker)
         except OUTAGES:
             # The claim may have been made. Handing back is right whether it was or not.
             self._returns += [(id, key, False) for id, key, _ in jobs]
             raise
-        pairs = zip(jobs, answers, strict=True)
+        self.decline(ids[len(answers) :])
+        pairs = zip(jobs, answers, strict=False)
         return [self._hold(id, key, answer) for (id, key, _), answer in pairs if answer]
 
     def _hold(self, id: str, key: str, answer: dict[bytes, Any]) -> Claim:
@@ -87,6 +92,7 @@ class Leases:
 
     def add(self, chunks: Iterable[EncodedChunk]) -> None:
         """Number the chunks for the next `send`. A job's last one ends its lease."""
+        finished: Counter[str] = Counter()
         for chunk in chunks:
             if (lease := self.held.get(chunk.key)) is None:
                 continue  # The engine made it before it heard that the job was dropped.
@@ -96,9 +102,11 @@ class Leases:
             self._chunks.append((lease.id, chunk.key, lease.seq, chunk.payload, tokens, last))
             if lease.seq == 1 and chunk.finish_reason != "error":
                 self._metrics.first_token.observe(time.monotonic() - lease.submitted)
-            if last:
+            if chunk.finish_reason:
                 del self.held[chunk.key]
-                self._metrics.finished.labels(chunk.finish_reason).inc()
+                finished[chunk.finish_reason] += 1
+        for reason, count in finished.items():
+            self._metrics.finished.labels(reason).inc(count)
 
     def hand_back(self, keys: Iterable[str], *, crashed: bool = False) -> None:
         """Give up jobs at the next `send`. Only a crash can cost them an attempt."""
@@ -127,7 +135,7 @@ class Leases:
             self._redis,
             "renew",
             worker={
-                **dataclasses.asdict(profile),
+                **profile._asdict(),
                 "name": self.name,
                 "model": self._model,
                 "weights": _weights(profile),
@@ -141,6 +149,14 @@ class Leases:
             jobs=[(lease.id, key) for key, lease in self.held.items()],
         )
         return [key.decode() for key in refused], [id.decode() for id in offered]
+
+    def others(self) -> list[WorkerOverview]:
+        """The model's other workers, if no job is queued that they will take anyway."""
+        models = read_overview(ledger.accepted(*ledger.execute(self._redis, [OVERVIEW])))
+        model = models.get(self._model)
+        if model is None or model.resuming or any(model.queued.values()):
+            return []
+        return [worker for worker in model.workers if worker.name != self.name]
 
     def reap(self, *, owners_too: bool) -> None:
         ask(self._redis, "reap", model=self._model, owners_too=owners_too)

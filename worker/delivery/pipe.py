@@ -1,17 +1,13 @@
 """The pipe between a worker and its engine process. A message is a msgpack array: kind, values.
 
 to the engine:    load, model, name, engine settings, log level  |  start, Assignment  |  drop, key
-from the engine:  ready, Profile  |  failed, message  |  step, EncodedChunks, Load
+from the engine:  ready, Profile, Load  |  failed, message  |  step, EncodedChunks, Load
 """
 
 import socket
 from typing import Any
 
 import msgpack
-
-
-def _fields(record: Any) -> list[Any]:
-    return [getattr(record, name) for name in record.__slots__]
 
 
 class Pipe:
@@ -21,7 +17,7 @@ class Pipe:
         self.socket = end
         self.unsent = bytearray()
         self._buffer = memoryview(bytearray(1 << 20))  # More than a socket holds.
-        self._packer = msgpack.Packer(default=_fields)
+        self._packer = msgpack.Packer()
         self._unpacker = msgpack.Unpacker(max_buffer_size=0)
 
     def put(self, *message: object) -> None:

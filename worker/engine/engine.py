@@ -8,7 +8,7 @@ import torch
 from tokenspool.worker.engine.admissions import constraint_masks
 from tokenspool.worker.engine.logprobs import read_scores
 from tokenspool.worker.engine.pages import PagePool
-from tokenspool.worker.engine.request import Constraint, Score
+from tokenspool.worker.engine.request import Constraint
 from tokenspool.worker.engine.runner import Runner
 from tokenspool.worker.engine.sampler import PendingOutcome
 from tokenspool.worker.engine.scheduler import Scheduler
@@ -36,7 +36,7 @@ class Engine:
             buckets = model.kernels.buckets(limits.step_tokens) if model.capturable else []
         gpu = model.kernels.device.type == "cuda"
         # On a GPU, copying pages would take four launches a layer, to spare it a few tokens.
-        pool = PagePool(limits.pages, copying=not gpu)
+        pool = PagePool(limits.pages, copying=model.kernels.device.type == "cpu")
         self.scheduler = Scheduler(pool, limits, model.vocabulary)
         self.runner = Runner(model, limits, buckets)
         if gpu:
@@ -120,12 +120,11 @@ class Engine:
     def _accept_tokens(self, drawing: list[Sequence], outcome: Outcome) -> dict[Sequence, None]:
         """This is all the Python that most tokens cost. Returns the sequences that need more."""
         tokens, to_check, accepted = outcome.tokens.tolist(), dict[Sequence, None](), 0
-        scores = iter(read_scores(outcome.token_scores) if outcome.token_scores else ())
+        scores = outcome.token_scores and iter(read_scores(outcome.token_scores))
         if len(tokens) > len(drawing):
             drawing = [*chain.from_iterable(map(repeat, drawing, outcome.counts.tolist()))]
         for sequence, token in zip(drawing, tokens, strict=True):
-            request = sequence.request
-            score: Score | None = None if request.top is None else next(scores)
+            score = next(scores) if scores and sequence.request.top is not None else None
             if token < 0:
                 self.finish(sequence, NOT_FINITE)
             if sequence.finished:
@@ -134,7 +133,7 @@ class Engine:
             sequence.tokens.append(token)
             if score:
                 sequence.scores.append(score)
-            if len(sequence.tokens) >= sequence.check_at or token in request.stop_ids:
+            if len(sequence.tokens) >= sequence.check_at or token in sequence.request.stop_ids:
                 self._check(sequence)
                 to_check[sequence] = None
         self.generated_tokens += accepted

@@ -23,10 +23,15 @@ class PagePool:
         self._free = OrderedDict.fromkeys(range(SCRATCH_PAGE + 1, pages + 1))
         self._page_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self._unshared = 1.0  # Of the pages of the last prompts, the part that nobody held yet.
 
     @property
     def free(self) -> int:
         return len(self._free)
+
+    def room_for_prompts(self) -> int:
+        """In tokens, if they share as much with running sequences as the last ones did."""
+        return int(self.free * PAGE_TOKENS / max(self._unshared, 1 / 16))
 
     def admit(self, sequence: Sequence) -> bool:
         """Give a sequence pages for all its tokens, starting with its cached prefix."""
@@ -36,8 +41,10 @@ class PagePool:
                 break
             cached.append(page)
         unheld = [page for page in cached if not holders[page]]
-        if pages_for(len(sequence.tokens)) - len(cached) + len(unheld) > self.free:
+        pages = pages_for(len(sequence.tokens))
+        if (needed := pages - len(cached) + len(unheld)) > self.free:
             return False
+        self._unshared += (needed / pages - self._unshared) / 8
         for page in unheld:
             del self._free[page]
         for page in cached:

@@ -1,7 +1,6 @@
 """What the engine is asked to do with one list of tokens, and what it reports about a token."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, Self
 
 from tokenspool.worker.engine.step import Ints
@@ -19,8 +18,7 @@ class Constraint(Protocol):
         """
 
 
-@dataclass(frozen=True, slots=True)
-class Sampling:
+class Sampling(NamedTuple):
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -28,7 +26,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logit_bias: Mapping[int, float] = {}
     seed: int = 0
 
     @property
@@ -36,8 +34,7 @@ class Sampling:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(NamedTuple):
     prompt: list[int]
     max_tokens: int
     min_tokens: int = 0

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from itertools import chain
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from tokenspool.worker.engine.step import Admissions, Cells, Ints, Masks
@@ -32,11 +33,12 @@ def write_cells(table: Tensor, cells: Cells) -> None:
 
 
 def copy_pages(caches: Iterable[Cache], pages: int, copies: Ints) -> None:
-    halves = [half.view(pages, -1) for half in chain(*caches)]
-    sources, targets = _indices(copies, halves[0])
-    for half in halves:
+    """Only on a CPU."""
+    sources, targets = copies
+    for half in chain(*caches):
+        rows = half.view(torch.uint8).numpy().reshape(pages, -1)
         # All are read before any is written: one job's source may be another's new page.
-        half.index_copy_(0, targets, half.index_select(0, sources))
+        rows[targets] = rows[sources]
 
 
 def _write_rows(table: Tensor, slots: Ints, rows: Ints) -> None:
@@ -44,4 +46,4 @@ def _write_rows(table: Tensor, slots: Ints, rows: Ints) -> None:
 
 
 def _indices(host: Ints, beside: Tensor) -> Tensor:
-    return upload(host.astype(np.int64, order="C"), beside.device)
+    return upload(host.astype(np.int64), beside.device)

@@ -18,7 +18,10 @@ JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_s
 
 
 def constraint_field(job: Job) -> str | None:
-    return next((name for name in CONSTRAINT_FIELDS if getattr(job, name) is not None), None)
+    for name in CONSTRAINT_FIELDS:
+        if getattr(job, name) is not None:
+            return name
+    return None
 
 
 class Matcher:

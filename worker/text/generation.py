@@ -7,7 +7,7 @@ from typing import Any
 from tokenspool.schemas.codec import encode_chunk
 from tokenspool.worker.engine.sequence import Fault
 from tokenspool.worker.handoff import Assignment, EncodedChunk
-from tokenspool.worker.text.arrays import token_arrays
+from tokenspool.worker.text.arrays import arrays_wanted, token_arrays
 from tokenspool.worker.text.pieces import Pieces
 from tokenspool.worker.text.plan import Plan
 from tokenspool.worker.text.transcript import Transcript
@@ -36,10 +36,11 @@ class Generation:
         job = plan.job
         self.key, self.sequences = assignment.key, plan.sequences
         self.opened = assignment.first_token is not None  # The first chunk has been made.
+        self.streamed = not assignment.interval  # Otherwise nobody reads it as it runs.
         self.deadline = received - assignment.elapsed + (job.time_limit or math.inf)
         self._assignment, self._plan, self._pieces, self._model = assignment, plan, pieces, model
         self._submitted = received - assignment.elapsed - assignment.queued
-        self._first_token = assignment.first_token
+        self._first_token, self._arrays = assignment.first_token, arrays_wanted(job)
         self._transcript = Transcript(job.stop, job.include_stop_str_in_output)
         self._read = self._released = len(plan.prompt.ids) + len(assignment.token_ids)
         self._unsent = 0  # Released tokens with nothing to show, which ride with the next chunk.
@@ -50,10 +51,9 @@ class Generation:
         if sequence := self._plan.generating:
             pieces = self._pieces.texts_of(sequence.tokens[self._read :])
             self._read += self._transcript.add_all(pieces)
-        return (
-            self._transcript.stopped
-            or all(each.finished for each in self.sequences)
-            or any(each.fault for each in self.sequences)
+            return self._transcript.stopped or sequence.finished
+        return all(each.finished for each in self.sequences) or any(
+            each.fault for each in self.sequences
         )
 
     @property
@@ -62,11 +62,10 @@ class Generation:
 
     def next_chunk(self, now: float) -> EncodedChunk | None:
         """The next chunk of a job that goes on, if it is due and there is anything to put in it."""
-        if now < self._quiet_until:
+        sequence = self._plan.generating
+        if now < self._quiet_until or not (sequence and sequence.generated):
             return None
         self.read()
-        if not self.generated:
-            return None
         if interval := self._assignment.interval:
             # On multiples of the clock, so that a whole batch's chunks share one call to Redis.
             self._quiet_until = (now // interval + 1) * interval
@@ -89,9 +88,9 @@ class Generation:
         chunk |= {"finish_reason": finish_reason, "completion_tokens": self.generated}
         # A key that was asked for is there even if no chunk had anything to put in it.
         if not self.generated:
-            chunk |= token_arrays(plan.job, "", [], [], self._pieces)
+            chunk |= token_arrays(self._arrays, "", [], [], self._pieces)
         if plan.prompt_from == len(plan.prompt.ids):
-            chunk |= token_arrays(plan.job, "prompt_", [], [], self._pieces)
+            chunk |= token_arrays(self._arrays, "prompt_", [], [], self._pieces)
         if fault:
             chunk["error"] = fault._asdict()
         if "stop_reason" in include:
@@ -105,16 +104,17 @@ class Generation:
         return self._seal(chunk, tokens, finish_reason)
 
     def _body(self, count: int, text: str) -> tuple[list[int], dict[str, Any]]:
-        job, sequence = self._plan.job, self._plan.generating
+        sequence = self._plan.generating
         chunk = {} if self.opened else self._opening()
-        chunk["text"] = text
+        if text:
+            chunk["text"] = text
         tokens: list[int] = []
         if sequence:
             tokens = sequence.tokens[self._released - self._unsent : self._released + count]
-            chunk |= token_arrays(job, "", tokens, sequence.scores[:count], self._pieces)
+            chunk |= token_arrays(self._arrays, "", tokens, sequence.scores[:count], self._pieces)
             del sequence.scores[:count]
             self._released, self._unsent = self._released + count, 0
-        return tokens, {key: value for key, value in chunk.items() if not _is_empty(key, value)}
+        return tokens, {key: value for key, value in chunk.items() if value != []}
 
     def _seal(
         self, chunk: dict[str, Any], tokens: list[int], finish_reason: str | None
@@ -130,7 +130,7 @@ class Generation:
         if job.echo:
             chunk["prompt"] = prompt.text
         ids = prompt.ids[plan.prompt_from :]
-        chunk |= token_arrays(job, "prompt_", ids, plan.prompt_scores(), self._pieces)
+        chunk |= token_arrays(self._arrays, "prompt_", ids, plan.prompt_scores(), self._pieces)
         if prompt.candidates:
             chunk["candidate_logprobs"] = plan.candidate_logprobs()
         extras = {"candidate_token_ids": prompt.candidates, "seed": plan.seed, "model": self._model}
@@ -143,7 +143,3 @@ class Generation:
         if sequence is None or sequence.tokens[-1] not in sequence.request.stop_ids:
             return None
         return "eos" if sequence.tokens[-1] in self._plan.eos_ids else "token"
-
-
-def _is_empty(key: str, value: object) -> bool:
-    return value == [] or (key, value) == ("text", "")

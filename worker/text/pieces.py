@@ -20,15 +20,15 @@ class Pieces:
         to_bytes = _spelling(json.loads(tokenizer.to_str())["decoder"])
         added = tokenizer.get_added_tokens_decoder()
         self._special = {id for id, token in added.items() if token.special}
-        self._pieces = [b""] * vocabulary
+        self.spelled = [b""] * vocabulary
         for name, id in tokenizer.get_vocab().items():
             if id < vocabulary:
-                self._pieces[id] = name.encode() if id in self._special else to_bytes(name)
+                self.spelled[id] = name.encode() if id in self._special else to_bytes(name)
         self._texts = [b"" if id in self._special else self[id] for id in range(vocabulary)]
-        self.longest = max(map(len, self._pieces))
+        self.longest = max(map(len, self.spelled))
 
     def __getitem__(self, id: int) -> bytes:
-        return self._pieces[id]
+        return self.spelled[id]
 
     def texts_of(self, ids: list[int]) -> list[bytes]:
         """What each adds to the output's text: nothing, if it is a special token."""

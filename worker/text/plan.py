@@ -1,8 +1,9 @@
 """A job as requests to the engine."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from tokenspool.schemas.job import Job
 from tokenspool.worker.engine.request import Request, Sampling, Score
@@ -11,6 +12,9 @@ from tokenspool.worker.handoff import Assignment
 from tokenspool.worker.text.constraints import ConstraintCompiler
 from tokenspool.worker.text.pieces import Pieces
 from tokenspool.worker.text.prompts import Prompt, PromptEncoder
+
+Value = TypeVar("Value")
+NO_IDS = frozenset[int]()
 
 
 @dataclass(slots=True)
@@ -30,6 +34,8 @@ class Plan:
     @property
     def sequences(self) -> list[Sequence]:
         # The scoring one goes first: the others can use its pages, but it cannot use theirs.
+        if self.generating and not self.stems:
+            return [self.generating]
         in_order = [self.scoring, self.generating, *self.stems.values()]
         return [sequence for sequence in dict.fromkeys(in_order) if sequence]
 
@@ -59,11 +65,33 @@ class Planner:
         self._encode = PromptEncoder(tokenizer, eos_ids, vocabulary, context, self.pieces.longest)
         self._compile = ConstraintCompiler(tokenizer, eos_ids, vocabulary)
 
-    def __call__(self, job: Job, assignment: Assignment) -> Plan:
-        prompt = self._encode(job)
+    def __call__(self, jobs: list[tuple[Job, Assignment]]) -> list[Plan | Exception]:
+        """Jobs that arrive together are tokenized together. Each one's fault is its own."""
+        texts = [_caught(self._encode.text_of, job) for job, _ in jobs]
+        ids: dict[int, list[int]] = {}
+        for chat in False, True:
+            alike = {
+                index: text
+                for index, text in enumerate(texts)
+                if isinstance(text, str) and chat == (jobs[index][0].messages is not None)
+            }
+            # If the tokenizer fails, each job tries by itself.
+            if alike and isinstance(
+                found := _caught(self._encode.tokenize, [*alike.values()], chat), list
+            ):
+                ids.update(zip(alike, found, strict=True))
+        return [
+            text if isinstance(text, Exception) else _caught(self._plan, *jobs[i], text, ids.get(i))
+            for i, text in enumerate(texts)
+        ]
+
+    def _plan(
+        self, job: Job, assignment: Assignment, text: str | None, ids: list[int] | None
+    ) -> Plan:
+        prompt = self._encode(job, text, ids)
         ids = prompt.ids
         seed = assignment.seed if job.seed is None else job.seed
-        eos_ids = frozenset[int]() if job.ignore_eos else self._eos_ids
+        eos_ids = NO_IDS if job.ignore_eos else self._eos_ids
         start = slice(job.prompt_from, None).indices(len(ids))[0]
         plan = Plan(job, prompt, seed, eos_ids, start)
 
@@ -77,7 +105,7 @@ class Planner:
                 ids,
                 max_tokens,
                 min_tokens=job.min_tokens,
-                stop_ids=eos_ids.union(job.stop_token_ids),
+                stop_ids=eos_ids.union(job.stop_token_ids) if job.stop_token_ids else eos_ids,
                 sampling=_sampling(job, seed),
                 constraint=self._compile(job, assignment.token_ids),
                 watched=bool(job.stop),
@@ -97,6 +125,13 @@ class Planner:
         for stem, lasts in endings.items():
             plan.stems[stem] = _scoring([*ids[: prompt.shared], *stem], prompt.shared, lasts)
         return plan
+
+
+def _caught(function: Callable[..., Value], *arguments: object) -> Value | Exception:
+    try:
+        return function(*arguments)
+    except Exception as error:  # Besides InvalidJob, a tokenizer or a compiler may raise anything.
+        return error
 
 
 def _scoring(tokens: list[int], score_from: int, endings: list[int], top: int = 0) -> Sequence:

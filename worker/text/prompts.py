@@ -1,17 +1,17 @@
 """A job's prompt and candidates as token ids."""
 
 import inspect
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
+
+from transformers import TokenizersBackend
 
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.job import Job
 from tokenspool.worker.engine.sequence import shared_length
 
 
-@dataclass(frozen=True, slots=True)
-class Prompt:
+class Prompt(NamedTuple):
     ids: list[int]
     text: str | None  # As sent or rendered. Ids are decoded only for `echo`.
     shared: int = 0  # How many of `ids` come before every candidate.
@@ -28,25 +28,53 @@ class PromptEncoder:
         # a job bring its own template.
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*arguments, "messages"} - {"tools", "documents"}
+        # transformers' wrapper takes longer than tokenizing a short prompt does, and adds nothing
+        # unless a model has changed it, as Code Llama has for infilling.
+        self._unwrapped = all(
+            getattr(type(tokenizer), method) is getattr(TokenizersBackend, method)
+            for method in ("__call__", "_encode_plus")
+        )
+        tokenizer("")  # This turns off any truncation or padding that its files ask for.
 
-    def __call__(self, job: Job) -> Prompt:
+    def text_of(self, job: Job) -> str | None:
+        """What there is to tokenize."""
         if job.prompt_token_ids is not None:
-            ids, field = job.prompt_token_ids, "prompt_token_ids"
-            self._check(ids, field, "the prompt")
+            return None
+        text = self._render(job) if job.prompt is None else job.prompt
+        self._check_length(text)
+        return text
+
+    def tokenize(self, texts: list[str], chat: bool) -> list[list[int]]:
+        """On a host with cores to spare, the texts are shared among them."""
+        special = not chat  # A chat template writes its own BOS.
+        if self._unwrapped:
+            backend = self._tokenizer.backend_tokenizer
+            return [e.ids for e in backend.encode_batch_fast(texts, add_special_tokens=special)]
+        return [
+            self._tokenizer(t, add_special_tokens=special, verbose=False).input_ids for t in texts
+        ]
+
+    def __call__(self, job: Job, text: str | None, ids: list[int] | None) -> Prompt:
+        """Given `text_of` the job, and its tokens if they are known already."""
+        chat = job.messages is not None
+        if text is None:
+            ids = job.prompt_token_ids or []
+            self._check(ids, "prompt_token_ids", "the prompt")
             text = self._decode(ids) if job.echo else None
         else:
-            text = self._render(job) if job.prompt is None else job.prompt
-            ids = self._encode(text, job) if text else []
-            self._check(ids, "prompt" if job.messages is None else "messages", "the prompt")
-        for name in ("stop_token_ids", "logit_bias"):
-            self._check_ids(list(getattr(job, name)), name)
+            ids = (ids or self.tokenize([text], chat)[0]) if text else []
+            self._check(ids, "messages" if chat else "prompt", "the prompt")
+        if job.stop_token_ids or job.logit_bias:
+            self._check_ids(job.stop_token_ids, "stop_token_ids")
+            self._check_ids([*job.logit_bias], "logit_bias")
         if job.candidates is None:
             return Prompt(ids, text)
 
-        wholes = [
-            self._encode(f"{text}{each}", job) if isinstance(each, str) else ids + each
-            for each in job.candidates
-        ]
+        texts = [f"{text}{each}" for each in job.candidates if isinstance(each, str)]
+        for each in texts:
+            self._check_length(each)
+        wholes = self.tokenize(texts, chat)
+        wholes += [ids + each for each in job.candidates if not isinstance(each, str)]
         shared = min(shared_length(ids, whole) for whole in wholes)
         if not shared:
             raise InvalidJob('the "candidates" merge with the whole prompt into one token')
@@ -77,13 +105,10 @@ class PromptEncoder:
             raise InvalidJob(f'the chat template refused these "messages": {error}') from None
         return text
 
-    def _encode(self, text: str, job: Job) -> list[int]:
+    def _check_length(self, text: str) -> None:
         # Tokenizing megabytes takes seconds, so what cannot possibly fit is refused unread.
         if (fewest := len(text) // self._longest_piece) > self._context:
             raise self._too_long("the prompt", f"at least {fewest}")
-        # A chat template writes its own BOS.
-        encoding = self._tokenizer(text, add_special_tokens=job.messages is None, verbose=False)
-        return list(encoding["input_ids"])
 
     def _decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))

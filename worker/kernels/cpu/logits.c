@@ -57,12 +57,21 @@ static void drop_below(Field *field, float floor) {
     int64_t kept = 0;
     for (int64_t start = 0; start < field->size; start += LANES) {
         if (!any(load(field->logits + start) >= floor)) continue;
+#if AVX512
+        __mmask16 keep = _mm512_cmp_ps_mask(load(field->logits + start), splat(floor), _CMP_GE_OQ);
+        keep &= (1 << MIN(LANES, field->size - start)) - 1;
+        float *columns[] = {field->logits, field->weights, (float *)field->ids};
+        UNROLLED for (int i = 0; i < 3; i++)
+            store(columns[i] + kept, _mm512_maskz_compress_ps(keep, load(columns[i] + start)));
+        kept += __builtin_popcount(keep);
+#else
         for (int64_t i = start; i < MIN(start + LANES, field->size); i++) {
             float logit = field->logits[i];
             field->logits[kept] = logit, field->weights[kept] = field->weights[i];
             field->ids[kept] = field->ids[i];
             kept += logit >= floor;
         }
+#endif
     }
     field->size = kept;
     pad(field);
@@ -73,6 +82,17 @@ static int32_t flip(int32_t bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; 
 static int64_t rank_of(float x) { return flip((Word){.value = x}.bits); }
 static float float_of(int64_t rank) { return (Word){.bits = flip(rank)}.value; }
 
+// The lowest logit at or above `floor`, or else the highest below it.
+INLINE float next_to(const Field *field, float floor, int above) {
+    vec nearest = splat(-INFINITY);
+    for (int64_t i = 0; i < field->size; i += LANES) {
+        vec some = load(field->logits + i);
+        ivec on_that_side = above ? some >= floor : some < floor;
+        nearest = larger(nearest, choose(on_that_side, above ? -some : some, nearest));
+    }
+    return above ? -max_lanes(nearest) : max_lanes(nearest);
+}
+
 // Keep the fewest best tokens that reach `wanted`, and return the lowest logit among them.
 INLINE float keep_best(Field *field, float best, float temperature, double wanted, int counting) {
     // Most of a vocabulary is far below the top. Shed it first, and the bisection costs nothing.
@@ -81,9 +101,13 @@ INLINE float keep_best(Field *field, float best, float temperature, double wante
         if (mass(field, best - depth, counting) >= wanted) drop_below(field, low = best - depth);
     int64_t enough = rank_of(low), too_high = rank_of(best) + 1;
     while (too_high - enough > 1) {
+        // Every floor between two logits keeps the same tokens, so each half shrinks to a logit.
         int64_t middle = enough + (too_high - enough) / 2;
-        if (mass(field, float_of(middle), counting) >= wanted) enough = middle;
-        else too_high = middle;
+        float floor = float_of(middle);
+        int reaches = mass(field, floor, counting) >= wanted;
+        int64_t nearest = rank_of(reaches ? next_to(field, floor, 1) : next_to(field, floor, 0));
+        if (reaches) enough = MAX(middle, nearest);
+        else too_high = MIN(middle, nearest + 1);
     }
     drop_below(field, float_of(enough));
     return float_of(enough);

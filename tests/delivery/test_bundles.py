@@ -1,0 +1,69 @@
+"""Calls that are sent as one get the replies that they would get one by one."""
+
+import asyncio
+
+from redis.asyncio import Redis
+
+from tokenspool.schemas import keys, ledger
+from tokenspool.schemas.errors import RedisFull
+
+IDS = ["a", "b", "é\0{x}", "a", "", "x" * 2000]
+
+
+def bundled(server, calls):
+    async def execute():
+        async with Redis.from_url(server.url, protocol=2) as redis:
+            redis.response_callbacks.clear()
+            return await ledger.execute_async(redis, calls)
+
+    return asyncio.run(execute())
+
+
+def comparable(replies):
+    return [(type(each), str(each)) if isinstance(each, Exception) else each for each in replies]
+
+
+def about(function, ids=IDS):
+    return [ledger.call(function, id) for id in ids]
+
+
+def test_replies_and_refusals_are_those_of_single_calls(server):
+    calls = [ledger.submit("m", id, b"\xff\0", notify="n", interval=0.5) for id in IDS]
+    calls += [ledger.submit("m", "a", b"other"), ledger.submit("m", "c", b"", priority="urgent")]
+    calls += [ledger.submit("m", str(number), b"") for number in range(600)]
+    calls += [*about("status"), *about("cancel"), ("PING",)]
+    calls += [*(("XRANGE", keys.stream_key(id), 1, "+") for id in IDS), *about("release") * 2]
+
+    def run(batches):
+        server.redis.flushall()
+        server.redis.hset("tokenspool:limits:m", "max_queued", 550)
+        server.redis.config_resetstat()
+        replies = [reply for batch in batches for reply in bundled(server, batch)]
+        return comparable(replies), server.redis.info("commandstats")["cmdstat_fcall"]["calls"]
+
+    ledger.load(server.redis)
+    (expected, _), (replies, fcalls) = run([call] for call in calls), run([calls])
+    assert replies == expected
+    assert len({each[0] for each in replies if type(each) is tuple}) == 3
+    assert fcalls == 4
+
+
+def test_a_key_of_the_wrong_type_fails_its_own_call_alone(server):
+    ledger.load(server.redis)
+    server.redis.set("tokenspool:job:b", "spoilt")
+    first, spoilt, *rest = bundled(server, about("status"))
+    assert {first, *rest} == {b"unknown"}
+    assert "WRONGTYPE" in str(spoilt)
+
+
+def test_a_full_redis_refuses_only_new_jobs_even_if_its_library_knows_no_bundles(server):
+    older = ledger.source().replace(f"VERSION = {ledger.VERSION}", "VERSION = 2")
+    for library in ledger.source(), older.replace("bundle'", "unknown'"):
+        server.redis.config_set("maxmemory", 0)
+        server.redis.function_load(library, replace=True)
+        ledger.execute(server.redis, [ledger.submit("m", id, b"") for id in "abcd"])
+        server.redis.config_set("maxmemory", 1)
+        refused = bundled(server, [ledger.submit("m", id, b"") for id in "efgh"])
+        assert [type(each) for each in refused] == [RedisFull] * 4
+        replies = bundled(server, about("cancel", "abcd") + about("release", "abcd"))
+        assert replies == [b"queued"] * 4 + [b"done"] * 4
