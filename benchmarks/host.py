@@ -18,6 +18,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.shapes import made_up_tokenizer
 from tests.checkpoints import random_model
 from tests.stack import ROOT, WORKER, Stack, clean_environment
 
@@ -36,15 +37,7 @@ WORKLOADS = {  # How many jobs, and the fewest and the most tokens out. About 40
 
 
 def write_model(folder):
-    """Its tokenizer has one token for each byte."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({name: id for id, name in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    made_up_tokenizer(SHAPE["vocab_size"]).save_pretrained(folder)
     random_model(**SHAPE).save_pretrained(folder)
 
 
@@ -95,7 +88,7 @@ def measure(checkout, folder):
 
 def export(revision, folder):
     folder.mkdir()
-    archive = subprocess.run(["git", "archive", revision], cwd=ROOT, stdout=-1, check=True).stdout
+    archive = subprocess.check_output(["git", "archive", revision], cwd=ROOT)
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     return folder
 

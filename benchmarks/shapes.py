@@ -8,7 +8,8 @@ writes one as a bf16 checkpoint, with SmolLM2's tokenizer.
 import sys
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 FIELDS = (
     *("model_type", "hidden_size", "intermediate_size", "num_hidden_layers"),
@@ -22,8 +23,26 @@ SHAPES = {
 }
 
 
-def config_of(shape, **more):
-    return AutoConfig.for_model(**dict(zip(FIELDS, SHAPES[shape], strict=True)), **more)
+def config_of(shape):
+    fields = dict(zip(FIELDS, SHAPES[shape], strict=True))
+    return AutoConfig.for_model(**fields, max_position_embeddings=40_960, eos_token_id=2)
+
+
+def random_weights(config, device="cpu"):
+    """transformers' own model, with the same weights in every process."""
+    torch.manual_seed(0)
+    with torch.device(device):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def made_up_tokenizer(vocabulary):
+    """A token for each byte, and then made-up words, so that every id has text."""
+    names = sorted(pre_tokenizers.ByteLevel.alphabet())
+    names += [f"Ġw{id}" for id in range(len(names), vocabulary)]
+    tokenizer = Tokenizer(models.BPE({name: id for id, name in enumerate(names)}, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
 
 def layer_weights(config):
@@ -37,7 +56,5 @@ if __name__ == "__main__":
     from tests.checkpoints import SMOL
 
     shape, folder = sys.argv[1:]
-    torch.manual_seed(0)
-    config = config_of(shape, max_position_embeddings=40_960, eos_token_id=2)
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    random_weights(config_of(shape)).save_pretrained(folder)
     AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)

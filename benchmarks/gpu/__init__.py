@@ -1,1 +1,1 @@
-"""Check and time the engine on a GPU: `PYTHONPATH=src python -m benchmarks.gpu`."""
+"""Check the engine on a GPU, and race it against vLLM: `python -m benchmarks.gpu`."""

@@ -1,90 +1,123 @@
-"""Check the engine against transformers on a GPU, then time both. Needs no weights or network.
+"""Check the engine against transformers on a GPU, then time it, with vLLM beside it if you like.
 
-Exit status: 0 if every check passed and every part ran, otherwise 1. Speed does not affect it.
+It makes its own checkpoints, with random weights, and needs no network. The exit status is 0 if
+every check passed and every part ran to its end, and otherwise 1. Speed does not affect it.
 """
 
 import argparse
 import json
 import subprocess
 import sys
-import time
-from collections.abc import Iterator
-from typing import Any
+import tempfile
+from collections import defaultdict
+from pathlib import Path
 
-TOTAL_SECONDS = 470
-# Ours go first: should time run out, a peer's figure is the cheaper loss.
-PART_SECONDS = {"ours": 170, "peers": 200}
-SHAPES = ("llama-3.1-8b", "qwen3-0.6b")
+from benchmarks.gpu.workloads import WORKLOADS
 
-Row = dict[str, Any]
+SHAPES = ("qwen3-0.6b", "llama-3.1-8b")
+PARTS = ("checks", "stack", "stack-exact", "engine", "engine-exact", "vllm", "vllm-exact")
 
 
-def main() -> int:
+def parse_options():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("--tiny", action="store_true", help="try the benchmark itself, on the CPU")
-    parser.add_argument("--shape", choices=SHAPES, help="only this model; the 8B needs 48 GB")
-    parser.add_argument("--no-peers", action="store_true", help="do not time transformers")
+    add = parser.add_argument
+    add("--workloads", nargs="+", choices=WORKLOADS, default=[*WORKLOADS])
+    add("--shape", choices=[*SHAPES, "tiny"], help="only this model; the 8B needs 48 GB")
+    add("--parts", nargs="+", choices=PARTS, help="by default, all but engine-exact")
+    add("--vllm", metavar="PYTHON", help="the interpreter of an environment that has vLLM")
+    add("--models", type=Path, metavar="FOLDER", help="keep the checkpoints here for the next run")
+    add("--rounds", type=int, default=1, help="report the median of this many")
+    add("--settings", type=json.loads, default={}, help='our sizes, as JSON: {"max_jobs": 256}')
+    add("--vllm-settings", type=json.loads, default={}, help="arguments of its LLM, as JSON")
+    add("--profile", action="store_true", help="add the engine's GPU time for each kernel")
+    add(
+        "--tiny", action="store_true", help="try the benchmark itself, on small jobs, on any device"
+    )
     options = parser.parse_args()
-    shapes = ["tiny"] if options.tiny else [options.shape] if options.shape else SHAPES
-
-    deadline, rows = time.monotonic() + TOTAL_SECONDS, []
-    for part in ["ours"] if options.no_peers else PART_SECONDS:
-        for shape in shapes:
-            seconds = min(PART_SECONDS[part], deadline - time.monotonic())
-            for row in run_part(part, shape, seconds):
-                rows.append({"shape": shape, **row})
-                print(f"{shape:<13} {describe(row)}", flush=True)
-            if not any("device" in row for row in rows):
-                return 1
-    print()
-    for line in comparisons(rows):
-        print(line)
-    return 0 if all(row.get("passed", True) for row in rows) else 1
+    usual = [*PARTS[:4], *(PARTS[-2:] if options.vllm else ())]
+    options.parts = options.parts or usual
+    if not options.vllm and any(part.startswith("vllm") for part in options.parts):
+        parser.error("to time vLLM, name its interpreter with --vllm")
+    return options
 
 
-def run_part(part: str, shape: str, seconds: float) -> list[Row]:
-    """In a process of its own, to have the GPU's memory to itself and to be stopped on time."""
-    command = [sys.executable, "-m", f"benchmarks.gpu.{part}", shape]
-    try:
-        done = subprocess.run(command, stdout=subprocess.PIPE, timeout=max(seconds, 0))
-        output, problem = done.stdout, done.returncode and f"exit status {done.returncode}"
-    except subprocess.TimeoutExpired as late:
-        output, problem = late.stdout or b"", f"stopped after {seconds:.0f} s"
-    rows = [json.loads(line) for line in output.splitlines() if line.startswith(b'{"')]
-    if problem:
-        rows.append({"check": f"{part} ran to the end", "passed": False, "detail": problem})
-    return rows
+def run_part(part, shape, folder, options):
+    """In a process of its own, to have the GPU's memory to itself. Gives each row as it comes."""
+    runner, _, exact = part.partition("-")
+    peer = runner == "vllm"
+    order = {name: getattr(options, name) for name in ("workloads", "rounds", "profile")}
+    order |= {"runner": runner, "exact": bool(exact), "shape": shape, "folder": str(folder)}
+    order["settings"] = options.vllm_settings if peer else options.settings
+    order["shrink"] = 32 if options.tiny else 1
+    module = runner if runner in ("prepare", "checks") else "runners"
+    python = options.vllm if peer else sys.executable
+    command = [python, "-m", f"benchmarks.gpu.{module}", json.dumps(order)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        yield from (json.loads(line) for line in process.stdout if line.startswith(b'{"'))
+    if process.returncode:
+        yield {
+            "check": "it ran to its end",
+            "passed": False,
+            "detail": f"status {process.returncode}",
+        }
 
 
-def describe(row: Row) -> str:
+def describe(row):
     if "device" in row:
         return f"{row['device']}; a copy moves {row['bandwidth'] / 1e9:,.0f} GB/s"
     if "check" in row:
         verdict = "ok    " if row["passed"] else "FAILED"
         return f"{verdict} {row['check']}" + (f" ({row['detail']})" if row.get("detail") else "")
-    name = f"{row['workload']:<6} {row['runner']:<34}"
-    if not row["finished"]:
-        return f"{name} unfinished after {row['seconds']:.1f} s"
-    rate, share = row["tokens"] / row["seconds"], row["least_seconds"] / row["seconds"]
-    return f"{name} {row['seconds']:7.2f} s {rate:9,.0f} tokens/s {share:6.1%} of the limit"
+    if "start_seconds" in row:
+        return f"started in {row['start_seconds']:.1f} s"
+    line = f"{row['workload']:<8} {row['seconds']:8.3f} s"
+    if "steps" in row:
+        line += f"; {row['replayed']:,} of {row['steps']:,} steps were replays"
+        line += f"; the host waited {row['host_waited']:.3f} s for the device"
+    kernels = row.get("kernels", {}).items()
+    return line + "".join(f"\n{seconds:40.3f} s  {name}" for name, seconds in kernels)
 
 
-def comparisons(rows: list[Row]) -> Iterator[str]:
-    groups: dict[tuple[str, str], dict[str, Row]] = {}
-    for row in rows:
-        if "runner" in row:
-            groups.setdefault((row["shape"], row["workload"]), {})[row["runner"]] = row
-    for (shape, workload), runners in groups.items():
-        if not (ours := runners.pop("tokenspool", None)):
-            continue
-        findings = [f"{ours['least_seconds'] / ours['seconds']:.1%} of the bandwidth limit"]
-        if exact := runners.pop("tokenspool --exact", None):
-            findings.append(f"--exact costs {exact['seconds'] / ours['seconds'] - 1:.1%}")
-        if runners:
-            peer = min(runners.values(), key=lambda row: row["seconds"])
-            ratio = f"{'' if peer['finished'] else 'over '}{peer['seconds'] / ours['seconds']:.1f}"
-            findings.append(f"{ratio} times as fast as the faster peer")
-        yield f"{shape:<13} {workload:<6} " + "; ".join(findings)
+def compare(seconds, least):
+    """`seconds` has a workload's time for each part."""
+    for ours, theirs, words in [
+        ("stack", "vllm", "{:.2f} times as fast as vLLM"),
+        ("stack-exact", "vllm", "--exact is {:.2f} times as fast as vLLM"),
+        ("stack-exact", "vllm-exact", "and {:.2f} times its batch-invariant mode"),
+    ]:
+        if ours in seconds and theirs in seconds:
+            yield words.format(seconds[theirs] / seconds[ours])
+    for base, more, what in ("stack", "stack-exact", "--exact"), ("engine", "stack", "the queue"):
+        if base in seconds and more in seconds:
+            yield f"{what} costs {seconds[more] / seconds[base] - 1:.1%}"
+    if least and "stack" in seconds:
+        yield f"{least / seconds['stack']:.1%} of the bandwidth limit"
+
+
+def race(shape, folder, options):
+    """Returns whether all went well."""
+    passed, least, seconds = True, {}, defaultdict(dict)
+    for part in "prepare", *options.parts:
+        for row in run_part(part, shape, folder, options):
+            print(f"{shape:<13}{part:<13}{describe(row)}", flush=True)
+            passed &= row.get("passed", True)
+            least = row.get("least_seconds", least)
+            if "workload" in row:
+                seconds[row["workload"]][part] = row["seconds"]
+        if not least:  # There is no device, or no checkpoint.
+            return False
+    for workload, times in seconds.items():
+        if findings := "; ".join(compare(times, least.get(workload))):
+            print(f"{shape:<13}{workload:<13}{findings}")
+    return passed
+
+
+def main():
+    options = parse_options()
+    shapes = ["tiny"] if options.tiny else [options.shape] if options.shape else SHAPES
+    with tempfile.TemporaryDirectory() as scratch:
+        verdicts = [race(each, Path(options.models or scratch, each), options) for each in shapes]
+    return 0 if all(verdicts) else 1
 
 
 if __name__ == "__main__":

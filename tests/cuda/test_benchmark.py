@@ -8,17 +8,28 @@ ROOT = Path(__file__).parents[2]
 ABSENT = ["pydantic", "redis", "celery", "kombu", "typer", "llguidance"]
 
 
-def test_the_tiny_benchmark_checks_and_times_everything_without_the_queues_packages(tmp_path):
-    blocker = f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))\n"
-    (tmp_path / "sitecustomize.py").write_text(blocker)
-    done = subprocess.run(
-        [sys.executable, "-m", "benchmarks.gpu", "--tiny"],
+def benchmark(*flags, path=""):
+    return subprocess.run(
+        [sys.executable, "-m", "benchmarks.gpu", "--tiny", *flags],
         cwd=ROOT,
-        env=os.environ | {"PYTHONPATH": f"src{os.pathsep}{tmp_path}", "HF_HUB_OFFLINE": "1"},
+        env=os.environ | {"PYTHONPATH": f"src{os.pathsep}{path}", "HF_HUB_OFFLINE": "1"},
         capture_output=True,
         text=True,
     )
+
+
+def test_the_checks_and_the_engine_run_without_the_queues_packages(tmp_path):
+    blocker = f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))\n"
+    (tmp_path / "sitecustomize.py").write_text(blocker)
+    done = benchmark("--parts", "checks", "engine", path=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert len(re.findall(r"tiny +ok ", done.stdout)) == 9
-    assert len(re.findall(r"tokens/s", done.stdout)) == 8  # Four runners, two workloads.
-    assert len(re.findall(r"--exact costs .* as the faster peer", done.stdout)) == 2
+    assert len(re.findall(r"checks +ok ", done.stdout)) == 9
+    assert len(re.findall(r"steps were replays", done.stdout)) == 7
+
+
+def test_the_stack_is_timed_on_every_workload_and_a_peer_that_fails_fails_the_run():
+    done = benchmark("--parts", "stack", "vllm", "--vllm", "false")
+    assert done.returncode == 1
+    assert len(re.findall(r"stack +\w+ +[\d.]+ s", done.stdout)) == 7, done.stdout + done.stderr
+    assert len(re.findall(r"of the bandwidth limit", done.stdout)) == 2
+    assert re.findall(r"(\w+) +FAILED", done.stdout) == ["vllm"]

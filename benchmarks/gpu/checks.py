@@ -1,45 +1,44 @@
-"""Check and time the engine on one model shape, with and without `exact`."""
+"""Check the engine on one model shape, with and without `exact`."""
 
 import gc
+import json
 import sys
 from functools import partial
-from importlib.metadata import version
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 
-from benchmarks.gpu.bench import Bench, Job, Workload, report
+from benchmarks.gpu.workloads import Job, Workload, jobs_of, report
+from benchmarks.shapes import config_of, random_weights
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.engine.engine import Engine
 from tokenspool.worker.engine.limits import choose_limits
 from tokenspool.worker.engine.request import Request, Sampling
 from tokenspool.worker.engine.sequence import Sequence
-from tokenspool.worker.kernels.choose import choose_kernels
+from tokenspool.worker.kernels.choose import choose_device, choose_kernels
 from tokenspool.worker.models.interface import Model
 from tokenspool.worker.models.llama import build_decoder
 from tokenspool.worker.models.load import checked
 
-# Four jobs of one output length fill a bucket, so graphs and eager steps have the same shapes.
 PROMPTS, NEW_TOKENS = (5, 47, 300, 700), 24
+ON_GPU = torch.cuda.is_available()
 
 
 def main(shape: str) -> None:
-    bench = Bench(shape)
-    device = torch.cuda.get_device_name() if bench.on_gpu else "CPU"
-    libraries = ["torch", "transformers"] + ["triton"] * bench.on_gpu
-    versions = ", ".join(f"{name} {version(name)}" for name in libraries)
-    report(device=f"{device}, {versions}", bandwidth=bench.bandwidth)
     for exact in False, True:
-        measure(bench, exact)
+        check(shape, exact)
         gc.collect()
         torch.cuda.empty_cache()
 
 
-def measure(bench: Bench, exact: bool) -> None:
-    name, peer = "tokenspool" + " --exact" * exact, bench.model()
-    kernels = choose_kernels("auto", bench.device, "auto", bench.dtype, exact=exact)
+def check(shape: str, exact: bool) -> None:
+    name, device = "--exact" if exact else "default", choose_device("auto")
+    peer = random_weights(config_of(shape), device)
+    kernels = choose_kernels("auto", device, "auto", peer.dtype, exact=exact)
     model = build_decoder(peer.config, partial(_tensor_of, peer), kernels)
+    kernels.tune(model.products, model.attentions)
     problem = "the back end fell back to the reference" if kernels.name == "reference" else None
     try:
         checked(model, exact)
@@ -47,21 +46,16 @@ def measure(bench: Bench, exact: bool) -> None:
         problem = str(error)
     report(check=f"{name}: kernels match the reference", passed=not problem, detail=problem)
 
-    sequences = check_loop(bench, model, name, exact)
-    check_logprobs(peer, sequences, name)
-    del peer
-    gc.collect()
-
-    engine = Engine(model, choose_limits(model), overlap=True)
-    for workload in bench.workloads:
-        bench.time(name, workload, partial(generate, engine))
-        engine.scheduler.pool.forget_prefixes()
+    check_logprobs(peer, check_loop(model, name, exact), name)
 
 
-def check_loop(bench: Bench, model: Model, name: str, exact: bool) -> list[Sequence]:
+def check_loop(model: Model, name: str, exact: bool) -> list[Sequence]:
+    def jobs(count: int, prompt: tuple[int, int], output: tuple[int, int]) -> list[Job]:
+        return jobs_of(Workload(count, prompt, output), model.vocabulary, seed=0)
+
     requests = [
         Request(
-            bench.jobs(Workload("", 1, (length, length), (1, 1)), seed=length)[0].prompt,
+            jobs(1, (length, length), (1, 1))[0].prompt,
             NEW_TOKENS,
             sampling=Sampling(temperature=1, top_p=0.9, repetition_penalty=1.1, seed=length),
             top=5,
@@ -70,20 +64,19 @@ def check_loop(bench: Bench, model: Model, name: str, exact: bool) -> list[Seque
         for length in PROMPTS
     ]
     limits = choose_limits(model, max_jobs=64, step_tokens=2048, kv_tokens=8192)
-    eager = run(Engine(model, limits, overlap=False, buckets=[]), requests)
+    # Padded alike, since cuBLAS chooses its order of sums by the number of rows.
+    with mock.patch.object(model.kernels, "capture", _run_and_return):
+        eager = run(Engine(model, limits, overlap=False), requests)
     engine = Engine(model, limits, overlap=True)
-    if bench.on_gpu:
+    if ON_GPU:
         torch.cuda.set_sync_debug_mode("error")  # A launch that waits would undo the overlap.
     replayed = run(engine, requests)
-    if bench.on_gpu:
+    if ON_GPU:
         torch.cuda.set_sync_debug_mode("default")
     report(check=f"{name}: graphs and overlap give the eager bits", passed=_same(eager, replayed))
 
     if exact:
-        others = [
-            Request(job.prompt, job.tokens)
-            for job in bench.jobs(Workload("", 57, (1, 60), (1, 40)))
-        ]
+        others = [Request(job.prompt, job.tokens) for job in jobs(57, (1, 60), (1, 40))]
         crowded = run(engine, others + requests)[len(others) :]
         alone = [run(engine, [request])[0] for request in requests]
         report(check=f"{name}: the same bits alone and among 61 jobs", passed=_same(alone, crowded))
@@ -130,9 +123,10 @@ def run(engine: Engine, requests: list[Request]) -> list[Sequence]:
     return sequences
 
 
-def generate(engine: Engine, jobs: list[Job]) -> bool:
-    sequences = run(engine, [Request(job.prompt, job.tokens) for job in jobs])
-    return [each.generated for each in sequences] == [job.tokens for job in jobs]
+def _run_and_return(step: Any) -> Any:
+    """A capture whose replay is the step itself, kernel by kernel."""
+    step()
+    return step
 
 
 def _tensor_of(peer: Any, name: str, shape: tuple[int, ...]) -> Tensor | None:
@@ -157,4 +151,4 @@ def _same(*sides: list[Sequence]) -> bool:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(json.loads(sys.argv[1])["shape"])
