@@ -4,6 +4,9 @@
 
 A GPU waits for all of this, so it sets a ceiling that no kernel can lift. Each figure is from a
 `tokenspool run` against a real Redis and a warm worker, with one thread and 256 slots.
+
+A shared machine's speed can change threefold within a minute. So two commits take short turns, the
+one that is behind going next: they end together, and each is charged only for its own turns.
 """
 
 import argparse
@@ -16,9 +19,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
+from contextlib import ExitStack
+from operator import itemgetter
 from pathlib import Path
 
 from benchmarks.shapes import made_up_tokenizer
+from benchmarks.speed.turns import Side
 from tests.checkpoints import random_model
 from tests.stack import ROOT, WORKER, Stack, clean_environment
 
@@ -34,6 +41,7 @@ WORKLOADS = {  # How many jobs, and the fewest and the most tokens out. About 40
     "sampled": (2500, 100, 160),
     "one-token": (10_000, 1, 1),
 }
+LONGEST_WAIT = 5  # Turns. Much longer, and a worker would outstay its leases.
 
 
 def write_model(folder):
@@ -55,35 +63,67 @@ def cpu_seconds(pid):
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
-def run(checkout, stack, jobs):
-    """Returns the results, and seconds: on the wall, and of each process's CPU time."""
-    results = jobs.with_name(f"results-{time.monotonic_ns()}.jsonl")
-    command = [sys.executable, "-m", "tokenspool", "run", jobs, "-o", results]
-    command += ["--redis", stack.url, "--model", stack.model]
-    pids = {
-        "engine": stack.worker.engine_pid(),
-        "dispatcher": stack.worker.process.pid,
-        "Redis": stack.server.process.pid,
-    }
-    before, start = {name: cpu_seconds(pid) for name, pid in pids.items()}, time.perf_counter()
-    environment = clean_environment(PYTHONPATH=str(checkout / "src"))
-    process = subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    seconds = {"wall": time.perf_counter() - start}
-    assert status == 0, f"{command} failed"
-    seconds |= {name: cpu_seconds(pid) - before[name] for name, pid in pids.items()}
-    return results.read_bytes(), seconds | {"run": usage.ru_utime + usage.ru_stime}
+class Run(Side):
+    """One `tokenspool run`, which stands still, with its stack, except during its turns."""
+
+    def __init__(self, checkout, stack, jobs):
+        self.results = jobs.with_name(f"results-{time.monotonic_ns()}.jsonl")
+        self._command = [sys.executable, "-m", "tokenspool", "run", jobs, "-o", self.results]
+        self._command += ["--redis", stack.url, "--model", stack.model]
+        self._environment = clean_environment(PYTHONPATH=str(checkout / "src"))
+        self._named = {
+            "engine": stack.worker.engine_pid(),
+            "dispatcher": stack.worker.process.pid,
+            "Redis": stack.server.process.pid,
+        }
+        self._before = {name: cpu_seconds(pid) for name, pid in self._named.items()}
+        super().__init__([*self._named.values()], self._start)
+
+    def _start(self):
+        self._process = subprocess.Popen(
+            self._command, env=self._environment, stderr=subprocess.DEVNULL
+        )
+        self.pids.append(self._process.pid)
+        return os.pidfd_open(self._process.pid)
+
+    def progress(self):
+        journal = self.results.with_suffix(".jsonl.journal")
+        return journal.stat().st_size if journal.exists() else 0
+
+    def finish(self):
+        """Returns the results, and seconds: on the wall, and of each process's CPU time."""
+        _, status, usage = os.wait4(self._process.pid, 0)
+        assert status == 0, f"{self._command} failed"
+        seconds = {name: cpu_seconds(pid) - self._before[name] for name, pid in self._named.items()}
+        seconds = {"wall": self.seconds, **seconds, "run": usage.ru_utime + usage.ru_stime}
+        return self.results.read_bytes(), seconds
 
 
-def measure(checkout, folder):
-    """Each workload once, on a new stack."""
-    command = ("env", f"PYTHONPATH={checkout / 'src'}", *WORKER)
+def in_turns(runs):
+    turns = deque(maxlen=LONGEST_WAIT)
+    while going := [run for run in runs if not run.done]:
+        run = min(going, key=lambda run: (run in turns, run.progress()))
+        run.take_turn()
+        turns.append(run)
+    return [run.finish() for run in runs]
+
+
+def measure(checkouts, folder):
+    """Each workload once, on new stacks. Returns each checkout's figures by workload."""
     settings = {"name": "small", "threads": 1, "max_jobs": 256}
-    with Stack(
-        tempfile.mkdtemp(dir=folder), folder / "model", command=command, **settings
-    ) as stack:
-        run(checkout, stack, folder / "warm-up.jsonl")
-        return {name: run(checkout, stack, folder / f"{name}.jsonl") for name in WORKLOADS}
+    with ExitStack() as running:
+        stacks = {}
+        for checkout in checkouts:
+            command = ("env", f"PYTHONPATH={checkout / 'src'}", *WORKER)
+            stack = Stack(
+                tempfile.mkdtemp(dir=folder), folder / "model", command=command, **settings
+            )
+            stacks[checkout] = running.enter_context(stack)
+        figures = {
+            name: in_turns([Run(*side, folder / f"{name}.jsonl") for side in stacks.items()])
+            for name in ("warm-up", *WORKLOADS)
+        }
+    return [dict(zip(figures, own, strict=True)) for own in zip(*figures.values(), strict=True)]
 
 
 def export(revision, folder):
@@ -91,6 +131,10 @@ def export(revision, folder):
     archive = subprocess.check_output(["git", "archive", revision], cwd=ROOT)
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     return folder
+
+
+def busiest(seconds):
+    return max(seconds["engine"], seconds["dispatcher"])
 
 
 def report(workload, rounds):
@@ -103,12 +147,12 @@ def report(workload, rounds):
     print(f"\n| `{workload}`, in seconds | {' | '.join(ours)} |\n|---{'|---' * len(ours)}|")
     for side, seconds in medians.items():
         print(f"| {side} | {' | '.join(f'{each:.2f}' for each in seconds.values())} |")
-    for side, theirs in list(medians.items())[1:]:
-        busiest = [max(each["engine"], each["dispatcher"]) for each in (ours, theirs)]
-        print(
-            f"\nAgainst {side}: {ours['wall'] / theirs['wall']:.2f} of the wall time, and "
-            f"{busiest[0] / busiest[1]:.2f} of the busiest worker process's CPU time."
-        )
+    for side in list(rounds)[1:]:
+        for what, of in ("wall time", itemgetter("wall")), ("busiest worker process", busiest):
+            pairs = zip(rounds["this checkout"], rounds[side], strict=True)
+            shares = sorted(of(a[workload][1]) / of(b[workload][1]) for a, b in pairs)
+            spread = f"{shares[0]:.2f} to {shares[-1]:.2f}"
+            print(f"{what}: {statistics.median(shares):.2f} of {side}'s ({spread})")
     if len({each[workload][0] for runs in rounds.values() for each in runs}) > 1:
         sys.exit(f"The results of `{workload}` differ from one run to another.")
 
@@ -128,8 +172,8 @@ def main():
             sides[options.against] = export(options.against, folder / "against")
         rounds = {side: [] for side in sides}
         for _ in range(options.rounds):
-            for side, checkout in sides.items():
-                rounds[side].append(measure(checkout, folder))
+            for side, figures in zip(sides, measure(sides.values(), folder), strict=True):
+                rounds[side].append(figures)
     for workload in WORKLOADS:
         report(workload, rounds)
 

@@ -57,6 +57,11 @@ class Bundles:
         return unpacked
 
 
+def left_out(reply: object) -> bool:
+    """Whether the call has to be sent again by itself. Only a read ever has to."""
+    return isinstance(reply, ResponseError) and str(reply).startswith("UNBUNDLE")
+
+
 def _bundle_for(call: Call) -> str | None:
     return _BUNDLE_FOR.get(call[1] if call[0] == "FCALL" else call[0])
 

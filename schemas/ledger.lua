@@ -16,6 +16,7 @@
 --   limits:<model>          hash     retention and max_queued, as the model's workers set them
 --   capacity:<model>        string   the slots of the model's workers, cached for a moment
 --   rejected:<model>        list     the last things found in a queue that were not our messages
+--   wake:<random>           stream   what a Python client adds to, to interrupt its own XREAD
 --   cancelled:<model>       channel  the owner of each job that is cancelled while it runs
 --   models                  set      the models that have unfinished jobs
 --   workers, worker:<name>  zset, string   the live workers, and what each last said of itself
@@ -33,6 +34,7 @@ local POP_GRACE = 2000
 local DEFAULT_RETENTION = 24 * 3600 * 1000
 local DEFAULT_MAX_QUEUED = 1000000
 local MAX_JOB_BYTES = 8 * 1024 * 1024
+local MAX_BUNDLED_BYTES = 4 * 1024 * 1024
 local MAX_NAME_BYTES = 1024
 local MAX_REAPED = 1000 -- Per kind and call, since Redis serves nobody else meanwhile.
 local SUSPECT_LOSSES = 2
@@ -581,7 +583,14 @@ local function bundle_of(functions)
   end
 end
 
-local function read_stream(_, args) return call('XRANGE', args[1], args[2], args[3]) end
+-- Redis serves nobody else during a bundle, so after some megabytes the client must read by itself.
+local function read_stream(_, args)
+  known.read = known.read or 0
+  if known.read > MAX_BUNDLED_BYTES then return redis.error_reply('UNBUNDLE too much to read') end
+  local entries = call('XRANGE', args[1], args[2], args[3])
+  for _, entry in ipairs(entries) do known.read = known.read + #entry[2][2] end
+  return entries
+end
 
 local status, cancel_job, release_job = about_job(), about_job(cancel), about_job(release)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from redis.exceptions import OutOfMemoryError, ResponseError
 
-from tokenspool.schemas.bundles import Bundles
+from tokenspool.schemas.bundles import Bundles, left_out
 from tokenspool.schemas.bundles import Call as Call
 from tokenspool.schemas.errors import (
     InvalidJob,
@@ -88,6 +88,9 @@ async def execute_async(redis: "AsyncRedis", calls: Sequence[Call]) -> list[Any]
         await load_async(redis)
         # One by one, since a full Redis keeps an older library, which may know no bundles.
         replies = await _send_async(redis, calls)
+    elif reads := [call for call, reply in zip(calls, replies, strict=True) if left_out(reply)]:
+        late = iter(await _send_async(redis, reads))
+        replies = [next(late) if left_out(reply) else reply for reply in replies]
     return [_refusal(reply) if isinstance(reply, ResponseError) else reply for reply in replies]
 
 

@@ -26,10 +26,10 @@ class EngineSettings(BaseModel):
         default=None, ge=1, description="CPU threads; by default, one per available core."
     )
     max_jobs: int | None = Field(
-        default=None, ge=1, description="Jobs run at once; by default 64, or 256 on a GPU."
+        default=None, ge=1, description="Jobs run at once; by default 64, or set by a GPU's memory."
     )
     step_tokens: int | None = Field(
-        default=None, ge=1, description="Tokens per step; by default 384, or 8,192 on a GPU."
+        default=None, ge=1, description="Tokens per step; by default 384, or set by a GPU's memory."
     )
     kv_tokens: int | None = Field(
         default=None, ge=16, description="Tokens in the KV cache; by default, sized from memory."

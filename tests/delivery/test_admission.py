@@ -34,6 +34,7 @@ def test_jobs_on_their_way_to_the_engine_count_until_it_reports_them():
         ({"kv_use": 0.8}, []),
         ({"ready": False}, []),
         ({"dtype": "bfloat16"}, []),
+        ({"backend": "triton"}, []),
         ({"kv_tokens": 1024}, []),
     ],
 )

@@ -5,6 +5,7 @@ import asyncio
 from redis.asyncio import Redis
 
 from tokenspool.schemas import keys, ledger
+from tokenspool.schemas.bundles import Bundles
 from tokenspool.schemas.errors import RedisFull
 
 IDS = ["a", "b", "é\0{x}", "a", "", "x" * 2000]
@@ -67,3 +68,14 @@ def test_a_full_redis_refuses_only_new_jobs_even_if_its_library_knows_no_bundles
         assert [type(each) for each in refused] == [RedisFull] * 4
         replies = bundled(server, about("cancel", "abcd") + about("release", "abcd"))
         assert replies == [b"queued"] * 4 + [b"done"] * 4
+
+
+def test_large_streams_are_read_whole_but_not_in_one_call(server):
+    ledger.load(server.redis)
+    chunks = [bytes([number]) * 3 * 2**20 for number in range(6)]
+    for number, chunk in enumerate(chunks):
+        server.redis.xadd(keys.stream_key(number), {"chunk": chunk}, id="1-0")
+    reads = [("XRANGE", keys.stream_key(number), 1, "+") for number in range(6)]
+    assert bundled(server, reads) == [[[b"1-0", [b"chunk", chunk]]] for chunk in chunks]
+    raw = server.redis.execute_command(*Bundles(reads).calls[0])
+    assert len(raw) < 7 * 2**20

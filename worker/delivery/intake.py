@@ -132,7 +132,10 @@ class _Channel(kombu_redis.Channel):  # type: ignore[misc]
             self._in_poll = None
         if not popped:
             raise Empty
-        if ids := [*filter(None, map(self._id_in, popped[1]))]:
+        ids = [*filter(None, map(self._id_in, popped[1]))]
+        if not self.active_queues:  # Celery is stopping or reconnecting, and takes no task now.
+            self._intake.take(ids)
+        elif ids:
             # Celery spends more on a task than the ledger and the engine spend on a short job.
             message = {
                 "body": json.dumps([[ids], {}, {}]),
@@ -142,7 +145,7 @@ class _Channel(kombu_redis.Channel):  # type: ignore[misc]
                 "properties": {"delivery_tag": ids[0], "delivery_info": {}},
             }
             self.connection._deliver(message, *self.active_queues)
-            self._intake.inbox.ring()
+        self._intake.inbox.ring()
 
     def _id_in(self, raw: bytes) -> str | None:
         """kombu would let one malformed message end the worker, and run Celery's own tasks."""

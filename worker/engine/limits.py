@@ -33,17 +33,18 @@ def choose_limits(
     memory_fraction: float = 0.9,
 ) -> Limits:
     gpu = model.kernels.device.type == "cuda"
+    token_bytes = sum(2 * each.kv_heads * each.head_size for each in model.attentions)
+    token_bytes *= model.kernels.dtype.itemsize
     defaults = CPU_DEFAULTS
     if gpu:
-        defaults = gpu_defaults(spare_memory(model.kernels.device, memory_fraction))
+        spare = spare_memory(model.kernels.device, memory_fraction)
+        defaults = gpu_defaults(spare - (kv_tokens or 0) * token_bytes)
     max_jobs, step_tokens = max_jobs or defaults[0], step_tokens or defaults[1]
     logit_bytes = min(step_tokens * 2**17, GIB) if gpu else 80 * 2**20
     logit_rows = min(step_tokens, max(max_jobs, logit_bytes // (4 * model.vocabulary)))
     if kv_tokens is not None:
         return Limits(max_jobs, step_tokens, logit_rows, pages_for(kv_tokens))
 
-    token_bytes = sum(2 * each.kv_heads * each.head_size for each in model.attentions)
-    token_bytes *= model.kernels.dtype.itemsize
     if gpu:
         room = room_for_cache(model, max_jobs, step_tokens, logit_rows, memory_fraction)
     else:

@@ -36,6 +36,7 @@ def process_logits(logits: Tensor, rows: DrawRows, tables: SlotTables, parameter
         *(logits, *rows, tables.settings, tables.masks, tables.biases, tables.counts),
         *(tables.raw_logits, size, lanes_for(size)),
         num_warps=WARPS,
+        enable_fp_fusion=False,  # Each operation then rounds as it does in the other back ends.
     )
 
 
@@ -98,7 +99,8 @@ def _process(
         # A table that is not in use is not read. What stands in for it changes nothing.
         some += tl.load(biases + at, inside & biased, 0.0)
         count = tl.load(counts + at, inside & penalised, 0.0)
-        some = tl.where(count > 0, tl.where(some < 0, some * repetition, some / repetition), some)
+        weaker = tl.where(some < 0, some * repetition, tl.div_rn(some, repetition))
+        some = tl.where(count > 0, weaker, some)
         some -= frequency * tl.floor(count) + tl.where(count >= 1, presence, 0.0)
         words = tl.load(masks + slot * ((SIZE + 31) // 32) + ids // 32, inside & masked, -1)
         tl.store(row + ids, tl.where((words >> ids % 32 & 1) != 0, some, -INFINITY), inside)
@@ -144,7 +146,7 @@ def _record(
         for start in range(0, SIZE, LANES):
             ids = start + lane
             some = tl.load(row + ids, ids < SIZE, -INFINITY)
-            tempered = (some - best) / tl.where(temperature > 0, temperature, 1.0)
+            tempered = tl.div_rn(some - best, tl.where(temperature > 0, temperature, 1.0))
             drawable = (some >= floor) & (tempered > WEIGHTLESS)
             if temperature == 0:
                 drawable = ids == token
