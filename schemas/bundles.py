@@ -66,7 +66,7 @@ def _bundle_for(call: Call) -> str | None:
     return _BUNDLE_FOR.get(call[1] if call[0] == "FCALL" else call[0])
 
 
-def _entry(call: Call) -> list[str | bytes]:
+def _entry(call: Call) -> Call:
     """The function's name and its arguments, which are all strings to Redis."""
     words = (call[1], *call[3:]) if call[0] == "FCALL" else call
-    return [word if isinstance(word, (str, bytes)) else str(word) for word in words]
+    return tuple([word if type(word) is bytes else str(word) for word in words])

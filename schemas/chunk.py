@@ -85,7 +85,7 @@ class _Output(BaseModel):
     # A return annotation would replace the model's own JSON Schema.
     @model_serializer(mode="wrap")
     def _only_what_was_sent(self, dump: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
-        sent = self.model_fields_set
+        sent = self.__pydantic_fields_set__
         return {key: value for key, value in dump(self).items() if key in sent}
 
 

@@ -11,10 +11,11 @@ from tokenspool.schemas.job import MAX_DEPTH, MAX_JOB_BYTES, Job, parse_job
 SMALL_JOB_BYTES = 1024  # However its arrays nest, unpacking it allocates under 3 MB.
 
 
-def encode_job(job: Job) -> bytes:
+def encode_job(job: Job, **changes: object) -> bytes:
     """Defaults are left out, so that a worker of an earlier release knows every field sent."""
     try:
-        payload: bytes = msgpack.packb(job.model_dump(exclude_defaults=True))
+        fields = job.model_dump(exclude_unset=True, exclude_defaults=True)
+        payload: bytes = msgpack.packb(fields | changes)
     except (TypeError, OverflowError) as error:
         raise InvalidJob(f"the job holds a value that msgpack cannot carry: {error}") from None
     if len(payload) > MAX_JOB_BYTES:

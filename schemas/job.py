@@ -173,11 +173,12 @@ class Job(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _known_fields_without_nulls(cls, fields: object) -> object:
-        if not isinstance(fields, Mapping):
+        if not isinstance(fields, (dict, Mapping)):  # The first is much the quicker to test.
             raise ValueError(f"a job is a map of fields, not {type(fields).__name__}")
         present = {name: value for name, value in fields.items() if value is not None}
+        known = cls.__pydantic_fields__
         for name, value in present.items():
-            if name not in cls.__pydantic_fields__:
+            if name not in known:
                 raise ValueError(_unknown_field(str(name)))
             if name in ("logprobs", "prompt_logprobs") and type(value) in (int, float):
                 top = name.replace("logprobs", "top_logprobs")

@@ -44,7 +44,7 @@ local LANES = { 'takeover', 'high', 'normal', 'low' }
 local SUFFIXES = { takeover = '', high = '\6\0223', normal = '\6\0226', low = '\6\0229' }
 local MODELS, WORKERS = 'tokenspool:models', 'tokenspool:workers'
 
-local call = function(...) return redis.call(...) end
+local call -- It is `redis.call`, which does not exist yet while the library loads.
 
 local function key(kind, name) return 'tokenspool:' .. kind .. ':' .. name end
 local function queue_key(model, lane) return key('queue', model) .. SUFFIXES[lane] end
@@ -87,7 +87,7 @@ end
 -- the list's length). Messages of jobs that no longer wait can only make that bound lower.
 
 local function last_place(model, lane)
-  return tonumber(call('ZRANGE', waiting_key(model, lane), -1, -1, 'WITHSCORES')[2]) or 0
+  return tonumber(call('ZRANGE', waiting_key(model, lane), '-1', '-1', 'WITHSCORES')[2]) or 0
 end
 
 local function last_popped(model, lane)
@@ -100,7 +100,8 @@ local function count_queued(model)
   return count
 end
 
-local function enqueue(job, lane, in_front)
+-- Any further arguments are fields and values to set in the record.
+local function enqueue(job, lane, in_front, ...)
   local id = cjson.encode(job.id)
   local message = '{"body":"[[],{},{}]","content-type":"application/json",'
     .. '"content-encoding":"utf-8","headers":{"task":"tokenspool.take","id":' .. id .. '},'
@@ -108,7 +109,7 @@ local function enqueue(job, lane, in_front)
   local place = in_front and last_popped(job.model, lane) or last_place(job.model, lane) + 1
   call('ZADD', waiting_key(job.model, lane), place, job.id)
   call(in_front and 'RPUSH' or 'LPUSH', queue_key(job.model, lane), message)
-  call('HSET', job.record, 'lane', lane)
+  call('HSET', job.record, 'lane', lane, ...)
 end
 
 local function dequeue(job)
@@ -164,7 +165,7 @@ local function finish(job, now)
   local retention = limit(job.model, 'retention', DEFAULT_RETENTION)
   call('HSET', job.record, 'state', 'done')
   call('HDEL', job.record, 'payload')
-  call('DEL', key('tokens', job.id))
+  if job.seq > 0 then call('DEL', key('tokens', job.id)) end
   call('PEXPIREAT', job.record, now + retention)
   call('PEXPIREAT', key('stream', job.id), now + retention)
   forget_if_idle(job.model)
@@ -216,8 +217,11 @@ local UTF8_CHARACTERS = {
   '\244[\128-\143][\128-\191][\128-\191]',
 }
 
+local NAME_RULE = ' must be 1 to ' .. MAX_NAME_BYTES .. ' bytes of UTF-8'
+
 local function is_name(text)
   if #text == 0 or #text > MAX_NAME_BYTES then return false end
+  if text:find('^[%z\1-\127]*$') then return true end
   for _, character in ipairs(UTF8_CHARACTERS) do
     if not text:find('[\128-\255]') then return true end
     text = text:gsub(character, '.')
@@ -239,11 +243,10 @@ local function submit_options(args)
     end
     options[name] = args[index + 1]
   end
-  local rule = ' must be 1 to ' .. MAX_NAME_BYTES .. ' bytes of UTF-8'
-  if not is_name(args[1]) then return nil, 'the model' .. rule end
+  if not is_name(args[1]) then return nil, 'the model' .. NAME_RULE end
   if args[1]:find('[%z\1-\31]') then return nil, 'the model must hold no control character' end
-  if not is_name(args[2]) then return nil, 'the id' .. rule end
-  if options.NOTIFY and not is_name(options.NOTIFY) then return nil, 'NOTIFY' .. rule end
+  if not is_name(args[2]) then return nil, 'the id' .. NAME_RULE end
+  if options.NOTIFY and not is_name(options.NOTIFY) then return nil, 'NOTIFY' .. NAME_RULE end
   options.PRIORITY = options.PRIORITY:lower()
   if not SUFFIXES[options.PRIORITY] or options.PRIORITY == 'takeover' then
     return nil, 'PRIORITY must be high, normal or low'
@@ -281,18 +284,17 @@ local function submit(_, args)
 
   local now = clock()
   call('DEL', key('stream', id), key('tokens', id))
-  call('HSET', record, 'format', RECORD_FORMAT, 'model', model, 'payload', payload,
-    'digest', digest, 'state', 'queued', 'submitted', now)
-  if options.NOTIFY then call('HSET', record, 'notify', options.NOTIFY) end
-  if options.INTERVAL then call('HSET', record, 'interval', options.INTERVAL) end
-  if options.EXPIRES then
-    local deadline = now + options.EXPIRES
-    call('HSET', record, 'deadline', deadline)
-    call('ZADD', key('deadlines', model), deadline, id)
+  local fields = { 'format', RECORD_FORMAT, 'model', model, 'payload', payload,
+    'digest', digest, 'state', 'queued', 'submitted', now }
+  local deadline = options.EXPIRES and now + options.EXPIRES
+  local optional = { notify = options.NOTIFY, interval = options.INTERVAL, deadline = deadline }
+  for name, value in pairs(optional) do
+    if value then fields[#fields + 1], fields[#fields + 2] = name, value end
   end
+  if deadline then call('ZADD', key('deadlines', model), deadline, id) end
   if not known['queued:' .. model] then call('SADD', MODELS, model) end
   known['queued:' .. model] = queued + 1
-  enqueue({ id = id, record = record, model = model }, options.PRIORITY)
+  enqueue({ id = id, record = record, model = model }, options.PRIORITY, false, unpack(fields))
   return 'queued'
 end
 
@@ -368,11 +370,13 @@ local function claim_one(request, now, id, owner, seed)
       call('HSET', key('parked', job.model), id, weights)
       return false
     end
-    call('HSET', job.record, 'owner', owner, 'weights', request.weights)
   end
   if job.state == 'queued' then
-    call('HSET', job.record, 'state', 'running', 'started', now, 'seed', seed)
+    call('HSET', job.record, 'owner', owner, 'weights', request.weights,
+      'state', 'running', 'started', now, 'seed', seed)
     if job.deadline then call('ZREM', key('deadlines', job.model), id) end
+  elseif not job.owner then
+    call('HSET', job.record, 'owner', owner, 'weights', request.weights)
   end
   call('ZADD', key('leases', job.model), now + LEASE, id)
 
@@ -555,7 +559,7 @@ local function register(name, callback, flag)
   redis.register_function({
     function_name = 'tokenspool_' .. name,
     callback = function(keys, args)
-      known = {}
+      call, known = redis.call, {}
       return callback(keys, args)
     end,
     flags = { flag },

@@ -5,7 +5,7 @@ import contextlib
 import math
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tokenspool.producer.batch.output import Output, other_results
 from tokenspool.producer.batch.progress import Progress
@@ -23,18 +23,14 @@ WORKER_CHECK_TICKS = 10
 ROWS_PER_TURN = 64  # Read between two looks at Redis.
 
 
-@dataclass(frozen=True, slots=True)
-class Todo:
+class Todo(NamedTuple):
     """A row that has no answer yet."""
 
     position: int
     row: Row
     key: str
     ids: list[str]  # The same after a restart, which is how a run finds its jobs again.
-
-    @property
-    def size(self) -> int:
-        return sum(map(len, self.row.payloads))
+    size: int  # Of its jobs, in bytes.
 
 
 class FileRun:
@@ -65,7 +61,8 @@ class FileRun:
             else:
                 # A retry needs new ids, or it could find the failed jobs.
                 stem = f"{self._journal.run}.{key}.{entry.offset if entry else 0}"
-                yield Todo(position, row, key, [f"{stem}.{i}" for i in range(len(row.jobs))])
+                ids = [f"{stem}.{i}" for i in range(len(row.jobs))]
+                yield Todo(position, row, key, ids, sum(map(len, row.payloads)))
 
     async def run(self, todos: Iterable[Todo | None], link: Link, only_model: str | None) -> None:
         """`only_model` is that of a private worker; no other can ever be served."""
@@ -142,7 +139,7 @@ class FileRun:
                 continue  # Redis lost it, or it expired while this machine slept.
 
     def _keep_to(self, model: ModelInfo) -> None:
-        found = model.model_dump()
+        found = vars(model)
         known = self._journal.models.get(model.name)
         if known is None:
             self._journal.append(model=found)

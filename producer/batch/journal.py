@@ -61,7 +61,7 @@ class Journal:
         self.size = 0
         self.notes: dict[str, Any] = {}  # The latest "source" and "head".
         self.models: dict[str, dict[str, str]] = {}
-        self.finished = False
+        self.finished = self._indexed = False
         self.unreleased: deque[tuple[int, list[str]]] = deque()  # Offsets, and job ids.
         self._index.execute("DELETE FROM answers")
 
@@ -81,6 +81,7 @@ class Journal:
                 if "key" in record:  # A run meets each key once, so it indexes only earlier runs'.
                     entry = record["key"], self.size, bool(record["answer"].get("error"))
                     self._index.execute("REPLACE INTO answers VALUES (?, ?, ?)", entry)
+                    self._indexed = True
             except (ValueError, KeyError, TypeError):
                 self.finished = False  # Damaged by a power cut. Its row runs again.
             self.size += len(line)
@@ -144,6 +145,8 @@ class Journal:
         return self.find(f"{digest.hex()}.1") is not None
 
     def find(self, key: str) -> Entry | None:
+        if not self._indexed:
+            return None
         query = "SELECT offset, failed FROM answers WHERE key = ?"
         found = self._index.execute(query, (key,)).fetchone()
         return Entry(*found) if found else None

@@ -1,5 +1,6 @@
 """A row: the jobs that a record asks for, and the line that answers it."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Sequence
@@ -30,10 +31,16 @@ class _Row:
     payloads: list[bytes] = field(default_factory=list)
     refusal: Answer | None = None  # Set in place of jobs.
 
-    def _digest(self, shape: object) -> bytes:
+    def _digest(self, described: bytes) -> bytes:
         """Of all that the answer depends on."""
-        described = json.dumps([[self.model, shape], "model" in self.jobs[0].include]).encode()
         return hashlib.sha256(b"".join([described, *self.payloads])).digest()[:16]
+
+
+def _describe(model: str | None, shape: object, shows_model: bool) -> bytes:
+    return json.dumps([[model, shape], shows_model]).encode()
+
+
+_describe_native = functools.cache(_describe)  # A file's native rows share a few descriptions.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -43,7 +50,9 @@ class NativeRow(_Row):
     sampled: bool = False  # With --n, even --n 1, so that a reader can rely on the shape.
 
     def digest(self) -> bytes:
-        return self._digest(self.sampled)
+        return self._digest(
+            _describe_native(self.model, self.sampled, "model" in self.jobs[0].include)
+        )
 
     def answer(self, results: Sequence[Result]) -> Answer:
         outputs = [_output(job, result) for job, result in zip(self.jobs, results, strict=True)]
@@ -68,7 +77,7 @@ class OpenAIRow(_Row):
     request: "ApiRequest | None" = None
 
     def digest(self) -> bytes:
-        return self._digest(self.value)
+        return self._digest(_describe(self.model, self.value, "model" in self.jobs[0].include))
 
     def answer(self, results: Sequence[Result]) -> Answer:
         from tokenspool.producer.openai.batch import answer_line
@@ -90,13 +99,12 @@ Row = NativeRow | OpenAIRow
 
 def payload(job: Job) -> bytes:
     """Every job reports its model, which is how a journal keeps to one."""
-    return encode_job(job.model_copy(update={"include": sorted({*job.include, "model"})}))
+    return encode_job(job, include=sorted({*job.include, "model"}))
 
 
 def _output(job: Job, result: Result) -> Answer:
-    output = result.model_dump(mode="json", exclude={"id"})
-    if "model" not in job.include:
-        output.pop("model", None)
+    left_out = {"id"} if "model" in job.include else {"id", "model"}
+    output = result.model_dump(mode="json", exclude=left_out, exclude_unset=True)
     if result.finish_reason == "cancelled":
         output |= failure("cancelled", "the job was cancelled")
     if job.candidates and (probabilities := result.candidate_probs):

@@ -40,6 +40,10 @@ class Bulk:
             try:
                 if fresh:
                     await self._link.watch(id, ending)
+                    # As a rule the job is done now, and its last chunk says so.
+                    entries = await self._link.read(id)
+                    if entries and "finish_reason" in entries[-1][1]:
+                        return fold(id, [chunk for _, chunk in entries])
                 while True:
                     status, entries = await self._link.look(id, 0)
                     if status == "done":

@@ -116,6 +116,11 @@ class Link:
         """Call `status`, `cancel` or `release`."""
         return cast(ledger.Status, (await self.call(ledger.call(function, id))).decode())
 
+    async def read(self, id: str) -> Entries:
+        """A job's chunks so far."""
+        [entries] = await self.send(("XRANGE", keys.stream_key(id), "-", "+"))
+        return decode_entries(ledger.accepted(entries))
+
     async def look(self, id: str, after: int) -> tuple[ledger.Status, Entries]:
         """A job's status, and its chunks so far: all the rest of them, if it is done."""
         read = ("XRANGE", keys.stream_key(id), after + 1, "+")

@@ -133,7 +133,7 @@ class Engine:
             sequence.tokens.append(token)
             if score:
                 sequence.scores.append(score)
-            if len(sequence.tokens) >= sequence.check_at or token in sequence.request.stop_ids:
+            if len(sequence.tokens) >= sequence.check_at or token in sequence.stop_ids:
                 self._check(sequence)
                 to_check[sequence] = None
         self.generated_tokens += accepted
@@ -144,6 +144,7 @@ class Engine:
         self._changed[sequence] = None
         if sequence.tokens[-1] in request.stop_ids or len(sequence.tokens) == end:
             self.finish(sequence)
+            return
         self._fail_if_too_long(sequence)
         if not (request.watched or request.constraint or request.draft):
             sequence.check_at = min(end, self._room + 1)

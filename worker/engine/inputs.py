@@ -13,7 +13,7 @@ from torch import Tensor
 from tokenspool.worker.engine.step import Ints, Limits, Step
 from tokenspool.worker.engine.transfer import upload_into
 from tokenspool.worker.kernels.interface import Batch, DrawRows
-from tokenspool.worker.kernels.ragged import first_of_each, places_within
+from tokenspool.worker.kernels.ragged import places_within
 from tokenspool.worker.kernels.slots import SKIP
 from tokenspool.worker.models.interface import Model
 
@@ -79,17 +79,14 @@ class LogitInputs:
 
     def write(self, step: Step, size: int, tops: Ints) -> Ints:
         """Given the alternatives that each slot wants, returns those of each draw."""
-        draws = len(step.draw_rows)
-        starts = first_of_each(step.lengths)
-        spans = starts.searchsorted(step.draw_rows, side="right") - 1
+        draws = step.draws.shape[1]
         host = np.zeros((4, size), np.int32)
-        rows, slots, positions, own_tops = host
-        rows[:draws], rows[draws : draws + len(step.scored_rows)] = step.draw_rows, step.scored_rows
-        slots[:draws] = step.slots[spans]
-        positions[:draws] = (step.positions - starts)[spans] + step.draw_rows + 1
-        own_tops[:draws], own_tops[draws:] = tops[slots[:draws]], SKIP
+        own_tops: Ints = tops[step.draws[1]]
+        host[:3, :draws], host[3, :draws] = step.draws, own_tops
+        if draws < size:
+            host[0, draws : draws + len(step.scored_rows)], host[3, draws:] = step.scored_rows, SKIP
         upload_into(self._buffer, host.ravel())
-        return own_tops[:draws]
+        return own_tops
 
     def clear(self) -> None:
         self._buffer.zero_()

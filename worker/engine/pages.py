@@ -55,7 +55,7 @@ class PagePool:
         return self.grow(sequence, len(sequence.tokens))
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
-        for _ in range(pages_for(tokens) - len(sequence.pages)):
+        while len(sequence.pages) * PAGE_TOKENS < tokens:
             if not self._free:
                 return False
             page, _ = self._free.popitem(last=False)
@@ -64,14 +64,8 @@ class PagePool:
             sequence.pages.append(page)
         return True
 
-    def offer_computed(self, sequence: Sequence) -> None:
-        """Let later sequences share or copy what earlier steps have computed of this one."""
-        if self._copying:
-            self._partial.add(sequence, sequence.offered)
-        self._offer_full_pages(sequence)
-
     def offer_planned(self, sequence: Sequence) -> None:
-        """The same, for what the step that is being scheduled will compute.
+        """Let later sequences share or copy what the step that is being scheduled will compute.
 
         Every layer stores a whole step's K and V before it attends. So a sequence that joins the
         same step can already share full pages, and jobs that arrive together compute a prefix
@@ -87,8 +81,11 @@ class PagePool:
         self._planned.clear()
 
     def release(self, sequence: Sequence) -> None:
-        if not sequence.fault:
-            self.offer_computed(sequence)
+        """What it has decoded is offered only now: a chat's next turn cannot come any sooner."""
+        if sequence.computed > len(sequence.request.prompt) and not sequence.fault:
+            self._offer_full_pages(sequence)
+            if self._copying:
+                self._partial.add(sequence, sequence.offered)
         # The tail goes first, since a page is of no use without those before it.
         for page in reversed(sequence.pages):
             if sequence.fault:

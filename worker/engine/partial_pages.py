@@ -7,7 +7,10 @@ that can be a sixth of its work.
 from tokenspool.worker.engine.sequence import Sequence, shared_length
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
 
-Opening = tuple[bytes, int]  # The hash of all that comes before a page, and its first token.
+# A copy of every layer's page costs about as much as computing a few tokens beside others.
+FEWEST_TOKENS = 4
+
+Opening = tuple[object, ...]  # The hash of all that comes before a page, and its first tokens.
 
 
 class PartialPages:
@@ -24,9 +27,10 @@ class PartialPages:
         """Offer what is computed of the sequence's pages, from its page `first` on."""
         end = min(sequence.computed, len(sequence.tokens))
         hashes = sequence.hashes(end // PAGE_TOKENS)
-        for index, start in enumerate(range(first * PAGE_TOKENS, end, PAGE_TOKENS), first):
+        starts = range(first * PAGE_TOKENS, end - FEWEST_TOKENS + 1, PAGE_TOKENS)
+        for index, start in enumerate(starts, first):
             tokens = sequence.tokens[start : min(start + PAGE_TOKENS, end)]
-            opening, page = (hashes[index], tokens[0]), sequence.pages[index]
+            opening, page = (hashes[index], *tokens[:FEWEST_TOKENS]), sequence.pages[index]
             if opening in self._by_opening:
                 self.remove(self._by_opening[opening][0])
             self._by_opening[opening], self._opening_of[page] = (page, tokens), opening
@@ -39,6 +43,6 @@ class PartialPages:
         """A page that begins as the sequence's page `index` does, and for how many tokens."""
         start = index * PAGE_TOKENS
         wanted = sequence.tokens[start : min(start + PAGE_TOKENS, sequence.first_logit_row)]
-        if wanted and (found := self._by_opening.get((sequence.hashes(index)[index], wanted[0]))):
+        if found := self._by_opening.get((sequence.hashes(index)[index], *wanted[:FEWEST_TOKENS])):
             return found[0], shared_length(wanted, found[1])
         return None, 0

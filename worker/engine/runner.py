@@ -63,7 +63,7 @@ class Runner:
         limits, rows = self._limits, len(step.tokens)
         decoding = rows == len(step.slots) <= limits.max_jobs
         shape = ForwardShape(self._padded(rows, limits.step_tokens), decoding)
-        wanted = len(step.draw_rows) + len(step.scored_rows)
+        wanted = step.draws.shape[1] + len(step.scored_rows)
         self._logit_rows = size = wanted and self._padded(wanted, limits.logit_rows)
         self.steps += 1
         if self._buckets and rows <= self._buckets[-1]:

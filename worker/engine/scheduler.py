@@ -89,13 +89,11 @@ class Scheduler:
         sequence.slot = PADDING_SLOT
 
     def _decode(self, step: StepBuilder) -> None:
-        slots = self._runnable()[: step.room]
-        preemptions = self.preemptions
+        slots, preemptions = self._runnable()[: step.room], self.preemptions
+        if not len(slots):
+            return
         for sequence in self._decoding[slots[self._positions[slots] % PAGE_TOKENS == 0]]:
-            if sequence.slot != PADDING_SLOT:  # An earlier one may have needed its pages.
-                sequence.computed = self._computed(sequence)
-                self.pool.offer_computed(sequence)
-                self._make_room(sequence, sequence.computed + 1, step)
+            self._make_room(sequence, len(sequence.pages) * PAGE_TOKENS + 1, step)
         if self.preemptions > preemptions:
             slots = np.intersect1d(slots, self._runnable())
         step.add_decodes(self._decoding[slots].tolist(), slots, self._positions[slots])
@@ -126,7 +124,7 @@ class Scheduler:
             sequence.alone_until = 0
         if end == length:
             del self._prefilling[sequence]
-            if request.max_tokens and not request.draft:
+            if request.max_tokens > 1 and not request.draft:
                 slot = sequence.slot
                 self._decoding[slot], self._positions[slot] = sequence, end
                 self._ends[slot] = len(request.prompt) + request.max_tokens - 1

@@ -32,13 +32,15 @@ class Sequence:
         "request",
         "scores",
         "slot",
+        "stop_ids",
         "tokens",
     )
 
     def __init__(self, request: Request, generated: Iterable[int] = ()) -> None:
         self.request = request
         self.tokens = [*request.prompt, *generated]  # The device may have drawn one more by now.
-        self.check_at = 0  # Until it has this many tokens, a new one needs only to be appended.
+        # Until it has this many tokens, or one of these, a new one needs only to be appended.
+        self.check_at, self.stop_ids = 0, request.stop_ids
 
         self.slot = PADDING_SLOT  # It has one of its own only while it runs.
         # Tokens whose K and V are in `pages`. While it decodes, the scheduler has a later count.

@@ -8,28 +8,28 @@ import torch
 from torch import Tensor
 
 from tokenspool.worker.engine.step import Admissions, Cells, Ints, Masks
-from tokenspool.worker.engine.transfer import upload
+from tokenspool.worker.engine.transfer import upload, upload_rows
 from tokenspool.worker.kernels.interface import Cache, SlotTables
 
 
 def write_admissions(tables: SlotTables, admissions: Admissions) -> None:
     words = admissions.settings.view(np.int32).reshape(len(admissions.slots), -1)
-    _write_rows(tables.settings, admissions.slots, words)
+    upload_rows(tables.settings, admissions.slots, words)
     for table, cells in (tables.biases, admissions.biases), (tables.counts, admissions.counts):
         if cells:
-            table.index_fill_(0, _indices(np.unique(cells.slots), table), 0)
+            table.index_fill_(0, upload(np.unique(cells.slots).astype(np.int64), table.device), 0)
             write_cells(table, cells)
     if admissions.masks:
         write_masks(tables, admissions.masks)
 
 
 def write_masks(tables: SlotTables, masks: Masks) -> None:
-    _write_rows(tables.masks, masks.slots, masks.words)
+    upload_rows(tables.masks, masks.slots, masks.words)
 
 
 def write_cells(table: Tensor, cells: Cells) -> None:
     places = cells.slots.astype(np.int64) * table.shape[1] + cells.columns
-    table.view(-1).index_copy_(0, upload(places, table.device), upload(cells.values, table.device))
+    upload_rows(table.view(-1), places, cells.values)
 
 
 def copy_pages(caches: Iterable[Cache], pages: int, copies: Ints) -> None:
@@ -39,11 +39,3 @@ def copy_pages(caches: Iterable[Cache], pages: int, copies: Ints) -> None:
         rows = half.view(torch.uint8).numpy().reshape(pages, -1)
         # All are read before any is written: one job's source may be another's new page.
         rows[targets] = rows[sources]
-
-
-def _write_rows(table: Tensor, slots: Ints, rows: Ints) -> None:
-    table.index_copy_(0, _indices(slots, table), upload(rows, table.device))
-
-
-def _indices(host: Ints, beside: Tensor) -> Tensor:
-    return upload(host.astype(np.int64), beside.device)

@@ -82,7 +82,7 @@ class Step:
 
     # A span draws from the row of its sequence's last token. Any rows after that hold a draft, a
     # guess at the tokens to come, and draw too: each counts if the draft was right up to there.
-    draw_rows: Ints  # [draws]
+    draws: Ints  # [3, draws] each one's row, its slot, and the position of the token that it draws
     draw_counts: Ints  # [spans that draw]
     scored_rows: Ints  # The other rows whose logits are needed.
     targets: Targets | None

@@ -1,6 +1,7 @@
 """The spans that the scheduler chooses, gathered into a `Step`."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -8,6 +9,8 @@ from tokenspool.worker.engine.admissions import admissions_of
 from tokenspool.worker.engine.sequence import Sequence
 from tokenspool.worker.engine.step import Cells, Ints, Step, Targets
 from tokenspool.worker.kernels.slots import LAST_DRAWN
+
+NO_COLUMNS = np.empty((3, 0), np.int32)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,11 +29,11 @@ class StepBuilder:
         self.tokens, self.logit_rows = tokens, logit_rows  # What is left of the two budgets.
         self.sequences: list[Sequence] = []
         self._vocabulary = vocabulary
-        self._decodes = np.empty((3, 0), np.int32)  # As `_spans`, but with a column for each.
+        self._decodes = self._decode_draws = NO_COLUMNS  # As `_spans` and `_draws`, in columns.
         self._spans: list[tuple[int, int, int]] = []  # Slot, position and length.
         self._tokens: list[int] = []
         self._drawing: list[Sequence] = []
-        self._draw_rows: list[int] = []
+        self._draws: list[tuple[int, int, int]] = []
         self._draw_counts: list[int] = []
         self._scoring: list[tuple[Sequence, int]] = []
         self._scored_rows: list[int] = []
@@ -61,7 +64,8 @@ class StepBuilder:
 
     def add_decodes(self, sequences: list[Sequence], slots: Ints, positions: Ints) -> None:
         """Each runs the token that it drew last, and draws the next. They come before any span."""
-        self._decodes = np.array([slots, positions, np.ones_like(slots)], np.int32)
+        self._decodes = np.array([slots, positions, np.ones(len(slots))], np.int32)
+        self._decode_draws = np.array([np.arange(len(slots)), slots, positions + 1], np.int32)
         self.sequences += sequences
         self._drawing += sequences
         self.tokens -= len(slots)
@@ -79,19 +83,19 @@ class StepBuilder:
         # Row i scores token i + 1, and the last row of all draws a token or scores the endings.
         closes, first = end == len(tokens), max(sequence.first_logit_row, start)
         scored = range(row_of_position_0 + first, row_of_position_0 + end - closes)
-        self._score(
-            sequence, scored, tokens[first + 1 : end + 1], closes and not request.max_tokens
-        )
+        endings = closes and not request.max_tokens
+        if scored or endings:
+            self._score(sequence, scored, tokens[first + 1 : end + 1], endings)
         if closes and request.max_tokens:
             self._drawing.append(sequence)
-            self._draw_rows += range(scored.stop, scored.stop + 1 + len(draft))
+            self._draws += [
+                (scored.stop + i, sequence.slot, end + i) for i in range(1 + len(draft))
+            ]
             self._draw_counts.append(1 + len(draft))
         self.tokens -= end - start + len(draft)
         self.logit_rows -= len(scored) + closes + len(draft)
 
     def _score(self, sequence: Sequence, rows: range, tokens: list[int], endings: bool) -> None:
-        if not (rows or endings):
-            return
         indices = [*range(len(self._scored_rows), len(self._scored_rows) + len(rows))]
         self._scored_rows += rows
         if endings:
@@ -104,15 +108,13 @@ class StepBuilder:
         self._scoring.append((sequence, len(tokens)))
 
     def build(self) -> Scheduled:
-        decodes, spans = self._decodes.shape[1], self._decodes
-        if self._spans:
-            spans = np.concatenate([spans, np.array(self._spans, np.int32).T], axis=1)
+        spans = _joined(self._decodes, self._spans)
         step = Step(
             slots=spans[0],
             positions=spans[1],
             lengths=spans[2],
-            tokens=_joined(np.full(decodes, LAST_DRAWN, np.int32), self._tokens),
-            draw_rows=_joined(np.arange(decodes, dtype=np.int32), self._draw_rows),
+            tokens=_joined(np.full(self._decodes.shape[1], LAST_DRAWN, np.int32), self._tokens),
+            draws=_joined(self._decode_draws, self._draws),
             draw_counts=_joined(self._decodes[2], self._draw_counts),
             scored_rows=np.array(self._scored_rows, np.int32),
             targets=Targets(*np.array(self._targets, np.int32)) if self._targets[0] else None,
@@ -123,5 +125,7 @@ class StepBuilder:
         return Scheduled(step, self.sequences, self._drawing, self._scoring, self._prompt_tokens)
 
 
-def _joined(of_decodes: Ints, of_spans: list[int]) -> Ints:
-    return np.concatenate([of_decodes, np.array(of_spans, np.int32)]) if of_spans else of_decodes
+def _joined(of_decodes: Ints, of_spans: list[Any]) -> Ints:
+    if not of_spans:
+        return of_decodes
+    return np.concatenate([of_decodes, np.array(of_spans, np.int32).T], axis=-1)

@@ -2,6 +2,7 @@
 
 import math
 import time
+from operator import attrgetter
 from typing import Any
 
 from tokenspool.schemas.codec import encode_chunk
@@ -11,6 +12,8 @@ from tokenspool.worker.text.arrays import arrays_wanted, token_arrays
 from tokenspool.worker.text.pieces import Pieces
 from tokenspool.worker.text.plan import Plan
 from tokenspool.worker.text.transcript import Transcript
+
+_fault = attrgetter("fault")
 
 
 def failure(assignment: Assignment, fault: Fault) -> EncodedChunk:
@@ -76,8 +79,8 @@ class Generation:
         return self._seal(chunk, tokens, None)
 
     def last_chunk(self, out_of_time: bool = False) -> EncodedChunk:
-        fault = next((each.fault for each in self.sequences if each.fault), None)
-        if fault and not self.generated:
+        fault, generated = next(filter(None, map(_fault, self.sequences)), None), self.generated
+        if fault and not generated:
             return failure(self._assignment, fault)
         tokens, chunk = self._body(*self._transcript.close())
 
@@ -85,9 +88,9 @@ class Generation:
         stop_reason = None if fault else self._stop_reason()
         otherwise = "time_limit" if out_of_time else "length"
         finish_reason = "error" if fault else "stop" if stop_reason else otherwise
-        chunk |= {"finish_reason": finish_reason, "completion_tokens": self.generated}
+        chunk |= {"finish_reason": finish_reason, "completion_tokens": generated}
         # A key that was asked for is there even if no chunk had anything to put in it.
-        if not self.generated:
+        if not generated:
             chunk |= token_arrays(self._arrays, "", [], [], self._pieces)
         if plan.prompt_from == len(plan.prompt.ids):
             chunk |= token_arrays(self._arrays, "prompt_", [], [], self._pieces)
@@ -129,8 +132,9 @@ class Generation:
         chunk: dict[str, Any] = {"prompt_tokens": len(prompt.ids)}
         if job.echo:
             chunk["prompt"] = prompt.text
-        ids = prompt.ids[plan.prompt_from :]
-        chunk |= token_arrays(self._arrays, "prompt_", ids, plan.prompt_scores(), self._pieces)
+        if self._arrays:
+            ids = prompt.ids[plan.prompt_from :]
+            chunk |= token_arrays(self._arrays, "prompt_", ids, plan.prompt_scores(), self._pieces)
         if prompt.candidates:
             chunk["candidate_logprobs"] = plan.candidate_logprobs()
         extras = {"candidate_token_ids": prompt.candidates, "seed": plan.seed, "model": self._model}

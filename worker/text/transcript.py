@@ -35,6 +35,8 @@ class Transcript:
                 self._text, self._unfinished = self._text + text, b""
                 self._ends += [None] * (len(pieces) - 1) + [len(self._text)]
                 return len(pieces)
+            if half := len(pieces) // 2:  # Find the last token that does end a character.
+                return self.add_all(pieces[:half]) + self.add_all(pieces[half:])
         for taken, piece in enumerate(pieces):
             if self.stopped:
                 return taken

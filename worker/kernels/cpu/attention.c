@@ -50,7 +50,8 @@ INLINE void score_span(const Tile *tile, int queries, int width, const stored *k
     const float *query = tile->queries;
     Sums sums;
     EACH_SUM(q, queries, v, width) sums[q][v] = splat(0);
-    for (int64_t strip = 0; strip < tile->cache->padded_size * PAGE; strip += STRIP * PAGE) {
+    // Strips that are all padding would add only zeros.
+    for (int64_t strip = 0; strip < tile->cache->head_size * PAGE; strip += STRIP * PAGE) {
         keep_in_registers(sums, queries, width);
         UNROLLED for (int i = 0; i < STRIP; i++)
             UNROLLED for (int v = 0; v < width; v += 2) {

@@ -102,7 +102,8 @@ INLINE float keep_best(Field *field, float best, float temperature, double wante
     int64_t enough = rank_of(low), too_high = rank_of(best) + 1;
     while (too_high - enough > 1) {
         // Every floor between two logits keeps the same tokens, so each half shrinks to a logit.
-        int64_t middle = enough + (too_high - enough) / 2;
+        int64_t middle = rank_of(0.5f * float_of(enough) + 0.5f * float_of(too_high - 1));
+        if (middle <= enough || middle >= too_high) middle = enough + (too_high - enough) / 2;
         float floor = float_of(middle);
         int reaches = mass(field, floor, counting) >= wanted;
         int64_t nearest = rank_of(reaches ? next_to(field, floor, 1) : next_to(field, floor, 0));

@@ -97,16 +97,29 @@ INLINE int any(ivec mask) {
 #endif
 }
 
+// Lane i of the result is lane i + half of x, for i below half.
+INLINE vec upper_half(vec x, int half) {
+#if AVX512
+    const ivec lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return _mm512_permutexvar_ps((__m512i)(lane ^ half), x);
+#elif AVX2
+    return _mm256_permutevar8x32_ps(x, (__m256i)((ivec){0, 1, 2, 3, 4, 5, 6, 7} ^ half));
+#else
+    vec upper = x;
+    UNROLLED for (int i = 0; i < half; i++) upper[i] = x[i + half];
+    return upper;
+#endif
+}
+
 INLINE float sum_lanes(vec x) {
-    UNROLLED for (int half = LANES / 2; half; half /= 2)
-        UNROLLED for (int i = 0; i < half; i++) x[i] += x[i + half];
+    UNROLLED for (int half = LANES / 2; half; half /= 2) x += upper_half(x, half);
     return x[0];
 }
 
+// No lane may be NaN.
 INLINE float max_lanes(vec x) {
-    float best = x[0];
-    for (int i = 1; i < LANES; i++) best = MAX(x[i], best);
-    return best;
+    UNROLLED for (int half = LANES / 2; half; half /= 2) x = larger(x, upper_half(x, half));
+    return x[0];
 }
 
 // e^x for x up to 88, within 2 units in the last place. It is 0 below -87.5, and keeps NaN.
