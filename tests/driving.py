@@ -9,10 +9,11 @@ from tokenspool.schemas.chunk import fold
 from tokenspool.worker.engine.engine import Engine
 from tokenspool.worker.engine.limits import choose_limits
 from tokenspool.worker.handoff import Assignment
+from tokenspool.worker.loading import profile_of
 from tokenspool.worker.models.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
 from tokenspool.worker.text.plan import Planner
-from tokenspool.worker.text_engine import TextEngine, profile_of
+from tokenspool.worker.text_engine import TextEngine
 
 
 @functools.lru_cache(maxsize=4)

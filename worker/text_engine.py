@@ -1,30 +1,17 @@
 """Jobs in, chunks out: the engine with its text layer, behind the calls that delivery makes."""
 
-import gc
 import logging
 import math
-import os
-import sys
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Any, NamedTuple
-
-from transformers import AutoTokenizer
-from transformers.utils import logging as transformers_logging
+from typing import NamedTuple
 
 from tokenspool.schemas.codec import decode_job
-from tokenspool.schemas.errors import InvalidJob, SetupError, first_line
+from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.job import Job
-from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.engine.engine import Engine
-from tokenspool.worker.engine.limits import choose_limits
 from tokenspool.worker.engine.sequence import Fault, Sequence
-from tokenspool.worker.engine.step import Limits
 from tokenspool.worker.handoff import BYTES_PER_TOKEN, Assignment, EncodedChunk, Load, Profile
-from tokenspool.worker.kernels.paging import PAGE_TOKENS
-from tokenspool.worker.models.checkpoint import open_checkpoint
-from tokenspool.worker.models.interface import Model
-from tokenspool.worker.models.load import load_model
 from tokenspool.worker.text.constraints import constraint_field
 from tokenspool.worker.text.generation import Generation, failure
 from tokenspool.worker.text.plan import Plan, Planner
@@ -199,54 +186,3 @@ class TextEngine:
         for sequence in generation.sequences:
             del self._owners[sequence]
             self.core.finish(sequence)
-
-
-def load_text_engine(model: str, name: str, settings: EngineSettings) -> TextEngine:
-    transformers_logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        transformers_logging.disable_progress_bar()
-    try:
-        checkpoint = open_checkpoint(model, settings.revision, settings.trust_remote_code)
-        tokenizer: Any = AutoTokenizer.from_pretrained(
-            checkpoint.folder, trust_remote_code=settings.trust_remote_code
-        )
-        loaded = load_model(
-            checkpoint,
-            settings.device,
-            settings.dtype,
-            settings.backend,
-            settings.threads,
-            settings.exact,
-        )
-        if loaded.kernels.device.type == "cpu":  # The cores belong to the kernels.
-            os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-        planner = Planner(tokenizer, checkpoint.eos_ids, loaded.vocabulary, loaded.context)
-        limits = choose_limits(
-            loaded,
-            settings.max_jobs,
-            settings.step_tokens,
-            settings.kv_tokens,
-            settings.memory_fraction,
-        )
-        engine = Engine(loaded, limits)
-    except SetupError:
-        raise
-    except Exception as error:  # Damaged files, too little memory: each library has its own error.
-        cause = f"{type(error).__name__}: {first_line(error)}"
-        raise SetupError(f"cannot load model {model!r}: {cause}") from error
-    profile = profile_of(loaded, limits, checkpoint.fingerprint())
-    gc.freeze()  # Or a full collection would walk all of torch and transformers between two steps.
-    gc.set_threshold(20_000)  # A step makes thousands of small objects, and next to no cycles.
-    return TextEngine(engine, planner, name, profile)
-
-
-def profile_of(model: Model, limits: Limits, fingerprint: str) -> Profile:
-    return Profile(
-        fingerprint=fingerprint,
-        dtype=str(model.kernels.dtype).removeprefix("torch."),
-        device=str(model.kernels.device),
-        backend=model.kernels.name,
-        max_jobs=limits.max_jobs,
-        context=model.context,
-        kv_tokens=limits.pages * PAGE_TOKENS,
-    )

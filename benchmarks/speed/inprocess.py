@@ -89,7 +89,7 @@ def engine(model, dtype):
     from tokenspool.producer.wire.bulk import CHUNK_SECONDS
     from tokenspool.schemas.settings import EngineSettings
     from tokenspool.worker.handoff import Assignment
-    from tokenspool.worker.text_engine import load_text_engine
+    from tokenspool.worker.loading import load_text_engine
 
     engine = load_text_engine(model, model, EngineSettings(device="cpu"))
 

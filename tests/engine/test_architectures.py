@@ -14,10 +14,10 @@ from tokenspool.worker.engine.engine import Engine
 from tokenspool.worker.engine.limits import choose_limits
 from tokenspool.worker.engine.request import Request
 from tokenspool.worker.engine.sequence import Sequence
+from tokenspool.worker.loading import load_text_engine
 from tokenspool.worker.models.checkpoint import open_checkpoint
 from tokenspool.worker.models.decoder import Decoder
 from tokenspool.worker.models.load import load_model
-from tokenspool.worker.text_engine import load_text_engine
 
 
 def rope(kind, **more):

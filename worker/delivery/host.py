@@ -73,7 +73,7 @@ def _run(engine: "TextEngine", pipe: Pipe) -> None:
 
 
 def _load_text_engine(model: str, name: str, settings: EngineSettings) -> "TextEngine":
-    from tokenspool.worker.text_engine import load_text_engine
+    from tokenspool.worker.loading import load_text_engine
 
     return load_text_engine(model, name, settings)
 

@@ -75,10 +75,8 @@ class Planner:
                 for index, text in enumerate(texts)
                 if isinstance(text, str) and chat == (jobs[index][0].messages is not None)
             }
-            # If the tokenizer fails, each job tries by itself.
-            if alike and isinstance(
-                found := _caught(self._encode.tokenize, [*alike.values()], chat), list
-            ):
+            found = _caught(self._encode.tokenize, [*alike.values()], chat) if alike else []
+            if isinstance(found, list):  # If the tokenizer has failed, each job tries by itself.
                 ids.update(zip(alike, found, strict=True))
         return [
             text if isinstance(text, Exception) else _caught(self._plan, *jobs[i], text, ids.get(i))
