@@ -7,7 +7,8 @@ import numpy.typing as npt
 
 from tokenspool.worker.engine.request import Request
 from tokenspool.worker.engine.sequence import Sequence
-from tokenspool.worker.engine.step import Admissions, Cells, Ints, Masks
+from tokenspool.worker.engine.step import Admissions, Cells, Masks
+from tokenspool.worker.kernels.ragged import Ints
 from tokenspool.worker.kernels.slots import (
     SCORED_AS_SAMPLED,
     SCORED_RAW,

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenspool.worker.engine.step import Ints, Limits, Step
+from tokenspool.worker.engine.step import Limits, Step
 from tokenspool.worker.engine.transfer import upload_into
 from tokenspool.worker.kernels.interface import Batch, DrawRows
-from tokenspool.worker.kernels.ragged import places_within
+from tokenspool.worker.kernels.ragged import Ints, places_within
 from tokenspool.worker.kernels.slots import SKIP
 from tokenspool.worker.models.interface import Model
 

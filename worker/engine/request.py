@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol, Self
 
-from tokenspool.worker.engine.step import Ints
+from tokenspool.worker.kernels.ragged import Ints
 
 
 class Constraint(Protocol):

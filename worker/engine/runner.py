@@ -29,9 +29,8 @@ class Runner:
 
     def __init__(self, model: Model, limits: Limits, buckets: list[int]) -> None:
         """A step is padded to the next of `buckets`. One past the last runs kernel by kernel."""
-        self.steps = self.replayed_steps = (
-            0  # The latter called no model code, not even to capture.
-        )
+        self.steps = 0
+        self.replayed_steps = 0  # Those that called no model code, not even to capture.
         self._model, self._limits, self._buckets = model, limits, buckets
         kernels, drawing_slots = model.kernels, limits.drawing_slots.stop
         self._pages = limits.pages + 1  # With the scratch page.
@@ -72,7 +71,10 @@ class Runner:
         self._write_slots(step)
         self._inputs.write(step, shape)
         self._draw_tops = self._logit_inputs.write(step, size, self._tops)
-        self._forward_replays.get(shape, partial(self._run_forward, shape, size))()
+        if replay := self._forward_replays.get(shape):
+            replay()
+        else:
+            self._run_forward(shape, size)
 
     def sample(self, step: Step, masks: Masks | None) -> PendingOutcome:
         if masks:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from tokenspool.schemas.bounds import MAX_ALTERNATIVES
-from tokenspool.worker.engine.step import Ints, Logprobs, Outcome, Step
+from tokenspool.worker.engine.step import Logprobs, Outcome, Step
 from tokenspool.worker.engine.transfer import Download, upload
 from tokenspool.worker.kernels.interface import DrawRows, Draws, Kernels, Scores, SlotTables
-from tokenspool.worker.kernels.ragged import first_of_each, places_within
+from tokenspool.worker.kernels.ragged import Ints, first_of_each, places_within
 from tokenspool.worker.kernels.slots import SKIP
 
 

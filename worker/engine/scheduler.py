@@ -6,9 +6,10 @@ import numpy as np
 
 from tokenspool.worker.engine.pages import PagePool
 from tokenspool.worker.engine.sequence import Sequence
-from tokenspool.worker.engine.step import Ints, Limits
+from tokenspool.worker.engine.step import Limits
 from tokenspool.worker.engine.step_builder import Scheduled, StepBuilder
 from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
+from tokenspool.worker.kernels.ragged import Ints
 from tokenspool.worker.kernels.slots import PADDING_SLOT
 
 

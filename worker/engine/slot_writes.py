@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenspool.worker.engine.step import Admissions, Cells, Ints, Masks
+from tokenspool.worker.engine.step import Admissions, Cells, Masks
 from tokenspool.worker.engine.transfer import upload, upload_rows
 from tokenspool.worker.kernels.interface import Cache, SlotTables
+from tokenspool.worker.kernels.ragged import Ints
 
 
 def write_admissions(tables: SlotTables, admissions: Admissions) -> None:

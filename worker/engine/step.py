@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-Ints = npt.NDArray[np.int32]
+from tokenspool.worker.kernels.ragged import Ints
+
 Floats = npt.NDArray[np.float32]
 
 # A job has one sequence that draws, but it may have a thousand short ones that score candidates.

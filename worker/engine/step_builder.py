@@ -7,7 +7,8 @@ import numpy as np
 
 from tokenspool.worker.engine.admissions import admissions_of
 from tokenspool.worker.engine.sequence import Sequence
-from tokenspool.worker.engine.step import Cells, Ints, Step, Targets
+from tokenspool.worker.engine.step import Cells, Step, Targets
+from tokenspool.worker.kernels.ragged import Ints
 from tokenspool.worker.kernels.slots import LAST_DRAWN
 
 NO_COLUMNS = np.empty((3, 0), np.int32)

@@ -6,13 +6,11 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from tokenspool.worker.kernels.ragged import Ints
 from tokenspool.worker.kernels.slots import SETTINGS, SKIP, mask_words
-
-Ints = npt.NDArray[np.int32]
 
 
 @dataclass(frozen=True, slots=True)

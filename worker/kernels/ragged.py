@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+Ints = npt.NDArray[np.int32]  # As kernels read them.
 Integers = npt.NDArray[np.signedinteger[Any]]
 
 

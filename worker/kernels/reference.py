@@ -14,13 +14,13 @@ from tokenspool.worker.kernels.interface import (
     Attention,
     Batch,
     Cache,
-    Ints,
     Product,
     Rotation,
     SlotTables,
     Weight,
 )
 from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
+from tokenspool.worker.kernels.ragged import Ints
 from tokenspool.worker.kernels.slots import LAST_DRAWN
 
 # Attention takes this many queries at a time, which bounds its memory on long prompts.

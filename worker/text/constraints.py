@@ -11,7 +11,7 @@ import numpy as np
 
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.job import CONSTRAINT_FIELDS, Job
-from tokenspool.worker.engine.step import Ints
+from tokenspool.worker.kernels.ragged import Ints
 
 # Given free whitespace, a small model may write nothing else. A schema's `x-guidance` overrides.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

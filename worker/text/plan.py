@@ -33,9 +33,9 @@ class Plan:
 
     @property
     def sequences(self) -> list[Sequence]:
-        # The scoring one goes first: the others can use its pages, but it cannot use theirs.
         if self.generating and not self.stems:
             return [self.generating]
+        # The scoring one goes first: the others can use its pages, but it cannot use theirs.
         in_order = [self.scoring, self.generating, *self.stems.values()]
         return [sequence for sequence in dict.fromkeys(in_order) if sequence]
 

@@ -19,7 +19,6 @@ from tokenspool.worker.kernels.interface import (
     Cache,
     DrawRows,
     Draws,
-    Ints,
     Product,
     Rotation,
     Scores,
@@ -27,6 +26,7 @@ from tokenspool.worker.kernels.interface import (
     Weight,
 )
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
+from tokenspool.worker.kernels.ragged import Ints
 
 Argument = Tensor | int | float | None
 

@@ -17,7 +17,8 @@ from torch import Tensor
 
 from tokenspool.worker.kernels.cuda import work_list
 from tokenspool.worker.kernels.cuda.jit import INFINITY, PAGE, blocks, jit, power_of_two
-from tokenspool.worker.kernels.interface import Attention, Batch, Cache, Ints
+from tokenspool.worker.kernels.interface import Attention, Batch, Cache
+from tokenspool.worker.kernels.ragged import Ints
 
 KEY_BLOCK_BYTES = 2**14  # Keys, values and their next blocks must fit in 99 KB of shared memory.
 STAGES = (3, 2, 4)  # How many blocks of keys are on their way at once. The first is the default.

@@ -17,8 +17,9 @@ from tokenspool.worker.kernels.cuda.rows import add_rms_norm, gate, look_up, rot
 from tokenspool.worker.kernels.cuda.trials import best_stages, best_tile
 from tokenspool.worker.kernels.cuda.tuning import Tuner
 from tokenspool.worker.kernels.cuda.work_list import most_words
-from tokenspool.worker.kernels.interface import Attention, Batch, Cache, Ints, Product, Weight
+from tokenspool.worker.kernels.interface import Attention, Batch, Cache, Product, Weight
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
+from tokenspool.worker.kernels.ragged import Ints
 
 # A product takes the tile that won at the next of these numbers of rows.
 TUNED_ROWS = (16, 64, 128, 256, 512, 1024, 4096)

@@ -9,8 +9,7 @@ busy while the others stand idle, so it is split: each split writes a part, and 
 
 import numpy as np
 
-from tokenspool.worker.kernels.interface import Ints
-from tokenspool.worker.kernels.ragged import first_of_each, places_within
+from tokenspool.worker.kernels.ragged import Ints, first_of_each, places_within
 
 # A merge: its row, its first part, and how many parts it has.
 MERGE_WORDS = 3
