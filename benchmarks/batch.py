@@ -13,8 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import standin
-from tests.stack import Stack, clean_environment
+from support import standin
+from support.stack import Stack, clean_environment
 
 
 def run(stack, folder, rows, max_tokens=1):

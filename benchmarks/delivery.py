@@ -15,8 +15,8 @@ from pathlib import Path
 
 import msgpack
 
-from benchmarks import standin
-from tests.stack import DURABLE, RedisServer, Worker, wait_until
+from support import standin
+from support.stack import DURABLE, RedisServer, Worker, wait_until
 from tokenspool.schemas import keys, ledger
 
 MODEL = "standin"

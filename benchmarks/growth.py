@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.checkpoints import SMOL, tiny_model
+from support.checkpoints import SMOL, tiny_model
 
 SAMPLED = {
     "ignore_eos": True,
@@ -35,7 +35,7 @@ def resident(key):
 
 
 def measure(model, jobs, prompt_tokens, fields):
-    from tests.driving import assignment, engine_for
+    from support.driving import assignment, engine_for
     from tokenspool.worker.kernels.cpu.backend import CKernels
 
     attend, new_cache, attending = CKernels.attend, CKernels.new_cache, 0.0

@@ -15,8 +15,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.checkpoints import GPT2
-from tests.gateway.process import Gateway
+from support.checkpoints import GPT2
+from support.gateway import Gateway
 
 TOLERANCE = 1e-3
 QUESTIONS = 40

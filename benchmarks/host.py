@@ -26,8 +26,8 @@ from pathlib import Path
 
 from benchmarks.shapes import made_up_tokenizer
 from benchmarks.speed.turns import Side
-from tests.checkpoints import random_model
-from tests.stack import ROOT, WORKER, Stack, clean_environment
+from support.checkpoints import random_model
+from support.stack import ROOT, WORKER, Stack, clean_environment
 
 SHAPE = {
     "vocab_size": 256,

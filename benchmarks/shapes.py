@@ -53,7 +53,7 @@ def layer_weights(config):
 
 
 if __name__ == "__main__":
-    from tests.checkpoints import SMOL
+    from support.checkpoints import SMOL
 
     shape, folder = sys.argv[1:]
     random_weights(config_of(shape)).save_pretrained(folder)

@@ -9,9 +9,9 @@ import signal
 import tempfile
 import time
 
-from tests.checkpoints import SMOL
-from tests.delivery.plain import fcall, stream, submit, wait_for_chunk
-from tests.stack import DURABLE, RedisServer, Worker, wait_until
+from support.checkpoints import SMOL
+from support.plain import fcall, stream, submit, wait_for_chunk
+from support.stack import DURABLE, RedisServer, Worker, wait_until
 
 
 def pause(redis, workers, stop, delay):

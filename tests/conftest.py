@@ -7,7 +7,7 @@ import pytest
 @pytest.fixture
 def server(tmp_path):
     """An empty Redis of this test's own."""
-    from tests.stack import RedisServer
+    from support.stack import RedisServer
 
     with RedisServer(tmp_path / "redis") as server:
         yield server
@@ -15,7 +15,7 @@ def server(tmp_path):
 
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
-    from tests.checkpoints import tiny_model
+    from support.checkpoints import tiny_model
 
     return tiny_model(tmp_path_factory.mktemp("tiny"))
 
@@ -23,7 +23,7 @@ def tiny_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_stack(tmp_path_factory, tiny_folder):
     """Serves random weights as `tiny`. It is shared: use fresh ids, and break nothing."""
-    from tests.stack import Stack
+    from support.stack import Stack
 
     with Stack(tmp_path_factory.mktemp("stack"), tiny_folder, name="tiny", threads=1) as stack:
         yield stack
@@ -32,8 +32,8 @@ def tiny_stack(tmp_path_factory, tiny_folder):
 @pytest.fixture(scope="session")
 def smol_stack(tmp_path_factory):
     """Serves SmolLM2 in float32, so that transformers is an exact oracle. Shared too."""
-    from tests.checkpoints import SMOL
-    from tests.stack import Stack
+    from support.checkpoints import SMOL
+    from support.stack import Stack
 
     with Stack(tmp_path_factory.mktemp("stack"), SMOL, dtype="float32") as stack:
         yield stack

@@ -14,7 +14,7 @@ from pathlib import Path
 from urllib.request import Request, urlopen
 
 from benchmarks.machine import CORES
-from tests.stack import Stack, clean_environment, free_port, wait_until
+from support.stack import Stack, clean_environment, free_port, wait_until
 from tokenspool import Client, Job
 
 

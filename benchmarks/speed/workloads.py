@@ -7,7 +7,7 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from benchmarks.shapes import layer_weights
-from tests.checkpoints import SMOL
+from support.checkpoints import SMOL
 
 NAMES = ("single", "chat", "sampled", "classify", "score")
 WORDS = ("the", "of", "and", "to", "in", "is", "that", "for", "it", "with", "was", "on", "by")

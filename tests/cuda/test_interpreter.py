@@ -8,8 +8,8 @@ import pytest
 import torch
 import triton
 
-from tests import oracle
-from tests.stack import ROOT, clean_environment
+from support import oracle
+from support.stack import ROOT, clean_environment
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.kernels.choose import choose_kernels
 

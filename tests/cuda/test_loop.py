@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.checkpoints import random_model
+from support.checkpoints import random_model
 from tests.cuda.requests import Alternating, decoder_of, mixed_requests, outcomes
 from tokenspool.worker.engine.engine import Engine
 from tokenspool.worker.engine.request import Request, Sampling

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.checkpoints import random_model
+from support.checkpoints import random_model
 from tests.cuda.requests import decoder_of
 from tokenspool.worker.engine.limits import gpu_defaults
 from tokenspool.worker.engine.memory import HEADROOM, room_for_cache, spare_memory

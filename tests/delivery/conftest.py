@@ -2,8 +2,8 @@ import contextlib
 
 import pytest
 
-from benchmarks import standin
-from tests.stack import Worker
+from support import standin
+from support.stack import Worker
 
 
 @pytest.fixture

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.delivery.plain import fcall, result, submit
+from support.plain import fcall, result, submit
+from support.stack import Worker, free_port, wait_until
 from tests.delivery.scraping import scrape
-from tests.stack import Worker, free_port, wait_until
 from tokenspool.schemas import ledger
 from tokenspool.schemas.overview import WorkerOverview
 from tokenspool.worker.delivery.admission import Admission

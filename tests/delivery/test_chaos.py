@@ -1,4 +1,4 @@
-from benchmarks import chaos
+from support import chaos
 
 
 def test_one_fault_of_each_kind_changes_no_bit_of_any_result(tmp_path, tiny_folder):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.stack import WORKER, clean_environment, free_port
+from support.stack import WORKER, clean_environment, free_port
 
 
 def refusal(*flags, command=WORKER, **variables):

@@ -13,7 +13,7 @@ import httpx
 import pytest
 import yaml
 
-from tests.stack import ROOT, clean_environment, free_port, wait_until
+from support.stack import ROOT, clean_environment, free_port, wait_until
 
 COMPOSE = ROOT / "docker-compose.yml"
 

@@ -5,9 +5,9 @@ import signal
 
 import pytest
 
-from benchmarks import standin
-from tests.delivery.plain import fcall, follow, published, result, stream, submit, wait_for_chunk
-from tests.stack import DURABLE, RedisServer, is_alive, wait_until
+from support import standin
+from support.plain import fcall, follow, published, result, stream, submit, wait_for_chunk
+from support.stack import DURABLE, RedisServer, is_alive, wait_until
 
 
 def start_job(redis, tokens=100):

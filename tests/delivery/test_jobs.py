@@ -6,9 +6,9 @@ import signal
 import msgpack
 import pytest
 
-from tests import oracle
-from tests.delivery.plain import fcall, fold, follow, published, result, submit, wait_for_chunk
-from tests.stack import Stack, wait_until
+from support import oracle
+from support.plain import fcall, fold, follow, published, result, submit, wait_for_chunk
+from support.stack import Stack, wait_until
 
 
 @pytest.fixture(scope="module")

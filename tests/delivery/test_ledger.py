@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from redis import ResponseError
 
-from tests.delivery.plain import fcall, follow, published, submit
-from tests.stack import RedisServer, wait_until
+from support.plain import fcall, follow, published, submit
+from support.stack import RedisServer, wait_until
 from tokenspool.schemas import ledger
 from tokenspool.schemas.errors import InvalidJob, JobConflict, QueueFull, RedisFull
 from tokenspool.schemas.job import MAX_JOB_BYTES

@@ -9,10 +9,10 @@ import pytest
 from celery import Celery
 from redis import OutOfMemoryError
 
-from benchmarks import standin
-from tests.delivery.plain import fcall, follow, published, result, submit, wait_for_chunk
+from support import standin
+from support.plain import fcall, follow, published, result, submit, wait_for_chunk
+from support.stack import RedisServer, free_port, wait_until
 from tests.delivery.scraping import fetch, scrape
-from tests.stack import RedisServer, free_port, wait_until
 from tokenspool.schemas import ledger
 
 SHORT = {"seed": 1, "max_tokens": 3}

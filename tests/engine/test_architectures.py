@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests import oracle
-from tests.checkpoints import SMOL, random_model
+from support import oracle
+from support.checkpoints import SMOL, random_model
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.engine.engine import Engine

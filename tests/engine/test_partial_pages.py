@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from tests.checkpoints import POISON, tiny_model, write_poisoned
-from tests.driving import engine_for, result_of, results_of
+from support.checkpoints import POISON, tiny_model, write_poisoned
+from support.driving import engine_for, result_of, results_of
 
 PREFIX = list(range(100, 146))  # Two pages and 14 tokens.
 

@@ -5,9 +5,9 @@ import functools
 import pytest
 import torch
 
-from tests import oracle
-from tests.checkpoints import GPT2, SMOL
-from tests.driving import engine_for, result_of, results_of
+from support import oracle
+from support.checkpoints import GPT2, SMOL
+from support.driving import engine_for, result_of, results_of
 
 STORY = (
     "The lighthouse keeper climbed the stairs each evening to trim the wick, wind the clockwork and"

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.driving import assignment, drain, engine_for, result_of, results_of, unpack
+from support.driving import assignment, drain, engine_for, result_of, results_of, unpack
 from tokenspool.schemas.chunk import fold
 from tokenspool.worker.kernels.cuda.backend import TritonKernels
 

@@ -14,9 +14,9 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from tests import oracle
-from tests.checkpoints import tiny_model
-from tests.driving import engine_for, result_of, results_of, saying
+from support import oracle
+from support.checkpoints import tiny_model
+from support.driving import engine_for, result_of, results_of, saying
 
 BACKENDS = pytest.mark.parametrize("backend", ["c", "reference"])
 EOS = 2

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.checkpoints import POISON, write_poisoned
-from tests.driving import assignment, drain, engine_for, result_of, results_of, unpack
+from support.checkpoints import POISON, write_poisoned
+from support.driving import assignment, drain, engine_for, result_of, results_of, unpack
 from tokenspool.worker.kernels.cpu.backend import CKernels
 from tokenspool.worker.kernels.slots import SKIP
 

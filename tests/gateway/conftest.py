@@ -1,8 +1,8 @@
 import pytest
 
-from benchmarks import standin
-from tests.gateway.process import Gateway
-from tests.stack import Stack
+from support import standin
+from support.gateway import Gateway
+from support.stack import Stack
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.shared import ErrorObject
 
-from tests.gateway.process import strict_json
+from support.gateway import strict_json
 
 
 def check(shape, body):

@@ -9,9 +9,9 @@ import pytest
 from openai.types.chat import ChatCompletion
 from openai.types.shared import ErrorObject
 
-from tests.gateway.process import strict_json
+from support.gateway import strict_json
+from support.stack import clean_environment
 from tests.gateway.shapes import chat, check, check_completion, complete
-from tests.stack import clean_environment
 from tokenspool.producer.openai.batch import is_batch_line, read_batch_line
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "seed": 1, "n": 2, "logprobs": True}

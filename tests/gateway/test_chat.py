@@ -5,8 +5,8 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel
 
-from tests.checkpoints import SMOL
-from tests.gateway.process import strict_json
+from support.checkpoints import SMOL
+from support.gateway import strict_json
 from tests.gateway.shapes import chat, joined, stream_chat
 from tokenspool import Client, Job
 

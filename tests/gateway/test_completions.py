@@ -4,8 +4,8 @@ import openai
 import pytest
 import torch
 
-from tests import oracle
-from tests.checkpoints import SMOL
+from support import oracle
+from support.checkpoints import SMOL
 from tests.gateway.shapes import check_error, complete, joined, stream_completion
 from tokenspool import Client, Job
 

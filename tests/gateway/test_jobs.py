@@ -5,10 +5,10 @@ from urllib.parse import quote
 
 import pytest
 
-from benchmarks import standin
-from tests.gateway.process import Gateway, events
+from support import standin
+from support.gateway import Gateway, events
+from support.stack import wait_until
 from tests.gateway.shapes import check_error
-from tests.stack import wait_until
 from tokenspool import Client
 
 

@@ -7,8 +7,8 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.checkpoints import SMOL
-from tests.gateway.process import Gateway
+from support.checkpoints import SMOL
+from support.gateway import Gateway
 from tokenspool import Client, Job
 
 expect.set_options(timeout=120_000)

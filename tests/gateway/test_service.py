@@ -10,10 +10,10 @@ import openai
 import pytest
 from openai.types import Model
 
-from benchmarks import standin
-from tests.gateway.process import Gateway, events
+from support import standin
+from support.gateway import Gateway, events
+from support.stack import DURABLE, RedisServer, Worker, clean_environment, wait_until
 from tests.gateway.shapes import check, check_error, complete
-from tests.stack import DURABLE, RedisServer, Worker, clean_environment, wait_until
 from tokenspool import Client
 
 # The package marks the whole completions route as deprecated.

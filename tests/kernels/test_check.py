@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.checkpoints import random_model
+from support.checkpoints import random_model
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.kernels.cpu.backend import CKernels
 from tokenspool.worker.models.checkpoint import open_checkpoint

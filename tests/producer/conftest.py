@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from benchmarks import standin
-from tests.stack import Stack, Worker
+from support import standin
+from support.stack import Stack, Worker
 from tokenspool.__main__ import main
 
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.stack import clean_environment
+from support.stack import clean_environment
 
 COMMAND = (sys.executable, "-m", "tokenspool")
 

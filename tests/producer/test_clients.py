@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from benchmarks import standin
+from support import standin
+from support.stack import DURABLE, RedisServer, free_port, wait_until
 from tests.producer.support import job_ids, queued
-from tests.stack import DURABLE, RedisServer, free_port, wait_until
 from tokenspool import (
     AsyncClient,
     Client,

@@ -6,9 +6,9 @@ import signal
 
 import pytest
 
-from benchmarks import standin
+from support import standin
+from support.stack import wait_until
 from tests.producer.support import job_ids, queued, spawn
-from tests.stack import wait_until
 from tokenspool import Client, Job
 
 

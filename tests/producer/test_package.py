@@ -13,9 +13,9 @@ import zipfile
 import pytest
 
 import tokenspool
-from tests import oracle
-from tests.checkpoints import SMOL
-from tests.stack import ROOT
+from support import oracle
+from support.checkpoints import SMOL
+from support.stack import ROOT
 
 EXAMPLES = ROOT / "examples"
 SCHEMAS = {"job": tokenspool.Job, "chunk": tokenspool.Chunk, "result": tokenspool.Result}

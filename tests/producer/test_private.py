@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import tokenspool
+from support.stack import clean_environment, is_alive, wait_until
 from tests.producer.support import read_rows, spawn, write_rows
-from tests.stack import clean_environment, is_alive, wait_until
 
 # The thread that starts the stack ends, and a forked child outlives the process.
 IN_A_THREAD = """

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import standin
+from support import standin
+from support.stack import wait_until
 from tests.producer.support import job_ids, queued, read_rows, spawn, write_rows
-from tests.stack import wait_until
 
 ROWS = [{"prompt": f"Row {n}", "max_tokens": 3, "seed": n} for n in range(6)]
 # Without a seed, a row that ran twice would show it.

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import standin
+from support import standin
+from support.stack import free_port, wait_until
 from tests.producer.support import job_ids, queued, read_rows, spawn, write_rows
-from tests.stack import free_port, wait_until
 from tokenspool import Client, Job
 
 

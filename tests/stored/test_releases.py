@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import standin
+from support import standin
+from support.stack import RedisServer, Worker
 from tests.producer.support import job_ids, read_rows, spawn
-from tests.stack import RedisServer, Worker
 from tokenspool import Client
 
 RELEASES = sorted(dump.parent for dump in Path(__file__).parent.glob("*/dump.rdb"))

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests import oracle
-from tests.driving import assignment, chunks_of, engine_for, result_of, results_of, saying
+from support import oracle
+from support.driving import assignment, chunks_of, engine_for, result_of, results_of, saying
 from tokenspool.schemas.chunk import fold
 from tokenspool.schemas.job import Extra
 

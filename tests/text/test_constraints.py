@@ -4,7 +4,7 @@ import json
 import re
 import threading
 
-from tests.driving import assignment, drain, engine_for, result_of, results_of
+from support.driving import assignment, drain, engine_for, result_of, results_of
 from tokenspool.worker.text.constraints import ConstraintCompiler
 
 SCHEMA = {

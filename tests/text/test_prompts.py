@@ -4,9 +4,9 @@ import pytest
 from tokenizers import Tokenizer
 from transformers import LlamaTokenizer
 
-from tests import oracle
-from tests.checkpoints import GPT2, SMOL, random_model, tiny_model
-from tests.driving import chunks_of, engine_for, result_of, results_of, saying
+from support import oracle
+from support.checkpoints import GPT2, SMOL, random_model, tiny_model
+from support.driving import chunks_of, engine_for, result_of, results_of, saying
 from tokenspool.worker.text.pieces import Pieces
 
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -3,7 +3,7 @@ import gc
 import pytest
 import torch
 
-from tests.checkpoints import random_model
+from support.checkpoints import random_model
 from tests.cuda.requests import decoder_of, mixed_requests, outcomes
 from tokenspool.worker.engine.engine import Engine
 from tokenspool.worker.engine.limits import choose_limits

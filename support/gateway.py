@@ -7,7 +7,7 @@ import sys
 import httpx
 import openai
 
-from tests.stack import Program
+from support.stack import Program
 
 SERVE = (sys.executable, "-m", "tokenspool", "serve")
 

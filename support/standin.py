@@ -1,6 +1,6 @@
 """A real worker whose engine has no model: what is left is the cost of the queue.
 
-    python -m benchmarks.standin --model NAME --redis URL [any flag of `tokenspool worker`]
+    python -m support.standin --model NAME --redis URL [any flag of `tokenspool worker`]
 
 A job gets `max_tokens` tokens (16 by default), one per step, each a function of its seed and its
 position. A step takes no time, or `--step-seconds`. Some prompts play a faulty engine: "crash" ends
@@ -24,7 +24,7 @@ from tokenspool.worker.delivery.host import host
 from tokenspool.worker.handoff import EncodedChunk, Load, Profile
 from tokenspool.worker.settings import WorkerSettings
 
-COMMAND = (sys.executable, "-m", "benchmarks.standin")
+COMMAND = (sys.executable, "-m", "support.standin")
 
 
 def token(seed, position):

@@ -4,7 +4,7 @@ import functools
 
 import msgpack
 
-from tests import oracle
+from support import oracle
 from tokenspool.schemas.chunk import fold
 from tokenspool.worker.engine.engine import Engine
 from tokenspool.worker.engine.limits import choose_limits

@@ -1,0 +1,192 @@
+"""A seeded chaos run: real workers with the real engine, a durable Redis, and one fault after
+another, each while jobs are in mid-sentence. Every result must equal that of an undisturbed run."""
+
+import collections
+import os
+import random
+import signal
+import threading
+import time
+
+import msgpack
+from redis import RedisError
+
+from support.plain import fold, follow, stream
+from support.stack import DURABLE, RedisServer, Worker, wait_until
+from tokenspool.schemas import keys, ledger
+
+MODEL = "tiny"
+LEASES = f"tokenspool:leases:{MODEL}"
+WORKERS = 2
+
+
+def make_job(rng, max_tokens):
+    job = {
+        "prompt": rng.choice(["", "A long and shared beginning. " * 8]) + f"Job {rng.random()}:",
+        "max_tokens": rng.randint(1, max_tokens),
+        "seed": rng.getrandbits(53),
+        "logprobs": True,
+        "include": ["token_ids", "stop_reason"],
+    }
+    kinds = [
+        {"temperature": 0},
+        {"top_p": 0.9, "top_logprobs": 2},
+        {"stop": ["ing th", "qu"], "echo": True, "prompt_logprobs": True},
+        {"repetition_penalty": 1.2, "presence_penalty": 0.5, "frequency_penalty": 0.5},
+        {"regex": "([a-z]{2,9} ){40}é"},
+    ]
+    return job | rng.choice(kinds)
+
+
+def persistently(action):
+    while True:
+        try:
+            return action()
+        except RedisError:
+            time.sleep(0.05)
+
+
+class Reader(threading.Thread):
+    """Follows streams while the faults happen, so that a chunk that is taken back shows."""
+
+    def __init__(self, redis):
+        super().__init__(daemon=True)
+        self.redis, self.open, self.entries = redis, set(), collections.defaultdict(list)
+        self.stopping = threading.Event()
+
+    def run(self):
+        while not self.stopping.wait(0.1):
+            cursors = {stream(id): f"{len(self.entries[id])}-0" for id in self.open.copy()}
+            replies = cursors and persistently(lambda at=cursors: self.redis.xread(at))
+            for key, entries in replies:
+                id = key.decode().removeprefix(stream(""))
+                self.entries[id] += entries
+                if "finish_reason" in msgpack.unpackb(entries[-1][1][keys.CHUNK_FIELD]):
+                    self.open.remove(id)
+
+
+class Fleet:
+    """Each fault is a method that takes the worker to strike."""
+
+    def __init__(self, server, folder, rng):
+        self.server, self.folder, self.rng = server, folder, rng
+        self.workers = []
+
+    def hire(self):
+        settings = {"name": MODEL, "threads": 1, "max_jobs": 16, "kv_tokens": 2048}
+        self.workers.append(Worker(self.server, self.folder, wait=False, **settings))
+        # A worker that cannot reach Redis as it starts is meant to exit. This one is past that.
+        wait_until(self.workers[-1].engine_pid)
+
+    def close(self):
+        for worker in self.workers:
+            worker.stop()
+
+    def speaking(self):
+        """Per worker, how many of its jobs have published a chunk and not yet ended."""
+        redis = self.server.redis
+        records = redis.pipeline()
+        for id in redis.zrange(LEASES, 0, -1):
+            records.hmget(b"tokenspool:job:" + id, "owner", "seq")
+        owners = [owner.decode() for owner, seq in records.execute() if owner and seq]
+        presences = {worker: worker.presence() for worker in self.workers}
+        return {
+            worker: count
+            for worker, presence in presences.items()
+            if presence and presence.ready
+            if (count := sum(owner.startswith(presence.name[-12:]) for owner in owners))
+        }
+
+    def in_full_swing(self):
+        """`speaking`, once it covers most of the jobs that have an owner."""
+        speaking = self.speaking()
+        most = max(self.server.redis.zcard(LEASES) // 2, 4)
+        return sum(speaking.values()) >= most and speaking
+
+    def sigkill(self, worker):
+        worker.stop()
+        self.workers.remove(worker)
+        self.hire()
+
+    def sigterm(self, worker):
+        worker.process.terminate()
+        assert worker.process.wait() == 0, worker.log()
+        self.workers.remove(worker)
+        self.hire()
+
+    def sigstop(self, worker):
+        worker.process.send_signal(signal.SIGSTOP)
+        time.sleep(self.rng.uniform(6, 8))  # Past its leases.
+        worker.process.send_signal(signal.SIGCONT)
+
+    def engine_kill(self, worker):
+        os.kill(worker.engine_pid(), signal.SIGKILL)
+        wait_until(lambda: not worker.presence().ready)
+
+    def cut_connections(self, _):
+        for _ in range(20):
+            self.server.redis.client_kill_filter(_type="normal", skipme=True)
+            time.sleep(self.rng.uniform(0, 0.05))
+
+    def redis_restart(self, _):
+        self.server.stop()
+        time.sleep(self.rng.uniform(0, 2))
+        self.server.start()
+
+
+FAULTS = ("sigkill", "sigterm", "sigstop", "engine_kill", "cut_connections", "redis_restart")
+
+
+def submit(redis, jobs):
+    calls = [ledger.submit(MODEL, id, msgpack.packb(job)) for id, job in jobs.items()]
+    for reply in persistently(lambda: ledger.execute(redis, calls)):
+        ledger.accepted(reply)
+
+
+def disturb(fleet, reader, jobs, faults):
+    """Returns, per kind of fault, the streams that were open on the worker that it struck."""
+    struck, redis = collections.Counter(), fleet.server.redis
+    for index, fault in enumerate(faults):
+        wait_until(lambda: any((p := w.presence()) and p.ready for w in fleet.workers), 300)
+        portion = dict(list(jobs.items())[index :: len(faults)])
+        submit(redis, portion)
+        reader.open.update(portion)
+        speaking = wait_until(fleet.in_full_swing)
+        victim = fleet.rng.choice(list(speaking))
+        getattr(fleet, fault)(victim)
+        struck[fault] += speaking[victim]
+    return struck
+
+
+def run(folder, model_folder, *, seed, count, rounds, max_tokens=200):
+    """Raises AssertionError if a promise is broken, and returns what happened if none is."""
+    rng = random.Random(seed)
+    jobs = {str(number): make_job(rng, max_tokens) for number in range(count)}
+    faults = [fault for _ in range(rounds) for fault in rng.sample(FAULTS, len(FAULTS))]
+    with RedisServer(folder, *DURABLE) as server:
+        redis, fleet, reader = server.redis, Fleet(server, model_folder, rng), Reader(server.redis)
+        try:
+            for _ in range(WORKERS):
+                fleet.hire()
+            submit(redis, {f"calm-{id}": job for id, job in jobs.items()})
+            expected = {id: fold(follow(redis, f"calm-{id}")) for id in jobs}
+            reader.start()
+            struck = disturb(fleet, reader, jobs, faults)
+            wait_until(lambda: not reader.open, timeout=900)
+            for worker in fleet.workers:
+                assert worker.process.poll() is None, worker.log()
+        finally:
+            reader.stopping.set()
+            fleet.close()
+        for id in jobs:
+            assert reader.entries[id] == redis.xrange(stream(id)), f"job {id} was rewritten"
+            assert "error" not in expected[id], expected[id]
+            assert fold(follow(redis, id)) == expected[id], f"job {id} differs"
+        return {
+            "streams struck": dict(struck),
+            "jobs that lost an owner": sum(
+                redis.hexists(f"tokenspool:job:{id}", "losses") for id in jobs
+            ),
+            "chunks": sum(map(len, reader.entries.values())),
+            "tokens": sum(result["completion_tokens"] for result in expected.values()),
+        }
