@@ -26,7 +26,7 @@
 -- seq, first_chunk, losses, strikes; while it is owned: owner, strike_limit. Times are milliseconds
 -- on Redis's clock. Jobs and chunks are opaque here.
 
-local VERSION = 3
+local VERSION = 4
 local RECORD_FORMAT = 1
 
 local LEASE = 5000
@@ -385,7 +385,7 @@ local function claim_one(request, now, id, owner, seed)
   return {
     payload = payload, seed = drawn, seq = job.seq, interval = tonumber(interval),
     tokens = job.seq > 0 and call('GET', key('tokens', id)) or '',
-    queued = started - submitted, elapsed = now - started,
+    submitted = tonumber(submitted), queued = started - submitted, elapsed = now - started,
     first_chunk = first_chunk and first_chunk - submitted or nil,
     takeover = job.state == 'running' and not job.owner,
     suspect = (tonumber(losses) or 0) >= SUSPECT_LOSSES,

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 Priority = Literal["high", "normal", "low"]
 Status = Literal["queued", "running", "done", "unknown"]
 
-VERSION = 3
+VERSION = 4
 
 
 def call(function: str, *arguments: str | bytes | float) -> Call:

@@ -18,6 +18,7 @@ class Assignment(NamedTuple):
     first_token: float | None  # Seconds from submission to the first chunk; None if there is none.
     token_ids: list[int]  # The tokens that the published chunks cover.
     interval: float = 0  # Seconds between its chunks, if it wants fewer than a reader would.
+    submitted: float = 0  # When, in seconds since 1970 on Redis's clock. The same for every owner.
 
 
 class EncodedChunk(NamedTuple):

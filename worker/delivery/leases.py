@@ -80,6 +80,7 @@ class Leases:
             first_token=None if first_chunk is None else first_chunk / 1000,
             token_ids=list(struct.unpack(f"<{len(tokens) // 4}I", tokens)),
             interval=answer.get(b"interval", 0) / 1000,
+            submitted=answer.get(b"submitted", 0) / 1000,
         )
         submitted = time.monotonic() - assignment.queued - assignment.elapsed
         self.held[key] = Lease(id, answer[b"seq"], submitted)
