@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -13,7 +13,10 @@ from pydantic import (
     model_serializer,
 )
 
+from tokenspool.schemas.errors import JobFailed
+
 FinishReason = Literal["stop", "length", "time_limit", "cancelled", "error"]
+Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
 def piece_as_text(piece: bytes) -> str:
@@ -115,6 +118,22 @@ class Result(_Output):
         weights = [math.exp(score - best) for score in self.candidate_logprobs]
         total = math.fsum(weights)
         return [weight / total for weight in weights]
+
+    def parse(self, model: type[Parsed]) -> Parsed:
+        """The text as an instance of a pydantic class, such as the job's `json_schema`.
+
+        Raises `JobFailed` if the job failed, or with the code `incomplete_output` if it was cut
+        short. Text that is complete and does not fit raises pydantic's `ValidationError`.
+        """
+        if self.error:
+            raise JobFailed(self)
+        if self.finish_reason != "stop":
+            limit = "time_limit" if self.finish_reason == "time_limit" else "max_tokens"
+            remedy = "submit it again" if self.finish_reason == "cancelled" else f'raise "{limit}"'
+            message = f"its JSON was cut short ({self.finish_reason}); {remedy}"
+            failure = Failure(code="incomplete_output", message=message)
+            raise JobFailed(self.model_copy(update={"error": failure}))
+        return model.model_validate_json(self.text)
 
 
 def fold(id: str, chunks: Iterable[Mapping[str, Any]]) -> Result:

@@ -16,6 +16,7 @@ from pydantic import (
 
 from tokenspool.schemas.bounds import MAX_ALTERNATIVES
 from tokenspool.schemas.errors import InvalidJob
+from tokenspool.schemas.json_schema import schema_of
 
 MAX_JOB_BYTES = 8 * 2**20
 MAX_DEPTH = 64
@@ -180,11 +181,13 @@ class Job(BaseModel):
         for name, value in present.items():
             if name not in known:
                 raise ValueError(_unknown_field(str(name)))
+            if name == "json_schema" and isinstance(value, type) and issubclass(value, BaseModel):
+                value = schema_of(value)
+            if type(value) not in _NUMBERS:
+                value = present[name] = _plain(name, value, MAX_DEPTH)
             if name in ("logprobs", "prompt_logprobs") and type(value) in (int, float):
                 top = name.replace("logprobs", "top_logprobs")
                 raise ValueError(f'"{name}" is true or false; for alternatives, set "{top}"')
-            if type(value) not in _NUMBERS:
-                _check_plain(name, value, MAX_DEPTH)
         return present
 
     @field_validator("messages")
@@ -266,8 +269,10 @@ def _unknown_field(name: str) -> str:
     return f'unknown field "{escaped}"; did you mean "{_SYNONYMS.get(name, nearest)}"?'
 
 
-def _check_plain(field: str, value: object, depth: int) -> None:
-    """Refuse what msgpack could not carry, or a worker could not walk."""
+def _plain(field: str, value: Any, depth: int) -> Any:
+    """`value` in Python's own types. Refuses what msgpack could not carry, or a worker not walk."""
+    if hasattr(value, "tolist"):  # NumPy's arrays and numbers, known without importing it.
+        value = value.tolist()
     if isinstance(value, str):
         try:
             value.encode()
@@ -277,6 +282,9 @@ def _check_plain(field: str, value: object, depth: int) -> None:
         if depth == 0:
             raise ValueError(f'"{field}" nests more than {MAX_DEPTH} deep')
         items = [*value, *value.values()] if isinstance(value, dict) else value
-        if not _NUMBERS.issuperset(map(type, items)):
-            for item in items:
-                _check_plain(field, item, depth - 1)
+        if _NUMBERS.issuperset(map(type, items)):
+            return value
+        if isinstance(value, list):
+            return [_plain(field, item, depth - 1) for item in value]
+        return {_plain(field, k, depth - 1): _plain(field, v, depth - 1) for k, v in value.items()}
+    return value

@@ -2,11 +2,13 @@ import codecs
 import re
 
 import msgpack
+import numpy as np
+import pydantic
 import pytest
 
 from tokenspool.schemas.chunk import fold, piece_as_text
 from tokenspool.schemas.codec import decode_job, encode_job
-from tokenspool.schemas.errors import InvalidJob
+from tokenspool.schemas.errors import InvalidJob, JobFailed
 from tokenspool.schemas.job import Job, parse_job
 
 
@@ -92,3 +94,53 @@ def test_the_fold_joins_text_and_arrays_and_ignores_unknown_keys():
         "finish_reason": "length",
         "stop_reason": None,
     }
+
+
+@pytest.mark.parametrize(
+    ("name", "numpy", "python"),
+    [
+        ("max_tokens", np.int64(5), 5),
+        ("seed", np.uint64(2**64 - 1), 2**64 - 1),
+        ("temperature", np.float32(0.5), 0.5),
+        ("echo", np.True_, True),
+        ("prompt_token_ids", np.array([1, 2], np.int32), [1, 2]),
+        ("stop_token_ids", [np.int16(1), 2], [1, 2]),
+        ("stop", np.array(["a", "b"]), ["a", "b"]),
+        ("candidates", np.array([[1], [2]]), [[1], [2]]),
+        ("candidates", [np.array([1]), np.array([2, 3])], [[1], [2, 3]]),
+        ("logit_bias", {np.int64(7): np.float16(2)}, {7: 2.0}),
+        ("json_schema", {"enum": np.arange(2)}, {"enum": [0, 1]}),
+    ],
+)
+def test_numpys_values_are_sent_as_pythons_are(name, numpy, python):
+    fields = {"prompt_token_ids": [9]}
+    sent, expected = (encode_job(Job(**fields | {name: value})) for value in (numpy, python))
+    assert sent == expected
+
+
+class Author(pydantic.BaseModel):
+    name: str
+
+
+class Review(pydantic.BaseModel):
+    author: Author
+    properties: dict[str, int] = {"properties": 1}
+
+
+def test_a_pydantic_class_becomes_its_schema_with_only_its_own_objects_closed():
+    expected = Review.model_json_schema() | {"additionalProperties": False}
+    expected["$defs"]["Author"]["additionalProperties"] = False
+    Job(prompt="a", json_schema=Review).json_schema["$defs"].clear()  # Jobs share nothing.
+    assert Job(prompt="a", json_schema=Review).json_schema == expected
+
+
+def test_a_result_parses_into_a_class_only_if_it_is_complete():
+    def parse(**ending):
+        return fold("job", [{"text": '{"author": {"name": "Ann"}}', **ending}]).parse(Review)
+
+    assert parse(finish_reason="stop") == Review(author=Author(name="Ann"))
+    with pytest.raises(JobFailed, match='raise "max_tokens"') as cut:
+        parse(finish_reason="length")
+    with pytest.raises(JobFailed) as failed:
+        parse(finish_reason="error", error={"code": "expired", "message": ""})
+    assert (cut.value.code, failed.value.code) == ("incomplete_output", "expired")
