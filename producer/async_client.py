@@ -15,6 +15,7 @@ from tokenspool.schemas.chunk import Chunk, Result, fold
 from tokenspool.schemas.codec import encode_job
 from tokenspool.schemas.errors import InvalidJob, JobFailed, JobTimeout, SetupError, UnknownJob
 from tokenspool.schemas.job import Job, parse_job
+from tokenspool.schemas.keys import Cursor, seq_of
 from tokenspool.schemas.ledger import Priority, Status
 from tokenspool.schemas.overview import OVERVIEW, ModelOverview, read_overview
 
@@ -66,6 +67,7 @@ class AsyncClient:
         priority: Priority = "normal",
         expires: float | None = None,
         notify: str | None = None,
+        interval: float | None = None,
     ) -> "AsyncHandle":
         """Queue a job. Submitting the same job under the same `id` again only finds the first."""
         handle = self.job(new_id() if id is None else id)
@@ -77,6 +79,7 @@ class AsyncClient:
             priority=priority,
             notify=notify,
             expires=None if expires is None else float(expires),
+            interval=None if interval is None else float(interval),
         )
         await self._session().link.call(call)
         return handle
@@ -177,16 +180,14 @@ class AsyncHandle:
         return f"<job {self.id!r}>"
 
     async def stream(
-        self, after: int = 0, timeout: float | None = None
+        self, after: Cursor = 0, timeout: float | None = None
     ) -> AsyncGenerator[Chunk, None]:
-        """The chunks after the one whose `seq` is `after`. `timeout` limits the wait for each."""
-        if not 0 <= after < 2**63:
-            raise ValueError(f"after is 0 or a chunk's seq, not {after}")
-        entries = await self._read(after, timeout, first=True)
+        """The chunks after a `seq` or an entry id, like "3-0". `timeout` limits each wait."""
+        entries = await self._read(seq_of(after), timeout, first=True)
         while entries:
-            for after, chunk in entries:
-                yield Chunk.model_validate({**chunk, "seq": after})
-            entries = [] if "finish_reason" in chunk else await self._read(after, timeout)
+            for seq, chunk in entries:
+                yield Chunk.model_validate({**chunk, "seq": seq})
+            entries = [] if "finish_reason" in chunk else await self._read(seq, timeout)
 
     async def result(self, timeout: float | None = None) -> Result:
         """Wait for the job's end. Raises `JobFailed` if it ended with an error."""

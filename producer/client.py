@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar
 from tokenspool.producer.async_client import DEFAULT_URL, AsyncClient, AsyncHandle, JobLike
 from tokenspool.producer.wire.bulk import DEFAULT_WINDOW
 from tokenspool.schemas.chunk import Chunk, Result
+from tokenspool.schemas.keys import Cursor
 from tokenspool.schemas.ledger import Priority, Status
 from tokenspool.schemas.overview import ModelOverview
 
@@ -47,10 +48,17 @@ class Client:
         priority: Priority = "normal",
         expires: float | None = None,
         notify: str | None = None,
+        interval: float | None = None,
     ) -> "Handle":
         """Queue a job. Submitting the same job under the same `id` again only finds the first."""
         submitting = self._async.submit(
-            job, id=id, model=model, priority=priority, expires=expires, notify=notify
+            job,
+            id=id,
+            model=model,
+            priority=priority,
+            expires=expires,
+            notify=notify,
+            interval=interval,
         )
         return Handle(_wait(submitting))
 
@@ -114,8 +122,8 @@ class Handle:
     def __repr__(self) -> str:
         return repr(self._async)
 
-    def stream(self, after: int = 0, timeout: float | None = None) -> Iterator[Chunk]:
-        """The chunks after the one whose `seq` is `after`. `timeout` limits the wait for each."""
+    def stream(self, after: Cursor = 0, timeout: float | None = None) -> Iterator[Chunk]:
+        """The chunks after a `seq` or an entry id, like "3-0". `timeout` limits each wait."""
         chunks = self._async.stream(after, timeout)
 
         async def next_chunk() -> Chunk | None:

@@ -1,8 +1,23 @@
 """The Redis names that Python uses directly. The whole layout stands at the top of ledger.lua."""
 
+import re
+from typing import SupportsIndex
+
 PREFIX = "tokenspool:"
 CHUNK_FIELD = b"chunk"
 DONE_FIELD = b"id"
+
+Cursor = SupportsIndex | str | bytes
+
+
+def seq_of(cursor: Cursor) -> int:
+    """A chunk's number, from that number or from its entry's id as Redis spells it."""
+    text = cursor.decode(errors="replace") if isinstance(cursor, bytes) else str(cursor)
+    if not (match := re.fullmatch(r"([0-9]{1,19})(-0)?", text)) or int(match[1]) >= 2**63:
+        raise ValueError(
+            f'after is 0, a chunk\'s seq or an entry id like "3-0", not {cursor!r:.60}'
+        )
+    return int(match[1])
 
 
 def stream_key(id: str) -> str:
@@ -15,6 +30,13 @@ def done_key(name: str) -> str:
 
 def queue_key(model: str) -> str:
     return f"{PREFIX}queue:{model}"
+
+
+def lane_keys(model: str, edition: int) -> list[str]:
+    """The lists from which a worker of this edition pops, the most urgent first."""
+    ranks = ["", "\x06\x163", "\x06\x166", "\x06\x169"]  # Takeovers, high, normal and low.
+    editions = [*(f"\x06\x16@{number}" for number in range(edition, 1, -1)), ""]
+    return [queue_key(model) + rank + suffix for rank in ranks for suffix in editions]
 
 
 def cancelled_channel(model: str) -> str:

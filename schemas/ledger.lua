@@ -8,7 +8,7 @@
 --   stream:<id>             stream   the chunks, as entries 1-0, 2-0, ...
 --   tokens:<id>             string   the token ids that the chunks cover, 4 bytes each
 --   done:<name>             stream   the ids of finished jobs that asked for NOTIFY <name>
---   queue:<model><suffix>   list     Celery's messages; one list per lane, named as kombu does
+--   queue:<model><suffix>   list     Celery's messages; one list per lane (see "Lanes")
 --   waiting:<lane>:<model>  zset     the jobs that wait in that lane, by their place in line
 --   deadlines:<model>       zset     the queued jobs that have EXPIRES, by deadline
 --   leases:<model>          zset     the jobs that have an owner, by the end of its lease
@@ -24,7 +24,7 @@
 -- A record holds: format, model, payload, digest, state, submitted; if they were given: notify,
 -- deadline, interval; while it waits: lane, popped; from its first claim: started, seed, weights,
 -- seq, first_chunk, losses, strikes; while it is owned: owner, strike_limit. Times are milliseconds
--- on Redis's clock. Jobs and chunks are opaque here.
+-- on Redis's clock. Chunks are opaque here, and so are jobs but for the names of their fields.
 
 local VERSION = 4
 local RECORD_FORMAT = 1
@@ -39,16 +39,16 @@ local MAX_NAME_BYTES = 1024
 local MAX_REAPED = 1000 -- Per kind and call, since Redis serves nobody else meanwhile.
 local SUSPECT_LOSSES = 2
 
--- Workers empty the lanes in this order, so a started job goes on before any new one starts.
-local LANES = { 'takeover', 'high', 'normal', 'low' }
-local SUFFIXES = { takeover = '', high = '\6\0223', normal = '\6\0226', low = '\6\0229' }
+-- A release that adds job fields is a new edition. A worker would refuse the fields of an edition
+-- later than its own, so it is never given a job that has any. The first edition's are not listed.
+local EDITION = 2
+local EDITION_OF_FIELD = { add_special_tokens = 2, skip_special_tokens = 2 }
+
 local MODELS, WORKERS = 'tokenspool:models', 'tokenspool:workers'
 
 local call -- It is `redis.call`, which does not exist yet while the library loads.
 
 local function key(kind, name) return 'tokenspool:' .. kind .. ':' .. name end
-local function queue_key(model, lane) return key('queue', model) .. SUFFIXES[lane] end
-local function waiting_key(model, lane) return key('waiting:' .. lane, model) end
 
 -- What stays true for the rest of this call, which may be about hundreds of jobs.
 local known
@@ -80,6 +80,45 @@ local function find(id)
 end
 
 ---------------------------------------------------------------------------------------------------
+-- Lanes
+--
+-- Workers empty the lanes by rank, so a started job goes on before any new one starts. Every job
+-- first waits in the lane that is named for its rank. If a worker of too early an edition pops it,
+-- it moves to a lane such as `normal@2`, which only workers of that edition or a later one read.
+-- They read it before `normal`, so the job keeps its turn. keys.py lists the same lanes for them.
+
+local RANKS = { 'takeover', 'high', 'normal', 'low' }
+local SUFFIXES = { takeover = '', high = '\6\0223', normal = '\6\0226', low = '\6\0229' } -- kombu's
+local LANES, RANK_OF = {}, {}
+
+local function lane_for(rank, edition) return edition == 1 and rank or rank .. '@' .. edition end
+
+for edition = 1, EDITION do
+  for index = 1, #RANKS do
+    local rank = RANKS[index]
+    local lane = lane_for(rank, edition)
+    LANES[#LANES + 1], RANK_OF[lane] = lane, rank
+    SUFFIXES[lane] = SUFFIXES[lane] or SUFFIXES[rank] .. '\6\22@' .. edition
+  end
+end
+
+local function queue_key(model, lane) return key('queue', model) .. SUFFIXES[lane] end
+local function waiting_key(model, lane) return key('waiting:' .. lane, model) end
+
+-- The earliest edition that knows all of a job's fields. What is no job at all, any may refuse.
+local function edition_of(payload)
+  local edition, fields = 1, nil
+  for name, since in pairs(EDITION_OF_FIELD) do
+    -- Searching costs far less than unpacking, and nearly always finds nothing.
+    if since > edition and payload:find(name, 1, true) then
+      fields = fields or select(2, pcall(cmsgpack.unpack, payload))
+      if type(fields) == 'table' and fields[name] ~= nil then edition = since end
+    end
+  end
+  return edition
+end
+
+---------------------------------------------------------------------------------------------------
 -- Waiting in line
 --
 -- Celery pops a message before its worker claims the job, and the worker may die in between. Places
@@ -94,9 +133,13 @@ local function last_popped(model, lane)
   return last_place(model, lane) - call('LLEN', queue_key(model, lane))
 end
 
-local function count_queued(model)
+local function count_waiting(model, takeovers_too)
   local count = 0
-  for lane = 2, #LANES do count = count + call('ZCARD', waiting_key(model, LANES[lane])) end
+  for _, lane in ipairs(LANES) do
+    if takeovers_too or RANK_OF[lane] ~= 'takeover' then
+      count = count + call('ZCARD', waiting_key(model, lane))
+    end
+  end
   return count
 end
 
@@ -248,7 +291,7 @@ local function submit_options(args)
   if not is_name(args[2]) then return nil, 'the id' .. NAME_RULE end
   if options.NOTIFY and not is_name(options.NOTIFY) then return nil, 'NOTIFY' .. NAME_RULE end
   options.PRIORITY = options.PRIORITY:lower()
-  if not SUFFIXES[options.PRIORITY] or options.PRIORITY == 'takeover' then
+  if RANK_OF[options.PRIORITY] ~= options.PRIORITY or options.PRIORITY == 'takeover' then
     return nil, 'PRIORITY must be high, normal or low'
   end
   for _, name in ipairs({ 'EXPIRES', 'INTERVAL' }) do
@@ -277,7 +320,7 @@ local function submit(_, args)
   if earlier[1] == model and earlier[2] == digest then return 'exists' end
   if earlier[1] then return redis.error_reply('CONFLICT another job has this id') end
 
-  local queued = known['queued:' .. model] or count_queued(model)
+  local queued = known['queued:' .. model] or count_waiting(model)
   if queued >= limit(model, 'max_queued', DEFAULT_MAX_QUEUED) then
     return redis.error_reply('FULL the queue is at its limit of ' .. queued .. ' jobs')
   end
@@ -337,8 +380,9 @@ local function overview()
   for _, model in ipairs(call('SMEMBERS', MODELS)) do
     local queue = { model = model, waiting = {}, running = call('ZCARD', key('leases', model)) }
     for _, lane in ipairs(LANES) do
-      queue.waiting[lane] = call('ZCARD', waiting_key(model, lane))
-      local first = lane ~= 'takeover' and call('ZRANGE', waiting_key(model, lane), 0, 0)[1]
+      local rank = RANK_OF[lane]
+      queue.waiting[rank] = (queue.waiting[rank] or 0) + call('ZCARD', waiting_key(model, lane))
+      local first = rank ~= 'takeover' and call('ZRANGE', waiting_key(model, lane), 0, 0)[1]
       local submitted = first and call('HGET', key('job', first), 'submitted')
       if submitted then queue.oldest = math.max(queue.oldest or 0, now - submitted) end
     end
@@ -349,8 +393,8 @@ local function overview()
 end
 
 ---------------------------------------------------------------------------------------------------
--- For workers. Each takes one msgpack map and answers in msgpack, and each is safe to send again
--- after a lost reply.
+-- For workers. Each takes one msgpack map and the worker's edition, which the first one left out.
+-- Each answers in msgpack, and is safe to send again after a lost reply.
 
 local function owned(id, owner)
   local job = find(id)
@@ -365,6 +409,11 @@ local function claim_one(request, now, id, owner, seed)
 
   if not job.owner then
     dequeue(job)
+    local edition = request.edition < EDITION and edition_of(call('HGET', job.record, 'payload'))
+    if edition and edition > request.edition then
+      enqueue(job, lane_for(RANK_OF[job.lane or 'takeover'], edition))
+      return false
+    end
     local weights = job.seq > 0 and call('HGET', job.record, 'weights')
     if weights and weights ~= request.weights then
       call('HSET', key('parked', job.model), id, weights)
@@ -402,8 +451,7 @@ local function fair_share(model, slots)
     end
     call('SET', key('capacity', model), capacity, 'PX', 250)
   end
-  local unfinished = count_queued(model) + call('ZCARD', waiting_key(model, 'takeover'))
-    + call('ZCARD', key('leases', model))
+  local unfinished = count_waiting(model, true) + call('ZCARD', key('leases', model))
   return math.ceil(unfinished * slots / math.max(capacity, slots))
 end
 
@@ -568,7 +616,9 @@ end
 
 local function register_for_workers(name, act)
   register('worker_' .. name, function(_, args)
-    return cmsgpack.pack(act(cmsgpack.unpack(args[1]), clock()))
+    local request = cmsgpack.unpack(args[1])
+    request.edition = tonumber(args[2]) or 1
+    return cmsgpack.pack(act(request, clock()))
   end, 'allow-oom')
 end
 

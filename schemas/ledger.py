@@ -30,6 +30,7 @@ Priority = Literal["high", "normal", "low"]
 Status = Literal["queued", "running", "done", "unknown"]
 
 VERSION = 4
+EDITION = 2  # Of the job fields that this release knows. ledger.lua says which fields came when.
 
 
 def call(function: str, *arguments: str | bytes | float) -> Call:

@@ -1,7 +1,6 @@
 """The routes under /jobs. Their jobs outlive the request, and any gateway can read them."""
 
 import asyncio
-import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from typing import Any
@@ -18,6 +17,7 @@ from tokenspool.producer.openai.errors import refusal
 from tokenspool.producer.openai.request import split_model
 from tokenspool.schemas.errors import ApiError, JobFailed, RedisUnreachable, UnknownJob
 from tokenspool.schemas.job import explain, parse_job
+from tokenspool.schemas.keys import seq_of
 from tokenspool.schemas.ledger import Priority, Status
 
 _RETRY = b"retry: 1000\n\n"  # How many milliseconds a browser waits before it reconnects.
@@ -31,6 +31,7 @@ class _Options(BaseModel):
     id: str | None = Field(default=None, min_length=1)
     priority: Priority = "normal"
     expires: float | None = Field(default=None, gt=0, le=1e9)
+    interval: float | None = Field(default=None, gt=0, le=1e9)
 
 
 def job_routes(spool: Spool, api_key: str | None) -> APIRouter:
@@ -101,9 +102,11 @@ def _known(handle: AsyncHandle, status: Status) -> Status:
 def _after(http: Request) -> int:
     """A reconnecting browser sends the header along with the URL that it began with."""
     cursor = http.headers.get("last-event-id") or http.query_params.get("after") or "0"
-    if not (seq := re.fullmatch(r"([0-9]{1,15})(-0)?", cursor)):
-        raise ApiError(f"Last-Event-ID and after take an event's id, like 3-0, not {cursor!r:.60}")
-    return int(seq[1])
+    try:
+        return seq_of(cursor)
+    except ValueError:
+        message = f"Last-Event-ID and after take an event's id, like 3-0, not {cursor!r:.60}"
+        raise ApiError(message) from None
 
 
 async def _events(handle: AsyncHandle, after: int) -> AsyncGenerator[bytes]:

@@ -36,7 +36,6 @@ class Link:
                 protocol=2,
                 socket_timeout=15,
                 socket_connect_timeout=3,
-                driver_info=None,
                 encoding_errors="surrogatepass",  # A bad id fails its own call, not a pipeline.
             )
         except ValueError:  # Its text may quote the password.

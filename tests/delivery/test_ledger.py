@@ -103,6 +103,7 @@ def test_another_job_under_a_taken_id_is_a_conflict(redis, model, payload):
         ("m\x06\x163", "x", "job"),
         ("m", "x", "job", "PRIORITY"),
         ("m", "x", "job", "PRIORITY", "takeover"),
+        ("m", "x", "job", "PRIORITY", "high@2"),
         ("m", "x", "job", "NOTIFY", ""),
         ("m", "x", "job", "COLOUR", "red"),
         *(

@@ -43,7 +43,11 @@ def test_a_stream_goes_on_from_any_cursor_and_agrees_with_the_result(client):
     again = client.job("story: {1} * é")
     assert "".join(chunk.text for chunk in chunks) == again.result().text == standin.text(1, 8)
     assert list(again.stream(after=5)) == chunks[5:]
+    assert list(again.stream(after="5-0")) == list(again.stream(after=b"5-0")) == chunks[5:]
     assert list(again.stream(after=8)) == []
+    for cursor in (-1, 2**63, "5-1", "$"):
+        with pytest.raises(ValueError, match="entry id"):
+            next(again.stream(after=cursor))
     assert again.result(timeout=0).logprobs is None
     assert "logprobs" not in again.result().model_dump()
 
@@ -253,12 +257,13 @@ def test_the_sync_client_works_inside_a_running_loop_as_in_a_notebook(client):
     assert asyncio.run(cell()) == standin.text(4, 8)
 
 
-def test_map_asks_for_few_chunks_and_submit_for_all(server):
+def test_map_asks_for_few_chunks_and_submit_for_all_unless_told(server):
     with Client(server.url, "fast") as client, ThreadPoolExecutor(1) as pool:
         client.submit(job(1), id="streamed")
         mapped = pool.submit(list, client.map([job(2)]))
         [id] = wait_until(lambda: job_ids(server.redis) - {"streamed"})
-        intervals = [server.redis.hget(f"tokenspool:job:{i}", "interval") for i in (id, "streamed")]
+        ids = id, "streamed", client.submit(job(3), interval=0.5).id
+        intervals = [server.redis.hget(f"tokenspool:job:{each}", "interval") for each in ids]
         client.job(id).cancel()
         assert [result.finish_reason for result in mapped.result()] == ["cancelled"]
-    assert intervals == [b"2000", None]
+    assert intervals == [b"2000", None, b"500"]

@@ -56,5 +56,6 @@ def _warn_of_eviction(redis: Redis) -> None:
 def ask(redis: Redis, function: str, **request: object) -> Any:
     """Call one of the ledger's functions for workers. Strings come back as bytes."""
     # The msgpack in Redis predates `bin`, and Lua's strings are bytes anyway.
-    command = ledger.call(f"worker_{function}", msgpack.packb(request, use_bin_type=False))
+    packed = msgpack.packb(request, use_bin_type=False)
+    command = ledger.call(f"worker_{function}", packed, ledger.EDITION)
     return msgpack.unpackb(ledger.accepted(*ledger.execute(redis, [command])), raw=True)

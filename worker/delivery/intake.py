@@ -24,7 +24,8 @@ from kombu import Connection, Queue
 from kombu.transport import redis as kombu_redis
 from redis import Redis
 
-from tokenspool.schemas.keys import PREFIX, queue_key
+from tokenspool.schemas.keys import PREFIX, lane_keys, queue_key
+from tokenspool.schemas.ledger import EDITION
 from tokenspool.worker.delivery.connection import OUTAGES, RETRY_DELAY, ask, connection_options
 from tokenspool.worker.delivery.inbox import Inbox
 
@@ -39,7 +40,7 @@ class Intake:
     """Celery runs in a thread. It pops no more jobs than the dispatcher has allowed."""
 
     def __init__(self, redis: Redis, url: str, model: str, inbox: Inbox) -> None:
-        self.url = url
+        self.url, self.lanes = url, lane_keys(model, EDITION)
         self._redis, self._model, self.inbox = redis, model, inbox
         # Each of these counts is written by one thread only, so they need no lock.
         self._popped = self._collected = self._allowed = 0
@@ -118,8 +119,7 @@ class _Channel(kombu_redis.Channel):  # type: ignore[misc]
         A prefetch count would also leave the reply to a pop unread, and its jobs with nobody.
         """
         if (count := min(self._intake.room, _MAX_POP)) > 0:
-            [queue] = self.active_queues
-            lanes = [PREFIX + self._q_for_pri(queue, step) for step in self.priority_steps]
+            lanes = self._intake.lanes
             self._in_poll, self._brpop_sent_at = self.client.connection, time.monotonic()
             self._in_poll.send_command(
                 "BLMPOP", self.brpop_timeout, len(lanes), *lanes, "RIGHT", "COUNT", count
