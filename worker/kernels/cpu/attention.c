@@ -11,6 +11,8 @@
 #define MAX_SPAN (4 * LANES)
 // Values go this many positions at a time, so that they stay in the L1 cache across their columns.
 #define RUN (2 * PAGE)
+// How many pages ahead of their use keys and values are fetched.
+#define LEAD 4
 
 typedef struct {
     Cache cache;
@@ -26,22 +28,42 @@ typedef struct {
     int64_t *first_tiles;  // [sequences + 1] how many tiles the sequences before each one have
 } Plan;
 
+// The pages that some queries read, of one KV head.
+typedef struct {
+    const int32_t *pages;
+    int64_t head, first, last;
+} Context;
+
 typedef struct {
     const Cache *cache;
-    const int32_t *pages;
-    int64_t head;
-    float *queries;  // [strip][TILE_ROWS][STRIP]
-    float *scores;   // [TILE_ROWS][stride], by position
-    float *sums;     // [TILE_ROWS][padded_size]
+    Context own, next;  // The second is the next task's, which this one starts to fetch.
+    float *queries;     // [strip][TILE_ROWS][STRIP]
+    float *scores;      // [TILE_ROWS][stride], by position
+    float *sums;        // [TILE_ROWS][padded_size]
     int64_t stride;
 } Tile;
 
 INLINE const stored *key_of(const Tile *tile, size_t position) {
-    return key_at(tile->cache, tile->head, tile->pages[position / PAGE], position % PAGE);
+    return key_at(tile->cache, tile->own.head, tile->own.pages[position / PAGE], position % PAGE);
 }
 
 INLINE const stored *value_of(const Tile *tile, size_t position) {
-    return value_at(tile->cache, tile->head, tile->pages[position / PAGE], position % PAGE);
+    return value_at(tile->cache, tile->own.head, tile->own.pages[position / PAGE], position % PAGE);
+}
+
+// A task reads its keys, then its values, and the next task goes on with its own keys. These two
+// give the page that comes `LEAD` pages after the values, or the keys, of page `index`.
+INLINE const stored *after_values(const Tile *tile, int64_t index) {
+    const Context *own = &tile->own, *next = &tile->next;
+    int64_t beyond = index + LEAD - (own->last + 1);
+    if (beyond < 0) return value_at(tile->cache, own->head, own->pages[index + LEAD], 0);
+    return key_at(tile->cache, next->head, next->pages[MIN(next->first + beyond, next->last)], 0);
+}
+
+INLINE const stored *after_keys(const Tile *tile, int64_t index) {
+    const Context *own = &tile->own;
+    if (index + LEAD > own->last) return after_values(tile, index - (own->last + 1 - own->first));
+    return key_at(tile->cache, own->head, own->pages[index + LEAD], 0);
 }
 
 // Score `width` vectors of keys, and fetch the pages `ahead` meanwhile.
@@ -56,8 +78,8 @@ INLINE void score_span(const Tile *tile, int queries, int width, const stored *k
         UNROLLED for (int i = 0; i < STRIP; i++)
             UNROLLED for (int v = 0; v < width; v += 2) {
                 int64_t at = strip + i / PER_WORD * PER_WORD * PAGE + i % PER_WORD;
-                if (i % PER_WORD == 0) __builtin_prefetch(ahead[v] + at);
-                if (i % PER_WORD == 0 && LANES == PAGE) __builtin_prefetch(ahead[v + 1] + at);
+                if (i % PER_WORD == 0) prefetch(ahead[v] + at, 1);
+                if (i % PER_WORD == 0 && LANES == PAGE) prefetch(ahead[v + 1] + at, 1);
                 RELOAD(query);
                 add_products(sums, queries, v, query + i, STRIP, keys[v] + at, keys[v + 1] + at);
             }
@@ -71,12 +93,10 @@ INLINE void score_keys(const Tile *tile, int queries, int64_t from, int64_t to) 
     int64_t first = from / LANES * LANES, last = (to - 1) / LANES * LANES;
     for (int64_t position = first; position < to; position += span) {
         const stored *keys[4], *ahead[4];
-        int is_last = position + span >= to;  // Then the first values are needed next.
         UNROLLED for (int v = 0; v < width; v++) {
             keys[v] = key_of(tile, MIN(position + v * LANES, last));
-            int64_t next = MIN((is_last ? first : position + span) + v * LANES, last) / PAGE * PAGE;
-            ahead[v] = is_last ? value_of(tile, next) : key_of(tile, next);
-            __builtin_prefetch(ahead[v] - 1);  // `load_stored` starts there.
+            ahead[v] = after_keys(tile, MIN(position + v * LANES, last) / PAGE);
+            prefetch(ahead[v] - 1, 1);  // `load_stored` starts there.
         }
         score_span(tile, queries, width, keys, ahead, tile->scores + position);
     }
@@ -84,7 +104,7 @@ INLINE void score_keys(const Tile *tile, int queries, int64_t from, int64_t to) 
 
 // Add the values of one run, [from, to), to `width` vectors of each query's sum.
 INLINE void add_columns(const Tile *tile, int queries, int width, int64_t query, int64_t column,
-                        int64_t from, int64_t to, int64_t last) {
+                        int64_t from, int64_t to) {
     int64_t size = tile->cache->padded_size, stride = tile->stride;
     float *out = tile->sums + query * size + column;
     const float *weights = tile->scores + query * stride + from;
@@ -93,13 +113,12 @@ INLINE void add_columns(const Tile *tile, int queries, int width, int64_t query,
     for (int64_t end; from < to; from = end) {
         end = MIN(to, (from / PAGE + 1) * PAGE);
         const stored *values = value_of(tile, from) + column;
-        // Each set of columns fetches its share of the next run.
-        const stored *ahead = value_of(tile, MIN(from + RUN, last) / PAGE * PAGE) + column * PAGE;
-        __builtin_prefetch(ahead - 1);
+        // Each set of columns fetches its share of a later page.
+        const stored *ahead = after_values(tile, from / PAGE) + column * PAGE;
+        prefetch(ahead - 1, 1);
         for (const float *stop = weights + (end - from); weights < stop; weights++) {
             keep_in_registers(sums, queries, width);
-            __builtin_prefetch(ahead);
-            if (width * LANES * sizeof(stored) > 64) __builtin_prefetch((const char *)ahead + 64);
+            prefetch(ahead, width * LANES * sizeof(stored));
             UNROLLED for (int v = 0; v < width; v += 2) {
                 const stored *left = values + v * LANES;
                 RELOAD(weights);
@@ -118,9 +137,9 @@ INLINE void add_values(const Tile *tile, int queries, int64_t query, int64_t fro
         end = MIN(to, (from / RUN + 1) * RUN);
         int64_t column = 0;
         for (; column + width * LANES <= size; column += width * LANES)
-            add_columns(tile, queries, width, query, column, from, end, to - 1);
+            add_columns(tile, queries, width, query, column, from, end);
         if (width > 2 && column < size)
-            add_columns(tile, queries, 2, query, column, from, end, to - 1);
+            add_columns(tile, queries, 2, query, column, from, end);
     }
 }
 
@@ -186,23 +205,40 @@ static void lay_out(Tile *tile, const float *const heads[], int queries, float s
         }
 }
 
+// Which queries a task takes. They are counted through the batch, by token and then by head.
+typedef struct {
+    int64_t first, count;
+    Context context;
+} Queries;
+
 // Tasks go head by head, so that pages which several sequences share stay in the processor's cache.
-static void attend_tile(const void *args, int64_t index) {
+static Queries queries_of(const Plan *plan, int64_t task) {
+    const Attend *call = &plan->call;
+    int64_t tiles = plan->first_tiles[call->sequences], sequence = sequence_of(plan, task % tiles);
+    int64_t group = call->heads / call->cache.kv_heads, head = task / tiles % call->cache.kv_heads;
+    int64_t nth = task % tiles - plan->first_tiles[sequence];
+    int64_t first = call->starts[sequence] * group + nth * TILE_ROWS;
+    int64_t count = MIN(TILE_ROWS, call->starts[sequence + 1] * group - first);
+    int64_t from = call->window ? MAX(0, call->positions[first / group] + 1 - call->window) : 0;
+    int64_t last = call->positions[(first + count - 1) / group];
+    const int32_t *pages = call->pages + call->page_starts[sequence];
+    return (Queries){first, count, {pages, head, from / PAGE, last / PAGE}};
+}
+
+static void attend_tile(const void *args, int64_t task) {
     const Plan *plan = args;
     const Attend *call = &plan->call;
     const Cache *cache = &call->cache;
-    int64_t tiles = plan->first_tiles[call->sequences], sequence = sequence_of(plan, index % tiles);
-    int64_t group = call->heads / cache->kv_heads, size = cache->head_size;
-    int64_t nth = index % tiles - plan->first_tiles[sequence];
-    int64_t first = call->starts[sequence] * group + nth * TILE_ROWS;
-    int64_t queries = MIN(TILE_ROWS, call->starts[sequence + 1] * group - first);
+    const Queries own = queries_of(plan, task);
+    int64_t group = call->heads / cache->kv_heads, size = cache->head_size, queries = own.count;
 
-    Tile tile = {cache, call->pages + call->page_starts[sequence], .head = index / tiles};
+    Tile tile = {cache, own.context, queries_of(plan, task + 1).context};
     int64_t from[TILE_ROWS], to[TILE_ROWS], last = queries - 1;
     const float *heads[TILE_ROWS];
     float *outs[TILE_ROWS], totals[TILE_ROWS];
     for (int64_t q = 0; q < queries; q++) {
-        int64_t row = (first + q) / group, head = tile.head * group + (first + q) % group;
+        int64_t row = (own.first + q) / group;
+        int64_t head = own.context.head * group + (own.first + q) % group;
         heads[q] = call->qkv + (row * (call->heads + 2 * cache->kv_heads) + head) * size;
         outs[q] = call->out + (row * call->heads + head) * size;
         for (int64_t i = 0; i < size; i += 16)  // Another core may have had these lines last.

@@ -7,9 +7,15 @@
 #include "tile.h"
 
 #define PANEL (2 * LANES)
-// Few rows leave registers free and chains waiting on each other, so they take more panels at once.
+// A task takes a group of panels, and the outputs are padded to whole groups.
+#if DOT
+// One wide panel keeps up with memory even for one row, and small tasks share out evenly.
+#define GROUP 1
+#else
 #define GROUP 4
-#define PANELS_AT(rows) (TILE_ROWS / (rows) >= 4 ? 4 : TILE_ROWS / (rows) >= 2 ? 2 : 1)
+#endif
+// Few rows leave registers free and chains waiting on each other, so they take more panels at once.
+#define PANELS_AT(rows) MIN(GROUP, TILE_ROWS / (rows) >= 4 ? 4 : TILE_ROWS / (rows) >= 2 ? 2 : 1)
 // A block of rows stays in the L2 cache while the weights stream past it.
 #define BLOCK_BYTES (192 * 1024)
 
@@ -25,22 +31,27 @@ typedef struct {
 
 #if DOT
 typedef uint16_t input;
-INLINE input as_input(float x) { return narrow(x); }
 
-INLINE vec dot(const input *x, const stored *w, vec sum) {
-    uint32_t pair;
-    memcpy(&pair, x, 4);
-    uvec both = pair + (uvec){0};
+// The dot product takes a subnormal number as 0, so it is no loss that this instruction does too.
+INLINE void store_strip(input *to, Strip some) {
 #if AVX512
-    return _mm512_dpbf16_ps(sum, (__m512bh)both, (__m512bh)_mm512_loadu_si512(w));
+    _mm_storeu_si128((__m128i *)to, (__m128i)_mm256_cvtneps_pbh(some));
 #else
-    sum = multiply_add((vec)(both & 0xffff0000), load_stored(w + 1), sum);
-    return multiply_add((vec)(both << 16), load_stored(w), sum);
+    for (int i = 0; i < STRIP; i++) to[i] = narrow(some[i]);
+#endif
+}
+
+INLINE void add_dot(vec *sum, uvec inputs, uvec weights) {
+#if AVX512
+    __asm__ volatile("vdpbf16ps %2, %1, %0" : "+v"(*sum) : "v"(inputs), "v"(weights));
+#else
+    *sum = multiply_add((vec)(inputs & 0xffff0000), (vec)(weights & 0xffff0000), *sum);
+    *sum = multiply_add((vec)(inputs << 16), (vec)(weights << 16), *sum);
 #endif
 }
 #else
 typedef float input;
-INLINE input as_input(float x) { return x; }
+INLINE void store_strip(input *to, Strip some) { *(Strip *)to = some; }
 #endif
 
 typedef struct {
@@ -50,22 +61,21 @@ typedef struct {
     int64_t groups, block_tiles;
 } Plan;
 
-INLINE void copy_strip(const float *restrict from, int64_t count, input *restrict to) {
-    if (count == STRIP && sizeof(input) == sizeof(float)) memcpy(to, from, sizeof(float[STRIP]));
-    else for (int i = 0; i < STRIP; i++) to[i] = i < count ? as_input(from[i]) : 0;
-}
-
 static void interleave(const void *args, int64_t tile) {
     const Plan *plan = args;
-    int64_t first = tile * TILE_ROWS, end = MIN(first + TILE_ROWS, plan->call.rows);
-    int64_t inputs = plan->call.inputs;
-    const float *x = plan->call.x;
-    input *to = plan->tiles + first * plan->inputs;
-    for (int64_t i = 0; i < inputs; i += STRIP)
-        for (int64_t row = first; row < end; row++, to += STRIP) {
-            if (i + STRIP <= inputs) copy_strip(x + row * inputs + i, STRIP, to);
-            else copy_strip(x + row * inputs + i, inputs - i, to);
+    int64_t first = tile * TILE_ROWS, rows = MIN(TILE_ROWS, plan->call.rows - first);
+    int64_t inputs = plan->call.inputs, whole = inputs / STRIP * STRIP;
+    for (int64_t row = 0; row < rows; row++) {
+        const float *from = plan->call.x + (first + row) * inputs;
+        input *to = plan->tiles + first * plan->inputs + row * STRIP;
+        for (int64_t i = 0; i < whole; i += STRIP)
+            store_strip(to + i * rows, *(const Strip *)(from + i));
+        if (whole < inputs) {
+            Strip last = {0};
+            memcpy(&last, from + whole, (inputs - whole) * sizeof(float));
+            store_strip(to + whole * rows, last);
         }
+    }
 }
 
 // Not inlined: the registers that it needs would be taken from the loop before it.
@@ -95,9 +105,12 @@ __attribute__((noinline)) static void finish(const Linear *call, const vec *sums
 INLINE void add_word(Sums sums, int rows, int v, const input *x, const stored *w) {
     const stored *right = w + LANES * PER_WORD;
 #if DOT
+    uvec pair[] = {*(const uvec *)w, *(const uvec *)right};
     UNROLLED for (int row = 0; row < rows; row++) {
-        sums[row][v] = dot(x + row * STRIP, w, sums[row][v]);
-        sums[row][v + 1] = dot(x + row * STRIP, right, sums[row][v + 1]);
+        uint32_t word;
+        memcpy(&word, x + row * STRIP, 4);
+        add_dot(&sums[row][v], word + (uvec){0}, pair[0]);
+        add_dot(&sums[row][v + 1], word + (uvec){0}, pair[1]);
     }
 #else
     UNROLLED for (int i = 0; i < PER_WORD; i++)
@@ -118,7 +131,7 @@ INLINE void multiply_tile(const Plan *plan, int rows, int panels, int64_t row, i
         UNROLLED for (int i = 0; i < STRIP; i += PER_WORD, ahead += pace)
             UNROLLED for (int p = 0; p < panels; p++) {
                 // The processor fetches four streams best by itself.
-                if (panels < 4) __builtin_prefetch(ahead + p * panel_size * sizeof(stored), 0, 2);
+                if (panels < 4) prefetch(ahead + p * panel_size * sizeof(stored), PANEL * 4);
                 RELOAD(x);
                 add_word(sums, rows, 2 * p, x + i, w + p * panel_size + i * PANEL);
             }

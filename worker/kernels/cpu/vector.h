@@ -47,6 +47,12 @@ INLINE vec choose(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
 }
 
+// Into the L2 cache, which can have more lines on their way from memory than the L1 cache can.
+INLINE void prefetch(const void *from, int bytes) {
+    UNROLLED for (int line = 0; line < bytes; line += 64)
+        __builtin_prefetch((const char *)from + line, 0, 2);
+}
+
 // These two touch only the first `count` floats, so a row may end anywhere.
 INLINE vec load_some(const float *from, int64_t count, float filler) {
     if (__builtin_expect(count >= LANES, 1)) return load(from);
