@@ -1,5 +1,6 @@
 """Text for a terminal. Ids, prompts and a model's output must not be able to command it."""
 
+import base64
 import json
 import re
 import sys
@@ -10,7 +11,13 @@ ERROR_PREFIX = "tokenspool: error: "
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 # JSON allows these bare, but terminals obey some and `splitlines` breaks at others.
 _UNRULY = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
-_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
+
+
+def _base64(value: bytes) -> str:
+    return base64.urlsafe_b64encode(value).decode()
+
+
+_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_base64)
 
 
 def harmless(text: str) -> str:
@@ -26,8 +33,11 @@ def json_line(value: object) -> bytes:
     try:
         text = _JSON.encode(value)
     except ValueError:  # A NaN in `meta`, as pandas writes them.
-        return json_line(json.loads(json.dumps(value), parse_constant=lambda _: None))
-    return _UNRULY.sub(lambda match: f"\\u{ord(match[0]):04x}", text).encode() + b"\n"
+        lax = json.dumps(value, default=_base64)
+        return json_line(json.loads(lax, parse_constant=lambda _: None))
+    if not text.isascii() or "\x7f" in text:  # Much quicker than the search.
+        text = _UNRULY.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+    return text.encode() + b"\n"
 
 
 def no_worker(model: str, served: Collection[str]) -> str:

@@ -11,11 +11,13 @@ from typing import Annotated, Any
 
 import typer
 
+from tokenspool.producer.batch.constraints import warning_of_open_schemas
 from tokenspool.producer.batch.file_run import FileRun
 from tokenspool.producer.batch.output import Output, check_resumable, open_output
 from tokenspool.producer.batch.progress import Progress
 from tokenspool.producer.batch.recipe import Recipe
-from tokenspool.producer.batch.source import Source, Spelling, open_source
+from tokenspool.producer.batch.record import Input
+from tokenspool.producer.batch.source import Spelling, open_source
 from tokenspool.producer.batch.template import Template
 from tokenspool.producer.fields import job_flags, warn_of_typed_newlines
 from tokenspool.producer.options import (
@@ -80,7 +82,7 @@ def run(
     recipe = Recipe(model or None, fields, filler, chat, system, n)
     output = None if str(output) == "-" else output
     with open_source(jobs, Spelling(encoding, delimiter, not no_quotes)) as source:
-        if output and source.is_at(output):
+        if output and source.holds(output):
             raise SetupError(f"-o names the input file, {output}; choose another")
         progress = Progress(source.name, recipe.survey(source))
         if dry_run:
@@ -106,14 +108,14 @@ def run(
 
 def _run_rows(
     file_run: FileRun,
-    source: Source,
+    source: Input,
     recipe: Recipe,
     results: Output,
     progress: Progress,
     redis: str | None,
     settings: EngineSettings,
 ) -> None:
-    todos = file_run.sift(recipe.rows(source))
+    todos = file_run.sift(warning_of_open_schemas(recipe.rows(source)))
     # Neither Redis nor a model is needed until some row has to run.
     if first := next(filter(None, todos), None):
         model = required(first.row.model)
@@ -129,9 +131,9 @@ def _run_rows(
     results.finish()
 
 
-def _check_rows(source: Source, recipe: Recipe) -> int:
+def _check_rows(source: Input, recipe: Recipe) -> int:
     good = bad = 0
-    for row in recipe.rows(source):
+    for row in warning_of_open_schemas(recipe.rows(source)):
         if row.refusal:
             bad += 1
             tell(f"{source.name} {row.place}: {row.refusal['error']['message']}")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tokenspool.producer.batch.output import Output, other_results
 from tokenspool.producer.batch.progress import Progress
 from tokenspool.producer.batch.rows import Answer, Row, failure
-from tokenspool.producer.terminal import json_line, no_worker, tell
+from tokenspool.producer.terminal import no_worker, tell
 from tokenspool.producer.wire.bulk import Bulk
 from tokenspool.producer.wire.link import Link
 from tokenspool.schemas.chunk import ModelInfo, Result
@@ -30,7 +30,7 @@ class Todo(NamedTuple):
     row: Row
     key: str
     ids: list[str]  # The same after a restart, which is how a run finds its jobs again.
-    size: int  # Of its jobs, in bytes.
+    size: int  # The bytes that the row holds while it is in flight.
 
 
 class FileRun:
@@ -62,7 +62,7 @@ class FileRun:
                 # A retry needs new ids, or it could find the failed jobs.
                 stem = f"{self._journal.run}.{key}.{entry.offset if entry else 0}"
                 ids = [f"{stem}.{i}" for i in range(len(row.jobs))]
-                yield Todo(position, row, key, ids, sum(map(len, row.payloads)))
+                yield Todo(position, row, key, ids, row.shrink())
 
     async def run(self, todos: Iterable[Todo | None], link: Link, only_model: str | None) -> None:
         """`only_model` is that of a private worker; no other can ever be served."""
@@ -152,7 +152,7 @@ class FileRun:
             )
 
     def _write(self, position: int, row: Row, answer: Answer, resumed: bool = False) -> None:
-        self._output.put(position, json_line(row.line(answer)))
+        self._output.put(position, row.line(answer))
         self._progress.count(row.place, answer, resumed)
 
     async def _report(self, link: Link) -> None:

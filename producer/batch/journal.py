@@ -61,7 +61,8 @@ class Journal:
         self.size = 0
         self.notes: dict[str, Any] = {}  # The latest "source" and "head".
         self.models: dict[str, dict[str, str]] = {}
-        self.finished = self._indexed = False
+        self.finished = False
+        self.had_answers = False  # From earlier runs.
         self.unreleased: deque[tuple[int, list[str]]] = deque()  # Offsets, and job ids.
         self._index.execute("DELETE FROM answers")
 
@@ -81,7 +82,7 @@ class Journal:
                 if "key" in record:  # A run meets each key once, so it indexes only earlier runs'.
                     entry = record["key"], self.size, bool(record["answer"].get("error"))
                     self._index.execute("REPLACE INTO answers VALUES (?, ?, ?)", entry)
-                    self._indexed = True
+                    self.had_answers = True
             except (ValueError, KeyError, TypeError):
                 self.finished = False  # Damaged by a power cut. Its row runs again.
             self.size += len(line)
@@ -145,7 +146,7 @@ class Journal:
         return self.find(f"{digest.hex()}.1") is not None
 
     def find(self, key: str) -> Entry | None:
-        if not self._indexed:
+        if not self.had_answers:
             return None
         query = "SELECT offset, failed FROM answers WHERE key = ?"
         found = self._index.execute(query, (key,)).fetchone()

@@ -1,7 +1,10 @@
 """RESULTS: lines in the input's order, whatever the order in which rows finish."""
 
+import itertools
+import os
 import sqlite3
 import sys
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -23,6 +26,7 @@ class Output:
         self._file = file
         self._comparing = journal.path is not None
         self._next = self._held = 0  # The next position to write, and the lines in `early`.
+        self._checksum = 0  # Of the lines so far.
         self._early = scratch  # On disk, since a slow row can keep any number of them waiting.
         scratch.execute("CREATE TABLE early (position INTEGER PRIMARY KEY, line)")
 
@@ -47,11 +51,26 @@ class Output:
     def finish(self) -> None:
         if self._comparing:
             self._file.truncate()
+        if self.journal.path and not self._is_whole(self.journal.path.with_suffix("")):
+            raise SetupError(
+                f"{self._file.name} was changed during the run; run it again to mend it"
+            )
         if not self.journal.finished:
             self.journal.append(finished=True)
 
+    def _is_whole(self, path: Path) -> bool:
+        """An editor that saves the results puts a new file in their place, or cuts them short."""
+        if not (path.exists() and os.path.samestat(path.stat(), os.fstat(self._file.fileno()))):
+            return False
+        self._file.seek(0)
+        checksum = 0
+        while block := self._file.read(2**20):
+            checksum = zlib.crc32(block, checksum)
+        return checksum == self._checksum
+
     def _write(self, line: bytes) -> None:
         self._next += 1
+        self._checksum = zlib.crc32(line, self._checksum)
         if self._comparing:
             start = self._file.tell()
             if self._file.read(len(line)) == line:
@@ -94,12 +113,26 @@ def open_output(path: Path | None) -> Iterator[Output]:
 
 
 def check_resumable(journal: Journal, model: str | None, source: str, rows: Iterable[Row]) -> None:
-    """Refuse to put another model's results, or another file's, in the place of these."""
+    """Refuse to put another model's results, another file's or none in the place of these."""
     if model is not None and (others := journal.models.keys() - {model}):
         raise other_results(journal, f"of {min(others)!r}, not of {model!r}")
+    if not (journal.had_answers or "head" in journal.notes):
+        return
+    # An export that failed leaves an empty file, a header alone, or a page of HTML.
+    rows = iter(rows)
+    if (first := next(rows, None)) is None:
+        raise other_results(journal, f"from an earlier run, and {source} has no rows")
+    valid = (row for row in itertools.chain([first], rows) if row.jobs)
+    if (first_valid := next(valid, None)) is None:
+        if not (journal.had_answers and first.refusal):
+            return
+        cause = f"{first.place}: {first.refusal['error']['message']}"
+        raise other_results(
+            journal, f"from an earlier run, and no row of {source} can run ({cause})"
+        )
     earlier = journal.notes.get("source", source)
     # A file under a new name is the same work if any of its rows is known.
-    known = (row.jobs and journal.knows(row.digest()) for row in rows)
+    known = (journal.knows(row.digest()) for row in itertools.chain([first_valid], valid))
     if earlier != source and journal.models and not any(known):
         raise other_results(journal, f"for {earlier}, and none for {source}")
 

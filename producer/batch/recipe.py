@@ -6,13 +6,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tokenspool.producer.batch.record import Record, column_key
+from tokenspool.producer.batch.cells import decoded
+from tokenspool.producer.batch.record import Cells, Input, Record, column_key
 from tokenspool.producer.batch.rows import NativeRow, OpenAIRow, Row, failure, payload
-from tokenspool.producer.batch.source import Source
 from tokenspool.producer.batch.template import Template
 from tokenspool.producer.fields import as_chat, parse_field
 from tokenspool.producer.samples import samples
-from tokenspool.producer.terminal import tell
+from tokenspool.producer.terminal import json_line, tell
 from tokenspool.schemas.errors import ApiError, InvalidJob, SetupError
 from tokenspool.schemas.job import PROMPT_FIELDS, Job, explain, over_defaults, parse_job
 
@@ -34,7 +34,7 @@ class Recipe:
             if self.template or error.errors()[0]["loc"]:
                 raise SetupError(explain(error)) from None
 
-    def survey(self, source: Source) -> int:
+    def survey(self, source: Input) -> int:
         """Count the rows, and refuse a file of which none could run for one and the same cause."""
         count, fault, fits = 0, None, False
         blanks, first_blank = 0, None
@@ -54,7 +54,7 @@ class Recipe:
             tell(f"warning: {cause}, first at {source.name} {first_blank}")
         return count
 
-    def rows(self, source: Source) -> Iterator[Row]:
+    def rows(self, source: Input) -> Iterator[Row]:
         values = (record.value for record in source.records(self._check_columns))
         first = next((value for value in values if isinstance(value, dict)), None)
         values.close()
@@ -68,7 +68,7 @@ class Recipe:
             else:
                 row = NativeRow(place=record.place, label=number, sampled=self.n is not None)
             try:
-                self._fill(row, record, source.is_table)
+                self._fill(row, record, source.cells)
             except (InvalidJob, ApiError) as error:
                 row.jobs, row.refusal = [], failure(error.code, str(error))
             yield row
@@ -80,7 +80,7 @@ class Recipe:
 
         return is_batch_line(value)
 
-    def _fill(self, row: Row, record: Record, is_table: bool) -> None:
+    def _fill(self, row: Row, record: Record, cells: Cells) -> None:
         if not isinstance(record.value, dict):
             raise InvalidJob(record.fault or f"a row is a JSON object, not {record.value!r:.60}")
         if isinstance(row, OpenAIRow):
@@ -89,23 +89,27 @@ class Recipe:
             row.request = read_batch_line(record.value, self.model, self.defaults)
             row.model, row.jobs = row.request.model, list(row.request.jobs)
         else:
-            job = parse_job(self._shaped(self._own_fields(row, record.value, is_table)))
+            job = parse_job(self._shaped(self._own_fields(row, record.value, cells)))
             row.model, row.jobs = self.model, samples(job, self.n or 1)
         row.payloads = [payload(job) for job in row.jobs]
 
-    def _own_fields(self, row: NativeRow, value: dict[str, Any], is_table: bool) -> dict[str, Any]:
+    def _own_fields(self, row: NativeRow, value: dict[str, Any], cells: Cells) -> dict[str, Any]:
         """Take the row's label and meta, and return its job fields."""
         if self.template:
             labels = (cell for name, cell in value.items() if column_key(name) == "id")
             row.label = next((label for label in labels if label not in (None, "")), row.label)
-            row.meta = value
+            row.meta = json_line(value)
             return {"prompt": self.template.fill(value)}
-        if is_table:
+        if cells == "text":
             value = {column_key(name): cell or None for name, cell in value.items()}
         fields = {name: item for name, item in value.items() if item is not None}
-        row.label, row.meta = fields.pop("id", row.label), fields.pop("meta", None)
-        if is_table:
+        row.label = fields.pop("id", row.label)
+        if "meta" in fields:
+            row.meta = json_line(fields.pop("meta"))
+        if cells == "text":
             return {name: parse_field(name, cell) for name, cell in fields.items()}
+        if cells == "binary":
+            return {name: decoded(name, cell) for name, cell in fields.items()}
         return fields
 
     def _shaped(self, own: dict[str, Any]) -> dict[str, Any]:

@@ -1,18 +1,36 @@
-"""One row of an input file, whatever its format."""
+"""One row of an input, whatever its format."""
 
 import re
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Generator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol
 
 # Text is decoded with `surrogateescape`, so that a bad byte costs one row and not the file.
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
+# Says what is wrong with these names as a table's columns, or None if they will do.
+ColumnCheck = Callable[[list[str]], str | None]
+# What a record's cells hold: text as it was typed, JSON's values, or those and `bytes`.
+Cells = Literal["text", "json", "binary"]
 
-@dataclass(frozen=True, slots=True)
-class Record:
-    place: str  # "line 7", or "row 7" in a file without lines.
+
+class Record(NamedTuple):
+    place: str  # "line 7", or "row 7" in an input without lines.
     value: Any = None
     fault: str | None = None  # Why there is no value.
+
+
+class Input(Protocol):
+    """Records that can be read any number of times, and are the same each time."""
+
+    name: str
+    cells: Cells
+
+    def records(self, check: ColumnCheck) -> Generator[Record, None, None]:
+        """From the start. `check` picks a text table's header from among its first rows."""
+
+    def holds(self, path: Path) -> bool:
+        """Whether writing to `path` would change this input."""
 
 
 def encoding_fault(text: str, encoding: str) -> str | None:

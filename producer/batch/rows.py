@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from tokenspool.producer.terminal import json_line
 from tokenspool.schemas.chunk import Result
 from tokenspool.schemas.codec import encode_job
-from tokenspool.schemas.job import Job
+from tokenspool.schemas.job import PROMPT_FIELDS, Job
 
 if TYPE_CHECKING:
     from tokenspool.producer.openai.request import ApiRequest
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 # What the journal keeps of a finished row. It holds nothing that an edit elsewhere in the file
 # would change, such as the row's number. The row failed if its "error" is set.
 Answer = dict[str, Any]
+
+SMALL_ROW_BYTES = 4096
 
 
 def failure(code: str, message: str) -> Answer:
@@ -46,13 +49,22 @@ _describe_native = functools.cache(_describe)  # A file's native rows share a fe
 @dataclass(slots=True, kw_only=True)
 class NativeRow(_Row):
     label: Any = None
-    meta: Any = None
+    meta: bytes = b""  # As a line of JSON, which can be a tenth of the size of its objects.
     sampled: bool = False  # With --n, even --n 1, so that a reader can rely on the shape.
 
     def digest(self) -> bytes:
         return self._digest(
             _describe_native(self.model, self.sampled, "model" in self.jobs[0].include)
         )
+
+    def shrink(self) -> int:
+        """Drop what is not needed once the row has been sent. Returns the bytes that it holds."""
+        size = sum(map(len, self.payloads))
+        if size > SMALL_ROW_BYTES:
+            self.jobs = [self.jobs[0].model_copy(update=dict.fromkeys(PROMPT_FIELDS))] * len(
+                self.jobs
+            )
+        return size + len(self.meta) + (0 if type(self.label) is int else len(str(self.label)))
 
     def answer(self, results: Sequence[Result]) -> Answer:
         outputs = [_output(job, result) for job, result in zip(self.jobs, results, strict=True)]
@@ -61,14 +73,16 @@ class NativeRow(_Row):
         failed = [{"error": output["error"]} for output in outputs if "error" in output]
         return {"samples": outputs, **(failed[0] if failed else {})}
 
-    def line(self, answer: Answer) -> dict[str, Any]:
+    def line(self, answer: Answer) -> bytes:
         line = {"id": self.label, **answer}
         if error := answer.get("error"):
             line["error"] = {**error, "message": f"{self.place}: {error['message']}"}
             if "samples" not in answer:
                 line = {"id": self.label, "text": "", "finish_reason": "error", **line}
                 line.setdefault("completion_tokens", 0)
-        return line if self.meta is None else line | {"meta": self.meta}
+        if not self.meta:
+            return json_line(line)
+        return b'%b, "meta": %b}\n' % (json_line(line)[:-2], self.meta[:-1])
 
 
 @dataclass(slots=True, kw_only=True)
@@ -79,6 +93,10 @@ class OpenAIRow(_Row):
     def digest(self) -> bytes:
         return self._digest(_describe(self.model, self.value, "model" in self.jobs[0].include))
 
+    def shrink(self) -> int:
+        """The answer is made from the line and its jobs, so both stay, beside the payloads."""
+        return len(json_line(self.value)) + 2 * sum(map(len, self.payloads))
+
     def answer(self, results: Sequence[Result]) -> Answer:
         from tokenspool.producer.openai.batch import answer_line
 
@@ -86,12 +104,12 @@ class OpenAIRow(_Row):
         line = answer_line(self.value, self.request, results)
         return {"error": line["error"]} if line["error"] else line
 
-    def line(self, answer: Answer) -> dict[str, Any]:
+    def line(self, answer: Answer) -> bytes:
         from tokenspool.producer.openai.batch import error_line
 
         if error := answer["error"]:
-            return error_line(self.value, error["code"], f"{self.place}: {error['message']}")
-        return answer
+            answer = error_line(self.value, error["code"], f"{self.place}: {error['message']}")
+        return json_line(answer)
 
 
 Row = NativeRow | OpenAIRow

@@ -9,19 +9,20 @@ import shutil
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from pydantic_core import to_jsonable_python
-
 from tokenspool.producer.batch.json_records import read_json
-from tokenspool.producer.batch.record import Record
-from tokenspool.producer.batch.table_records import ColumnCheck, read_table
+from tokenspool.producer.batch.record import Cells, ColumnCheck, Input, Record
+from tokenspool.producer.batch.table_records import read_table
+from tokenspool.producer.batch.unchanged import Checksums
 from tokenspool.schemas.errors import SetupError
 
+PARQUET_MAGIC = b"PAR1"
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _SPREADSHEET_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -45,32 +46,28 @@ class Spelling:
 
 
 class Source:
+    """A text file: JSON, CSV or TSV, perhaps gzipped."""
+
     def __init__(self, file: IO[bytes], name: str, spelling: Spelling) -> None:
         self.name = name
         self._file = file
         self._spelling = spelling
         self._suffix = Path(name.lower().removesuffix(".gz")).suffix
-        with self._readable():
-            start = self._bytes().read(4096)
+        start = _start(file, name)
         if start.startswith(_SPREADSHEET_MAGIC):
             raise SetupError(f"{name} is a workbook or a zip archive; save it as CSV (UTF-8)")
-        self._is_parquet = start.startswith(b"PAR1")
         self._encoding = spelling.encoding or json.detect_encoding(start)
         opening = start.decode(self._encoding, "ignore").lstrip("\ufeff \t\r\n")
-        self.is_table = not self._is_parquet and (
-            self._suffix in _TABLE_SUFFIXES
-            or (self._suffix not in _JSON_SUFFIXES and not opening.startswith(("{", "[")))
+        is_table = self._suffix in _TABLE_SUFFIXES or (
+            self._suffix not in _JSON_SUFFIXES and not opening.startswith(("{", "["))
         )
+        self.cells: Cells = "text" if is_table else "json"
 
-    def records(self, check: ColumnCheck) -> Iterator[Record]:
-        """From the start. `check` picks a table's header from among its first rows."""
-        with self._readable():
-            if self._is_parquet:
-                yield from _read_parquet(self._bytes(), self.name)
-                return
-            text = io.TextIOWrapper(self._bytes(), self._encoding, errors="surrogateescape")
+    def records(self, check: ColumnCheck) -> Generator[Record, None, None]:
+        with _readable(self.name):
+            text = io.TextIOWrapper(_unzipped(self._file), self._encoding, errors="surrogateescape")
             try:
-                if self.is_table:
+                if self.cells == "text":
                     delimiters = "\t,;|" if self._suffix in (".tsv", ".tab") else ",\t;|"
                     delimiters = self._spelling.delimiter or delimiters
                     yield from read_table(text, self.name, delimiters, self._spelling.quotes, check)
@@ -80,28 +77,12 @@ class Source:
                 if not text.closed:
                     text.detach()
 
-    def is_at(self, path: Path) -> bool:
-        """Under whatever name: a link, or a shell's `<`."""
-        return path.is_file() and os.path.samestat(os.fstat(self._file.fileno()), path.stat())
-
-    def _bytes(self) -> Any:
-        self._file.seek(0)
-        zipped = self._file.read(2) == b"\x1f\x8b"
-        self._file.seek(0)
-        return gzip.GzipFile(fileobj=self._file, mode="rb") if zipped else self._file
-
-    @contextmanager
-    def _readable(self) -> Iterator[None]:
-        try:
-            yield
-        except UnicodeError as error:
-            raise SetupError(f"cannot read {self.name}: {error}; check --encoding") from None
-        except (OSError, EOFError, zlib.error) as error:
-            raise SetupError(f"cannot read {self.name}: {error}") from None
+    def holds(self, path: Path) -> bool:
+        return _is_at(self._file, path)
 
 
 @contextmanager
-def open_source(path: Path, spelling: Spelling) -> Iterator[Source]:
+def open_source(path: Path, spelling: Spelling) -> Iterator[Input]:
     name = "standard input" if str(path) == "-" else str(path)
     with ExitStack() as stack:
         try:
@@ -110,21 +91,49 @@ def open_source(path: Path, spelling: Spelling) -> Iterator[Source]:
                 # The rows are counted and checked before any runs, so a pipe must be kept.
                 pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(pipe, file)
+                file.flush()
+            file = Checksums(file, name).reader(file)
         except OSError as error:
             raise SetupError(f"cannot read {name}: {error.strerror}") from None
-        yield Source(file, name, spelling)
+        if _start(file, name).startswith(PARQUET_MAGIC):
+            need_pyarrow(name)
+            from tokenspool.producer.batch.arrow_input import parquet_input
+
+            yield parquet_input(partial(_unzipped, file), name, partial(_is_at, file))
+        else:
+            yield Source(file, name, spelling)
 
 
-def _read_parquet(file: IO[bytes], name: str) -> Iterator[Record]:
+def need_pyarrow(name: str) -> None:
     try:
-        import pyarrow.parquet
+        import pyarrow.parquet  # noqa: F401
     except ImportError:
         raise SetupError(f'{name} is Parquet, which needs the "parquet" extra (pyarrow)') from None
+
+
+def _is_at(file: IO[bytes], path: Path) -> bool:
+    """Under whatever name: a link, or a shell's `<`."""
+    return path.is_file() and os.path.samestat(os.fstat(file.fileno()), path.stat())
+
+
+def _start(file: IO[bytes], name: str) -> bytes:
+    with _readable(name):
+        start: bytes = _unzipped(file).read(4096)
+        return start
+
+
+def _unzipped(file: IO[bytes]) -> Any:
+    file.seek(0)
+    zipped = file.read(2) == b"\x1f\x8b"
+    file.seek(0)
+    return gzip.GzipFile(fileobj=file, mode="rb") if zipped else file
+
+
+@contextmanager
+def _readable(name: str) -> Iterator[None]:
     try:
-        batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=1024)
-        rows = (row for batch in batches for row in batch.to_pylist())
-        for number, row in enumerate(rows, 1):
-            plain = to_jsonable_python(row, bytes_mode="base64", inf_nan_mode="null", fallback=str)
-            yield Record(f"row {number}", plain)
-    except pyarrow.ArrowException as error:
+        yield
+    except UnicodeError as error:
+        raise SetupError(f"cannot read {name}: {error}; check --encoding") from None
+    except (OSError, EOFError, zlib.error) as error:
         raise SetupError(f"cannot read {name}: {error}") from None

@@ -2,20 +2,17 @@
 
 import csv
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TextIO
 
-from tokenspool.producer.batch.record import Record, column_key, encoding_fault
+from tokenspool.producer.batch.record import ColumnCheck, Record, column_key, encoding_fault
 from tokenspool.schemas.errors import SetupError
 
 if TYPE_CHECKING:
     from _csv import Reader
 
 HEADER_LINES = 30  # How far down a header may stand, under a title and notes.
-
-# Says what is wrong with these names as the table's columns, or None if they will do.
-ColumnCheck = Callable[[list[str]], str | None]
 
 
 @dataclass(frozen=True, slots=True)

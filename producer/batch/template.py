@@ -1,10 +1,10 @@
 """A prompt with `{column}` holes. Unlike in `str.format`, a name may hold dots and spaces."""
 
-import json
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from tokenspool.producer.batch.cells import prompt_text
 from tokenspool.producer.batch.record import column_key
 from tokenspool.schemas.errors import InvalidJob, SetupError
 
@@ -36,9 +36,7 @@ class Template:
             if match[1] is None:
                 return match[0][0]
             value = row[_column(match[1], row)]
-            if value is None:
-                raise InvalidJob(f"column {match[1]!r} is null")
-            return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            return value if type(value) is str else prompt_text(match[1], value)
 
         return _HOLE.sub(replace, self._text)
 
