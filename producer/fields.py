@@ -77,15 +77,18 @@ def _gather(given: dict[str, Any]) -> dict[str, Any]:
 def _flag(name: str) -> inspect.Parameter:
     kind: Any = str
     metavar, help = "<number>", Job.model_fields[name].description
+    spelling = name.replace("_", "-")
     if name in _SWITCHES:
         kind = bool
+        if Job.model_fields[name].default:
+            spelling += f"/--no-{spelling}"
     elif name in _LISTS:
         kind, metavar, help = list[str], "<str>", f"{help} Repeatable."
     elif name in _TEXTS:
         metavar = "<str>"
     elif name in _OBJECTS:
         metavar = "<json>"
-    option = typer.Option(f"--{name.replace('_', '-')}", help=help, metavar=metavar)
+    option = typer.Option(f"--{spelling}", help=help, metavar=metavar)
     return flag(name, kind | None, None, option)
 
 

@@ -110,6 +110,9 @@ class Job(BaseModel):
     chat_template_kwargs: dict[str, Any] | None = Field(
         default=None, description="Passed to the chat template."
     )
+    add_special_tokens: bool = Field(
+        default=True, description="Let the tokenizer add its BOS or the like to a text prompt."
+    )
 
     max_tokens: Count | None = Field(default=None, description="The most tokens to generate.")
     min_tokens: Count = Field(default=0, description="Mask EOS and stop ids for this many tokens.")
@@ -156,6 +159,9 @@ class Job(BaseModel):
     )
     candidate_eos: bool = Field(default=False, description="End each candidate with end-of-turn.")
 
+    skip_special_tokens: bool = Field(
+        default=True, description="Leave special tokens out of the text, or show them by name."
+    )
     echo: bool = Field(default=False, description="Report the prompt.")
     logprobs: bool = Field(default=False, description="Report each generated token's logprob.")
     top_logprobs: Alternatives = Field(default=0, description="Alternatives per generated token.")

@@ -23,7 +23,10 @@ class EngineSettings(BaseModel):
     )
     exact: bool = Field(default=False, description="On a GPU, the same bits whatever the batch.")
     threads: int | None = Field(
-        default=None, ge=1, description="CPU threads; by default, one per available core."
+        default=None, ge=1, description="CPU threads; by default, one per core that it may use."
+    )
+    context: int | None = Field(
+        default=None, ge=2, description="The longest sequence; by default, all the model allows."
     )
     max_jobs: int | None = Field(
         default=None, ge=1, description="Jobs run at once; by default 64, or set by a GPU's memory."

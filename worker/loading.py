@@ -38,6 +38,7 @@ def load_text_engine(model: str, name: str, settings: EngineSettings) -> TextEng
             settings.backend,
             settings.threads,
             settings.exact,
+            settings.context,
         )
         if loaded.kernels.device.type == "cpu":  # The cores belong to the kernels.
             os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from threading import Event
 from typing import NamedTuple
 
 from tokenspool.schemas.codec import decode_job
@@ -32,6 +33,14 @@ class Arrival(NamedTuple):
     received: float  # By `time.monotonic`.
 
 
+class Planning(NamedTuple):
+    """A job that is being planned in another thread, beside the batch."""
+
+    arrival: Arrival
+    plans: Future[list[Plan | Exception]]
+    cancelled: Event
+
+
 class TextEngine:
     def __init__(self, engine: Engine, planner: Planner, name: str, profile: Profile) -> None:
         self.core, self.profile = engine, profile
@@ -39,7 +48,7 @@ class TextEngine:
         self._model = {"name": name, "fingerprint": profile.fingerprint, "dtype": profile.dtype}
         self._beside = ThreadPoolExecutor(4, thread_name_prefix="planner")
         self._arrived: dict[str, Arrival] = {}  # To be planned at the next step,
-        self._planning: dict[str, tuple[Arrival, Future[list[Plan | Exception]]]] = {}  # or beside.
+        self._planning: dict[str, Planning] = {}  # or beside.
         self._generations: dict[str, Generation] = {}
         self._owners: dict[Sequence, Generation] = {}
         self._timed: dict[str, Generation] = {}  # Those with a time limit.
@@ -66,16 +75,18 @@ class TextEngine:
         arrival = Arrival(job, assignment, time.monotonic())
         text_bytes = len(assignment.payload) * (1 + len(job.candidates or ()))
         if constraint_field(job) or text_bytes > INLINE_BYTES:
-            planned = self._beside.submit(self._planner, [(job, assignment)])
-            self._planning[assignment.key] = arrival, planned
+            cancelled = Event()
+            plans = self._beside.submit(self._planner, [(job, assignment)], cancelled)
+            self._planning[assignment.key] = Planning(arrival, plans, cancelled)
         else:
             self._arrived[assignment.key] = arrival
 
     def drop(self, key: str) -> None:
         self._due = [chunk for chunk in self._due if chunk.key != key]
         self._arrived.pop(key, None)
-        if key in self._planning:
-            self._planning.pop(key)[1].cancel()
+        if planning := self._planning.pop(key, None):
+            planning.plans.cancel()
+            planning.cancelled.set()
         if key in self._generations:
             self._retire(self._generations[key])
 
@@ -107,7 +118,7 @@ class TextEngine:
 
     def load(self) -> Load:
         core, scheduler, starved = self.core, self.core.scheduler, self.starved
-        unplanned = [*self._arrived.values(), *(each for each, _ in self._planning.values())]
+        unplanned = [*self._arrived.values(), *(each.arrival for each in self._planning.values())]
         wanted = sum(len(each.tokens) for each in scheduler.waiting)
         wanted += sum(len(each.assignment.payload) for each in unplanned) // BYTES_PER_TOKEN
         return Load(
@@ -141,9 +152,9 @@ class TextEngine:
             for arrival, plan in zip(arrivals, plans, strict=True):
                 self._admit(arrival, plan)
         if self._planning and self.core.idle and not self._due:
-            wait([each for _, each in self._planning.values()], CHUNK_INTERVAL, FIRST_COMPLETED)
-        for key in [key for key, (_, planned) in self._planning.items() if planned.done()]:
-            arrival, planned = self._planning.pop(key)
+            wait([each.plans for each in self._planning.values()], CHUNK_INTERVAL, FIRST_COMPLETED)
+        for key in [key for key, each in self._planning.items() if each.plans.done()]:
+            arrival, planned, _ = self._planning.pop(key)
             self._admit(arrival, planned.result()[0])
 
     def _admit(self, arrival: Arrival, plan: Plan | Exception) -> None:

@@ -8,7 +8,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support import oracle
-from support.driving import assignment, chunks_of, engine_for, result_of, results_of, saying
+from support.checkpoints import tiny_model
+from support.driving import (
+    assignment,
+    chunks_of,
+    drain,
+    engine_for,
+    result_of,
+    results_of,
+    saying,
+    unpack,
+)
 from tokenspool.schemas.chunk import fold
 from tokenspool.schemas.job import Extra
 
@@ -153,6 +163,55 @@ def test_text_held_for_a_stop_string_is_published_when_the_job_ends(tiny_folder,
     ids = encode("THE EN")
     result = result_of(saying(tiny_folder, ids), prompt="a", stop="END", max_tokens=len(ids))
     assert (result.text, result.finish_reason) == ("THE EN", "length")
+
+
+def test_a_stop_string_may_name_a_special_token(tiny_folder, encode):
+    ids = encode("One<|im_start|>system two\n<|im_start|>user three")
+    job = {"prompt": "a", "max_tokens": len(ids)}
+    first, second, kept, part = results_of(
+        saying(tiny_folder, ids),
+        job | {"stop": "<|im_start|>"},
+        job | {"stop": "\n<|im_start|>user"},
+        job | {"stop": "<|im_start|>user", "include_stop_str_in_output": True},
+        job | {"stop": "start"},
+    )
+    assert (first.text, first.finish_reason, first.completion_tokens) == ("One", "stop", 2)
+    assert second.text == "Onesystem two"
+    assert kept.text == "Onesystem two\n<|im_start|>user"
+    assert (part.text, part.finish_reason) == ("Onesystem two\nuser three", "length")
+
+
+def test_a_special_tokens_name_also_stops_a_job_when_it_is_spelled_out(tiny_folder, encode):
+    ids = [*encode("One<|im_"), *encode("start|> two")]
+    assert result_of(saying(tiny_folder, ids), prompt="a", stop="<|im_start|>").text == "One"
+
+
+@pytest.mark.parametrize("fields", [{"stop": "<|im_start|>user"}, {"skip_special_tokens": False}])
+def test_special_tokens_are_treated_alike_after_a_takeover(tiny_folder, encode, fields):
+    ids = encode("One<|im_start|><|im_start|>system two<|im_start|>user<|im_end|>")
+    engine, job = saying(tiny_folder, ids), {"prompt": "a", **fields}
+    engine.start(assignment("first", job))
+    encoded = drain(engine)["first"]
+    assert len(encoded) > 2
+    for kept in range(1, len(encoded)):
+        tokens = [token for each in encoded[:kept] for token in each.token_ids]
+        engine.start(assignment("next", job, token_ids=tokens, first_token=0.6))
+        rest = drain(engine)["next"]
+        assert fold("job", unpack(encoded[:kept] + rest)) == fold("job", unpack(encoded))
+
+
+def test_special_tokens_appear_by_name_only_in_the_job_that_asks(tiny_folder, encode):
+    text = "One<|im_start|>🦜<|im_end|>"
+    engine, job = saying(tiny_folder, encode(text)), {"prompt": "a"}
+    shown, skipped = results_of(engine, job | {"skip_special_tokens": False}, job)
+    assert (shown.text, skipped.text) == (text, "One🦜")
+
+
+def test_the_configurations_eos_and_the_tokenizers_both_end_a_job(tmp_path, encode):
+    folder = tiny_model(tmp_path, eos_token_id=0)
+    for eos in (0, EOS):
+        result = result_of(saying(folder, [*encode("Hi"), eos]), prompt="a", max_tokens=5)
+        assert (result.text, result.finish_reason) == ("Hi", "stop")
 
 
 def test_eos_as_the_first_token_gives_no_text_and_one_entry_in_each_array(tiny_folder):

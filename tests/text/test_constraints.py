@@ -4,6 +4,9 @@ import json
 import re
 import threading
 
+import pytest
+
+from support.checkpoints import tiny_model
 from support.driving import assignment, drain, engine_for, result_of, results_of
 from tokenspool.worker.text.constraints import ConstraintCompiler
 
@@ -56,12 +59,30 @@ def test_a_constrained_output_that_is_cut_short_says_length(tiny_folder):
     assert result.finish_reason == "length"
 
 
+@pytest.mark.parametrize("loop", [(), (True, [8, 64])], ids=["plain", "as on a GPU"])
+def test_max_tokens_at_the_very_end_of_a_constraint_says_stop(tiny_folder, loop):
+    job = {"prompt": "a", "max_tokens": 3, "logit_bias": {2: -100}, "include": ["stop_reason"]}
+    whole, could_go_on, cut = results_of(
+        engine_for(tiny_folder, loop=loop),
+        *(job | {"regex": f"[0-9]{{{digits}}}"} for digits in ("3", "3,4", "4")),
+    )  # This tokenizer has a token for each digit, and none for two.
+    assert (whole.finish_reason, whole.stop_reason, whole.completion_tokens) == ("stop", None, 3)
+    assert could_go_on.finish_reason == cut.finish_reason == "length"
+
+
+def test_constraints_work_when_the_tokenizer_has_more_tokens_than_the_logits(tmp_path):
+    engine = engine_for(tiny_model(tmp_path, vocab_size=49_101))
+    job = {"prompt": "a", "regex": "[a-z ]{30}", "min_tokens": 2}
+    results = results_of(engine, *[job | {"seed": seed} for seed in range(3)])
+    assert all(re.fullmatch("[a-z ]{30}", each.text) for each in results)
+
+
 def test_the_batch_goes_on_while_a_constraint_compiles(tiny_folder, monkeypatch):
     compile_constraint, may_finish = ConstraintCompiler.__call__, threading.Event()
 
-    def slowly(self, job, generated):
+    def slowly(self, job, *more):
         assert job.regex is None or may_finish.wait(60)
-        return compile_constraint(self, job, generated)
+        return compile_constraint(self, job, *more)
 
     monkeypatch.setattr(ConstraintCompiler, "__call__", slowly)
     engine = engine_for(tiny_folder)

@@ -1,12 +1,26 @@
 """Prompts and tokenizers: byte-level BPE, and SentencePiece with byte fallback."""
 
+import time
+
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from tokenizers import Tokenizer
 from transformers import LlamaTokenizer
 
 from support import oracle
 from support.checkpoints import GPT2, SMOL, random_model, tiny_model
-from support.driving import chunks_of, engine_for, result_of, results_of, saying
+from support.driving import (
+    assignment,
+    chunks_of,
+    drain,
+    engine_for,
+    result_of,
+    results_of,
+    saying,
+    unpack,
+)
+from tokenspool.worker.text.candidates import continuations
 from tokenspool.worker.text.pieces import Pieces
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -70,6 +84,64 @@ def test_a_template_that_writes_bos_gets_no_second_one(llama2):
     result = result_of(engine_for(llama2), **job, chat_template_kwargs={"mark": "!"})
     assert result.prompt == "<s>Hello!</s>"
     assert result.prompt_pieces.count(b"<s>") == 1
+
+
+def test_a_prompt_that_has_its_own_bos_can_ask_for_no_second_one(llama2):
+    job = {"prompt": "<s>Hello", "max_tokens": 0, "include": ["prompt_pieces"]}
+    own = job | {"add_special_tokens": False}
+    scoring = own | {"candidates": [" world"], "include": ["candidate_token_ids", "prompt_pieces"]}
+    results = results_of(engine_for(llama2), job, own, scoring)
+    assert [each.prompt_pieces.count(b"<s>") for each in results] == [2, 1, 1]
+    world = oracle.tokenizer(llama2).convert_tokens_to_ids("▁world")
+    assert results[2].candidate_token_ids == [[world]]
+
+
+def test_a_template_prints_the_time_of_submission_in_utc(tmp_path, monkeypatch):
+    template = "{% if strftime_now is defined %}{{ strftime_now('%d %b %Y, %H:%M') }}{% endif %}"
+    engine = engine_for(write_sentencepiece(tmp_path, template))
+    job = {"messages": HELLO, "max_tokens": 0, "echo": True}
+    with monkeypatch.context() as patch:
+        patch.setenv("TZ", "NZST-12")
+        time.tzset()
+        engine.start(assignment("job", job, submitted=1_700_000_000))
+        [chunk] = unpack(drain(engine)["job"])
+    time.tzset()
+    assert chunk["prompt"] == "14 Nov 2023, 22:13"
+
+
+PARTS = [
+    "the",
+    " the",
+    "re",
+    " ",
+    " " * 150,
+    "\n",
+    "1",
+    "12" * 70,
+    "'s",
+    "é",
+    "🦜",
+    "Hello",
+    " world",
+    "<|im_end|>",
+    "<|im_",
+    "end|>",
+    "</s>",
+    "!",
+    "a" * 90,
+]
+texts = st.lists(st.sampled_from(PARTS), min_size=1, max_size=3).map("".join)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.lists(texts, max_size=30).map("".join), st.lists(texts, min_size=1, max_size=4))
+def test_a_candidates_tokens_are_those_of_the_whole_prompt_with_it(llama2, ending, candidates):
+    text = "Hello world. " * 9 + ending
+    for tokenizer in map(oracle.tokenizer, (SMOL, GPT2, llama2)):
+        ids = tokenizer.encode(text)
+        found = continuations(text, ids, candidates, lambda texts, t=tokenizer: t(texts).input_ids)
+        wholes = [ids[: each.kept] + each.ids for each in found]
+        assert wholes == [tokenizer.encode(text + each) for each in candidates]
 
 
 def test_a_final_assistant_message_is_continued(tiny_folder):

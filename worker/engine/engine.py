@@ -7,19 +7,22 @@ import torch
 
 from tokenspool.worker.engine.admissions import constraint_masks
 from tokenspool.worker.engine.logprobs import read_scores
+from tokenspool.worker.engine.masks import Advanced, Masker
 from tokenspool.worker.engine.pages import PagePool
-from tokenspool.worker.engine.request import Constraint
 from tokenspool.worker.engine.runner import Runner
 from tokenspool.worker.engine.sampler import PendingOutcome
 from tokenspool.worker.engine.scheduler import Scheduler
 from tokenspool.worker.engine.sequence import Fault, Sequence
-from tokenspool.worker.engine.step import Limits, Outcome
+from tokenspool.worker.engine.step import Limits, Masks, Outcome
 from tokenspool.worker.engine.step_builder import Scheduled
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
 from tokenspool.worker.models.interface import Model
 
 NOT_FINITE = Fault("engine_failed", "the model's logits for this job are not finite numbers")
 TOO_LARGE = Fault("out_of_memory", "the device ran out of memory on this job alone")
+
+# Seconds that a step with nothing to run waits for a slow mask, before its caller has a turn.
+MASK_PATIENCE = 0.005
 
 
 class Engine:
@@ -46,6 +49,7 @@ class Engine:
         self._room = limits.pages * PAGE_TOKENS
         self._in_flight: tuple[Scheduled, PendingOutcome] | None = None
         self._constrained: set[Sequence] = set()
+        self._masker = Masker()
         self._changed: dict[Sequence, None] = {}
 
     @property
@@ -57,14 +61,20 @@ class Engine:
         self.scheduler.waiting.append(sequence)
         if sequence.request.constraint:
             self._constrained.add(sequence)
+        if sequence.generated >= sequence.request.max_tokens > 0:
+            self.finish(sequence)  # Its last owner had a longer context.
         self._fail_if_too_long(sequence)
 
     def finish(self, sequence: Sequence, fault: Fault | None = None) -> None:
         """End a sequence and free its pages. Whatever it has in flight is thrown away."""
         if not sequence.finished:
             sequence.finished, sequence.fault = True, fault
+            if fault is NOT_FINITE:
+                self.scheduler.pool.forget(self.runner.not_finite(sequence.pages))
             self.scheduler.remove(sequence)
-            self._constrained.discard(sequence)
+            if sequence.request.constraint:
+                self._constrained.discard(sequence)
+                self._masker.forget(sequence)
             self._changed[sequence] = None
 
     @torch.inference_mode()
@@ -74,6 +84,9 @@ class Engine:
             self._launch(scheduled)
         if not (scheduled and self._overlap):
             self._collect()
+        if self._masker.pending:
+            patience = 0 if scheduled or self._changed else MASK_PATIENCE
+            self._accept_masks(self._masker.collect(patience=patience))
         changed, self._changed = self._changed, {}
         return list(changed)
 
@@ -82,17 +95,24 @@ class Engine:
         try:
             self.runner.forward(scheduled.step)
             self._collect()
-            constrained = self._constrained and self._constrained.intersection(scheduled.drawing)
-            masks = constraint_masks([*constrained]) if constrained else None
+            masks = self._masks_for(scheduled.drawing) if self._constrained else None
             self._in_flight = scheduled, self.runner.sample(scheduled.step, masks)
             self.prompt_tokens += scheduled.prompt_tokens
         except (MemoryError, RuntimeError) as error:
             if not _is_out_of_memory(error):
                 raise
+            uncomputed = scheduled.pages_written()
             self._collect()
             self.scheduler.isolate(scheduled.sequences)
+            self.scheduler.pool.forget(uncomputed)
             if len(scheduled.sequences) == 1:
                 self.finish(scheduled.sequences[0], TOO_LARGE)
+
+    def _masks_for(self, drawing: list[Sequence]) -> Masks | None:
+        """One is still pending only if its sequence was preempted, and so did not sit out."""
+        if self._masker.pending:
+            self._accept_masks(self._masker.collect(needed=drawing))
+        return constraint_masks([*self._constrained.intersection(drawing)])
 
     def _collect(self) -> None:
         if self._in_flight is None:
@@ -101,7 +121,8 @@ class Engine:
         outcome, self._in_flight = pending.wait(), None
         self._accept_prompt_scores(scheduled.scoring, outcome)
         to_check = self._accept_tokens(scheduled.drawing, outcome)
-        self._advance_constraints([each for each in to_check if each in self._constrained])
+        if self._constrained:
+            self._advance_constraints([each for each in to_check if each in self._constrained])
         for sequence in to_check:
             if sequence.request.draft:
                 self.scheduler.resume(sequence)
@@ -140,25 +161,32 @@ class Engine:
         return to_check
 
     def _check(self, sequence: Sequence) -> None:
-        request, end = sequence.request, len(sequence.request.prompt) + sequence.request.max_tokens
+        request, end = sequence.request, sequence.request.max_length
         self._changed[sequence] = None
-        if sequence.tokens[-1] in request.stop_ids or len(sequence.tokens) == end:
+        at_end = len(sequence.tokens) == end
+        # A constraint has yet to see the last token, to tell whether the output is complete.
+        if sequence.tokens[-1] in request.stop_ids or (at_end and not request.constraint):
             self.finish(sequence)
-            return
-        self._fail_if_too_long(sequence)
+        elif not at_end:
+            self._fail_if_too_long(sequence)
         if not (request.watched or request.constraint or request.draft):
             sequence.check_at = min(end, self._room + 1)
 
     def _advance_constraints(self, sequences: list[Sequence]) -> None:
-        constraints: list[Constraint] = [
-            each.request.constraint for each in sequences if each.request.constraint
-        ]
-        if constraints:
-            tokens = [each.tokens[-1] for each in sequences]
-            problems = constraints[0].advance_all(constraints, tokens)
-            for sequence, problem in zip(sequences, problems, strict=True):
-                if problem:
-                    self.finish(sequence, Fault("invalid_job", problem))
+        self._accept_masks(self._masker.advance(sequences))
+        for sequence in self._masker.pending:
+            self.scheduler.decode_until(sequence, len(sequence.tokens) - 1)
+
+    def _accept_masks(self, advanced: Advanced) -> None:
+        for sequence, problem in advanced.items():
+            length = len(sequence.tokens)
+            if length == sequence.request.max_length:
+                self.finish(sequence)
+            elif problem:
+                self.finish(sequence, Fault("invalid_job", problem))
+            else:  # A slow one may draw with this mask, and then sits out until it has the next.
+                slow = self._masker.is_slow(sequence)
+                self.scheduler.decode_until(sequence, length if slow else None)
 
     def _fail_if_too_long(self, sequence: Sequence) -> None:
         """Anything shorter fits once the others are preempted, so no sequence waits for ever."""

@@ -1,11 +1,10 @@
 """How large a step and the KV cache may be on this device."""
 
-import os
-
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.engine.memory import room_for_cache, spare_memory
 from tokenspool.worker.engine.step import Limits
 from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
+from tokenspool.worker.kernels.resources import usable_memory
 from tokenspool.worker.models.interface import Model
 
 GIB = 2**30
@@ -48,8 +47,7 @@ def choose_limits(
     if gpu:
         room = room_for_cache(model, max_jobs, step_tokens, logit_rows, memory_fraction)
     else:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        room = min(max(2 * GIB, model.context * token_bytes), memory // 4)
+        room = min(max(2 * GIB, model.context * token_bytes), usable_memory() // 4)
     pages = min(room // (token_bytes * PAGE_TOKENS), 4 * max_jobs * pages_for(model.context))
     if pages < 1:
         advice = "raise --memory-fraction, or lower --step-tokens or --max-jobs"

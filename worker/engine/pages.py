@@ -88,14 +88,17 @@ class PagePool:
                 self._partial.add(sequence, sequence.offered)
         # The tail goes first, since a page is of no use without those before it.
         for page in reversed(sequence.pages):
-            if sequence.fault:
-                self._forget(page)
             self._holders[page] -= 1
             if not self._holders[page]:
                 self._free[page] = None
                 self._free.move_to_end(page, last=page in self._hash_of or page in self._partial)
         sequence.pages = []
         sequence.computed = sequence.offered = 0
+
+    def forget(self, pages: list[int]) -> None:
+        """Serve no prefix from these any more, since what they hold is wrong."""
+        for page in pages:
+            self._forget(page)
 
     def forget_prefixes(self) -> None:
         self._page_of.clear()

@@ -15,6 +15,7 @@ class Constraint(Protocol):
         """Give each its drawn token. Return, for each, why its output cannot go on, if it cannot.
 
         A step's constraints come together, so that their masks can be computed in parallel.
+        One that comes alone is computed by the calling thread, which may be any.
         """
 
 
@@ -52,6 +53,10 @@ class Request(NamedTuple):
     score_from: int | None = None  # Score the prompt's tokens from this position, 1 or later.
     prompt_top: int = 0
     endings: tuple[int, ...] = ()  # With max_tokens 0: score each of these as the next token.
+
+    @property
+    def max_length(self) -> int:
+        return len(self.prompt) + self.max_tokens
 
     @property
     def changes_logits(self) -> bool:

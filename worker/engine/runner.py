@@ -25,7 +25,7 @@ Launch = Callable[[], None]
 
 
 class Runner:
-    """On a GPU, no method waits for the device."""
+    """On a GPU, no method but `not_finite` waits for the device."""
 
     def __init__(self, model: Model, limits: Limits, buckets: list[int]) -> None:
         """A step is padded to the next of `buckets`. One past the last runs kernel by kernel."""
@@ -85,6 +85,12 @@ class Runner:
             replay()
             return self._sampler.finish(step, self._logits[size], self._draw_tops)
         return self._sampler.finish(step, self._run_sampling(size), self._draw_tops)
+
+    def not_finite(self, pages: list[int]) -> list[int]:
+        """Those of `pages` that hold an infinity or a NaN in some layer."""
+        halves = [half.view(self._pages, -1) for cache in self._model.caches for half in cache]
+        finite = torch.stack([half[pages].isfinite().all(1) for half in halves]).all(0)
+        return [page for page, sound in zip(pages, finite.tolist(), strict=True) if not sound]
 
     def _write_slots(self, step: Step) -> None:
         if step.admissions:

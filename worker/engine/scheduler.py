@@ -36,7 +36,7 @@ class Scheduler:
         slots = limits.drawing_slots.stop
         self._decoding = np.full(slots, None, object)  # The sequence in each slot, if it is.
         self._positions = np.zeros(slots, np.int32)  # Of the next token to run,
-        self._ends = np.zeros(slots, np.int32)  # and of the first that never will.
+        self._ends = np.zeros(slots, np.int32)  # and of the first that may not.
 
     def schedule(self) -> Scheduled | None:
         """From here on the step counts as computed. If it fails, call `isolate`."""
@@ -68,13 +68,18 @@ class Scheduler:
             sequence.computed = len(sequence.tokens) - 1
             self._prefilling[sequence] = None
 
+    def decode_until(self, sequence: Sequence, position: int | None) -> None:
+        """It sits out the steps once it has run the tokens before `position`, if there is one."""
+        if self._decoding[sequence.slot] is sequence:
+            last = sequence.request.max_length - 1
+            self._ends[sequence.slot] = last if position is None else min(position, last)
+
     def isolate(self, sequences: list[Sequence]) -> None:
         """After a failed step, run each of its sequences alone, to find the one at fault."""
         for sequence in reversed(sequences):
             if not sequence.finished:
                 sequence.alone_until = self._computed(sequence)
                 self._preempt(sequence)
-        self.pool.forget_prefixes()  # Some of them were never computed.
 
     def remove(self, sequence: Sequence) -> None:
         if (slot := sequence.slot) == PADDING_SLOT:
@@ -128,7 +133,7 @@ class Scheduler:
             if request.max_tokens > 1 and not request.draft:
                 slot = sequence.slot
                 self._decoding[slot], self._positions[slot] = sequence, end
-                self._ends[slot] = len(request.prompt) + request.max_tokens - 1
+                self._ends[slot] = request.max_length - 1
 
     def _draft(self, sequence: Sequence, step: StepBuilder) -> list[int]:
         """As much of its guess as fits. A guess is never worth another sequence's pages."""

@@ -8,6 +8,7 @@ import numpy as np
 from tokenspool.worker.engine.admissions import admissions_of
 from tokenspool.worker.engine.sequence import Sequence
 from tokenspool.worker.engine.step import Cells, Step, Targets
+from tokenspool.worker.kernels.paging import PAGE_TOKENS
 from tokenspool.worker.kernels.ragged import Ints
 from tokenspool.worker.kernels.slots import LAST_DRAWN
 
@@ -23,6 +24,13 @@ class Scheduled:
     drawing: list[Sequence]  # One for each of `step.draw_counts`.
     scoring: list[tuple[Sequence, int]]  # Each with its number of `step.targets`.
     prompt_tokens: int
+
+    def pages_written(self) -> list[int]:
+        """With any that its sequences hold for later steps."""
+        firsts = (self.step.positions // PAGE_TOKENS).tolist()
+        spans = zip(self.sequences, firsts, strict=True)
+        copied = [] if self.step.page_copies is None else self.step.page_copies[1].tolist()
+        return [page for sequence, first in spans for page in sequence.pages[first:]] + copied
 
 
 class StepBuilder:

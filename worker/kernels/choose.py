@@ -1,13 +1,13 @@
 """Settle the device, the dtype and the back end. Only `auto` ever falls back."""
 
 import logging
-import os
 
 import torch
 
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.kernels.interface import Kernels
 from tokenspool.worker.kernels.reference import ReferenceKernels
+from tokenspool.worker.kernels.resources import usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -33,15 +33,14 @@ def choose_kernels(
     """`natural` is the dtype that the model would like to run in, for when `dtype` is "auto"."""
     asked: torch.dtype | None = None if dtype == "auto" else getattr(torch, dtype)
     name = backend if backend != "auto" else "triton" if device.type == "cuda" else "c"
-    if threads:
-        torch.set_num_threads(threads)
+    torch.set_num_threads(threads or min(torch.get_num_threads(), usable_cores()))
     try:
         if name == "triton":
             return _triton_kernels(device, asked or natural, exact)
         if name == "c":
             # float32 holds float16 exactly, and few CPUs compute in float16.
             asked_or_fit = asked or (natural if natural == torch.bfloat16 else torch.float32)
-            return _c_kernels(device, asked_or_fit, threads or _cores())
+            return _c_kernels(device, asked_or_fit, threads or usable_cores())
     except SetupError as error:
         if backend != "auto" or exact:
             raise
@@ -68,9 +67,3 @@ def _triton_kernels(device: torch.device, dtype: torch.dtype, exact: bool) -> Ke
     except ImportError as error:
         raise SetupError(f"the triton back end cannot be imported: {error}") from None
     return TritonKernels(device, dtype, exact)
-
-
-def _cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -40,7 +40,9 @@ class PagedStep:
 class Adapter:
     capturable = False
 
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, kernels: Kernels, context: int | None = None
+    ) -> None:
         self.kernels = kernels
         self.attentions: list[Attention] = []
         self.caches: list[Cache] = []
@@ -48,13 +50,13 @@ class Adapter:
         name = (checkpoint.config.architectures or [config.model_type])[0]
         try:
             _check_configuration(checkpoint)
-            self.context = context_of(config)
             self._model = _load(checkpoint, kernels)
             self._probe()
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # A foreign architecture can fail in any way.
             raise SetupError(f"{name} is not supported: {first_line(error)}") from error
+        self.context = context_of(config, context)
 
     def reserve(self, pages: int, tokens: int, logit_rows: int) -> None:
         self.caches = [self.kernels.new_cache(each, pages) for each in self.attentions]

@@ -103,18 +103,28 @@ def open_checkpoint(
     return Checkpoint(folder, config, shards, trust_remote_code)
 
 
-def context_of(config: Any) -> int:
-    """How many tokens a sequence may hold."""
+def context_of(config: Any, asked: int | None = None) -> int:
+    """How many tokens a sequence may hold: all that the model allows, unless fewer are `asked`."""
     context: int | None = getattr(config, "max_position_embeddings", None)
     if context is None:
-        raise SetupError(f"the {config.model_type} configuration states no context length")
+        if asked is None:
+            name = config.model_type
+            raise SetupError(f"the {name} configuration states no context length; pass --context")
+        return asked
+    rope = getattr(config, "rope_parameters", None) or {}
+    # These stretch the context that the model was trained with. Some checkpoints state the
+    # stretched length, and others, such as Qwen's with YaRN added by hand, do not.
+    if rope.get("rope_type") in ("yarn", "linear") and rope.get("factor"):
+        original = rope.get("original_max_position_embeddings") or context
+        context = max(context, int(original * rope["factor"]))
     # Past its original context, `longrope` changes every position's angles for the whole batch.
     # So does `dynamic`, whose original context is max_position_embeddings itself.
-    rope = getattr(config, "rope_parameters", None) or {}
     for each in (rope, *rope.values()):
         if isinstance(each, dict) and each.get("rope_type") == "longrope":
             context = min(context, each["original_max_position_embeddings"])
-    return context
+    if asked and asked > context:
+        raise SetupError(f"--context {asked} is more than this model's {context} tokens")
+    return asked or context
 
 
 def window_of(config: Any, layer: int) -> int:

@@ -29,11 +29,11 @@ def is_llama_family(config: Any) -> bool:
     )
 
 
-def build_decoder(config: Any, read: Read, kernels: Kernels) -> Decoder:
+def build_decoder(config: Any, read: Read, kernels: Kernels, context: int | None = None) -> Decoder:
     hidden, inner = config.hidden_size, config.intermediate_size
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     size = getattr(config, "head_dim", None) or hidden // heads
-    context = context_of(config)
+    context = context_of(config, context)
     table = _rope_table(config, size, context).to(kernels.device)
 
     def need(name: str, *shape: int) -> Tensor:

@@ -18,6 +18,7 @@ def load_model(
     backend: str = "auto",
     threads: int | None = None,
     exact: bool = False,
+    context: int | None = None,
 ) -> Model:
     where, fused = choose_device(device), is_llama_family(checkpoint.config)
     # A transformers class does its own matrix products, which on a CPU are quickest in float32.
@@ -28,10 +29,10 @@ def load_model(
             raise SetupError("--exact needs a Llama, SmolLM, Mistral, Qwen2 or Qwen3 model")
         from tokenspool.worker.models.adapter import Adapter  # Slow to import.
 
-        adapter = Adapter(checkpoint, kernels)
+        adapter = Adapter(checkpoint, kernels, context)
         kernels.tune([], adapter.attentions)
         return checked(adapter, exact)
-    decoder = build_decoder(checkpoint.config, Tensors(checkpoint.shards, where), kernels)
+    decoder = build_decoder(checkpoint.config, Tensors(checkpoint.shards, where), kernels, context)
     if kernels.name == "c":
         torch.set_num_threads(1)  # Its idle threads would spin on the cores that ours need.
     kernels.tune(decoder.products, decoder.attentions)

@@ -1,7 +1,10 @@
 """`json_schema`, `regex` and `grammar` as masks over the next token, by llguidance."""
 
 import json
+from collections.abc import Sequence
+from concurrent.futures import CancelledError
 from contextlib import suppress
+from threading import Event
 from typing import Any, Self
 
 import llguidance
@@ -12,6 +15,7 @@ import numpy as np
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.job import CONSTRAINT_FIELDS, Job
 from tokenspool.worker.kernels.ragged import Ints
+from tokenspool.worker.kernels.slots import mask_words
 
 # Given free whitespace, a small model may write nothing else. A schema's `x-guidance` overrides.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -31,30 +35,21 @@ class Matcher:
     computed as soon as its token is known, when an error can still fail the job.
     """
 
-    def __init__(
-        self,
-        matcher: llguidance.LLMatcher,
-        threads: llguidance.LLExecutor,
-        vocabulary: int,
-        field: str,
-        generated: list[int],
-    ) -> None:
-        self._matcher, self._threads, self._field = matcher, threads, field
-        if generated:
-            matcher.consume_tokens(generated)
-        masks = llguidance.numpy.allocate_token_bitmask(1, vocabulary)
-        llguidance.numpy.fill_next_token_bitmask(matcher, masks)
-        self.allowed: Ints = masks[0]
+    def __init__(self, matcher: llguidance.LLMatcher, field: str, masks: "MaskMaker") -> None:
+        self._matcher, self._field, self._masks = matcher, field, masks
+        [self.allowed] = masks([matcher])
         if problem := self._problem():
             raise InvalidJob(problem)
 
+    @property
+    def complete(self) -> bool:
+        """Whether the output fits the constraint, and nothing but EOS could follow."""
+        matcher = self._matcher
+        return not matcher.is_error() and matcher.is_accepting() and self._masks.ends(self.allowed)
+
     def advance_all(self, constraints: list[Self], tokens: list[int]) -> list[str | None]:
-        masks = np.empty((len(constraints), len(self.allowed)), np.int32)
         matchers = [each._matcher for each in constraints]
-        self._threads.consume_token_par([*zip(matchers, tokens, strict=True)])
-        rows = [(matcher, row) for row, matcher in enumerate(matchers)]
-        llguidance.numpy.fill_next_token_bitmask_par(self._threads, rows, masks)
-        for constraint, mask in zip(constraints, masks, strict=True):
+        for constraint, mask in zip(constraints, self._masks(matchers, tokens), strict=True):
             constraint.allowed = mask
         return [each._problem() for each in constraints]
 
@@ -65,15 +60,46 @@ class Matcher:
         return f'"{self._field}" cannot be followed: {cause:.400}'
 
 
+class MaskMaker:
+    """Masks as wide as the logits. A tokenizer may have more tokens, which cannot be drawn."""
+
+    def __init__(self, tokens: llguidance.LLTokenizer, vocabulary: int) -> None:
+        self._threads = llguidance.LLExecutor()
+        self._words = mask_words(tokens.vocab_size)
+        drawable = np.arange(32 * mask_words(vocabulary)) < vocabulary
+        self._drawable = np.packbits(drawable, bitorder="little").view(np.int32)
+        drawable[[id for id in tokens.eos_tokens if id < vocabulary]] = False
+        self._not_eos = np.packbits(drawable, bitorder="little").view(np.int32)
+
+    def __call__(self, matchers: list[llguidance.LLMatcher], tokens: Sequence[int] = ()) -> Ints:
+        """A row for each matcher, after it has taken its token, if there are tokens."""
+        masks = np.empty((len(matchers), self._words), np.int32)
+        if len(matchers) == 1:
+            if tokens:
+                matchers[0].consume_token(tokens[0])
+            llguidance.numpy.fill_next_token_bitmask(matchers[0], masks)
+        else:
+            self._threads.consume_token_par([*zip(matchers, tokens, strict=True)])
+            rows = [(matcher, row) for row, matcher in enumerate(matchers)]
+            llguidance.numpy.fill_next_token_bitmask_par(self._threads, rows, masks)
+        masks = masks[:, : len(self._drawable)]
+        masks[:, -1] &= self._drawable[-1]
+        return masks
+
+    def ends(self, mask: Ints) -> bool:
+        return not (mask & self._not_eos).any()
+
+
 class ConstraintCompiler:
     def __init__(self, tokenizer: Any, eos_ids: list[int], vocabulary: int) -> None:
         # This holds the GIL for half a second, so it cannot wait for the first job that needs it.
         self._tokens: llguidance.LLTokenizer | None = None
+        size = max(vocabulary, max(tokenizer.get_vocab().values()) + 1)
         with suppress(ValueError):
-            self._tokens = llguidance.hf.from_tokenizer(tokenizer, vocabulary, eos_ids or None)
-        self._threads = llguidance.LLExecutor()
+            self._tokens = llguidance.hf.from_tokenizer(tokenizer, size, eos_ids or None)
+            self._masks = MaskMaker(self._tokens, vocabulary)
 
-    def __call__(self, job: Job, generated: list[int]) -> Matcher | None:
+    def __call__(self, job: Job, generated: list[int], cancelled: Event) -> Matcher | None:
         if (field := constraint_field(job)) is None:
             return None
         if self._tokens is None:
@@ -89,4 +115,8 @@ class ConstraintCompiler:
             matcher = llguidance.LLMatcher(self._tokens, grammar, log_level=0)
         except (TypeError, ValueError) as error:
             raise InvalidJob(f'"{field}" cannot be compiled: {error}') from None
-        return Matcher(matcher, self._threads, self._tokens.vocab_size, field, generated)
+        for token in generated:  # In an ambiguous grammar, each may take a long time.
+            if cancelled.is_set():
+                raise CancelledError
+            matcher.consume_token(token)
+        return Matcher(matcher, field, self._masks)

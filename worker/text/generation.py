@@ -44,7 +44,9 @@ class Generation:
         self._assignment, self._plan, self._pieces, self._model = assignment, plan, pieces, model
         self._submitted = received - assignment.elapsed - assignment.queued
         self._first_token, self._arrays = assignment.first_token, arrays_wanted(job)
-        self._transcript = Transcript(job.stop, job.include_stop_str_in_output)
+        self._texts, self._skipped = pieces.texts(job.skip_special_tokens), plan.skipped_in_stops
+        skipped = [*self._skipped.values()]
+        self._transcript = Transcript(job.stop, job.include_stop_str_in_output, skipped)
         self._read = self._released = len(plan.prompt.ids) + len(assignment.token_ids)
         self._unsent = 0  # Released tokens with nothing to show, which ride with the next chunk.
         self._quiet_until = 0.0
@@ -52,7 +54,10 @@ class Generation:
     def read(self) -> bool:
         """Take in the new tokens. Return whether the job is over."""
         if sequence := self._plan.generating:
-            pieces = self._pieces.texts_of(sequence.tokens[self._read :])
+            tokens = sequence.tokens[self._read :]
+            pieces: list[bytes | str] = [*map(self._texts.__getitem__, tokens)]
+            if self._skipped:
+                pieces = [self._skipped.get(id, self._texts[id]) for id in tokens]
             self._read += self._transcript.add_all(pieces)
             return self._transcript.stopped or sequence.finished
         return all(each.finished for each in self.sequences) or any(
@@ -68,6 +73,8 @@ class Generation:
         sequence = self._plan.generating
         if now < self._quiet_until or not (sequence and sequence.generated):
             return None
+        if self._plan.constraint and len(sequence.tokens) == sequence.request.max_length:
+            return None  # It awaits its last mask. A next owner must have a token left to draw.
         self.read()
         if interval := self._assignment.interval:
             # On multiples of the clock, so that a whole batch's chunks share one call to Redis.
@@ -87,7 +94,8 @@ class Generation:
         plan, include = self._plan, self._plan.job.include
         stop_reason = None if fault else self._stop_reason()
         otherwise = "time_limit" if out_of_time else "length"
-        finish_reason = "error" if fault else "stop" if stop_reason else otherwise
+        stopped = stop_reason or (plan.constraint and not fault and self._is_complete())
+        finish_reason = "error" if fault else "stop" if stopped else otherwise
         chunk |= {"finish_reason": finish_reason, "completion_tokens": generated}
         # A key that was asked for is there even if no chunk had anything to put in it.
         if not generated:
@@ -139,6 +147,11 @@ class Generation:
             chunk["candidate_logprobs"] = plan.candidate_logprobs()
         extras = {"candidate_token_ids": prompt.candidates, "seed": plan.seed, "model": self._model}
         return chunk | {key: value for key, value in extras.items() if key in job.include}
+
+    def _is_complete(self) -> bool:
+        """Whether it ran out of tokens just where its constraint would have had it end."""
+        sequence, constraint = self._plan.generating, self._plan.constraint
+        return bool(sequence and sequence.finished and constraint and constraint.complete)
 
     def _stop_reason(self) -> str | None:
         sequence = self._plan.generating

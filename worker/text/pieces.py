@@ -25,14 +25,22 @@ class Pieces:
             if id < vocabulary:
                 self.spelled[id] = name.encode() if id in self._special else to_bytes(name)
         self._texts = [b"" if id in self._special else self[id] for id in range(vocabulary)]
+        self._special_ids = {added[id].content: id for id in self._special}
+        longest_first = sorted(self._special_ids, key=len, reverse=True)
+        self._special_names = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self.longest = max(map(len, self.spelled))
 
     def __getitem__(self, id: int) -> bytes:
         return self.spelled[id]
 
-    def texts_of(self, ids: list[int]) -> list[bytes]:
-        """What each adds to the output's text: nothing, if it is a special token."""
-        return [*map(self._texts.__getitem__, ids)]
+    def texts(self, skip_special_tokens: bool) -> list[bytes]:
+        """What each token adds to an output's text."""
+        return self._texts if skip_special_tokens else self.spelled
+
+    def special_in(self, strings: list[str]) -> dict[int, str]:
+        """The special tokens that these strings name, by id."""
+        names = (name for each in strings for name in self._special_names.findall(each))
+        return {self._special_ids[name]: name for name in names}
 
 
 def _spelling(decoder: dict[str, object] | None) -> Callable[[str], bytes]:

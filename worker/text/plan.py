@@ -3,18 +3,20 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from threading import Event
 from typing import Any, TypeVar
 
 from tokenspool.schemas.job import Job
 from tokenspool.worker.engine.request import Request, Sampling, Score
 from tokenspool.worker.engine.sequence import Sequence
 from tokenspool.worker.handoff import Assignment
-from tokenspool.worker.text.constraints import ConstraintCompiler
+from tokenspool.worker.text.constraints import ConstraintCompiler, Matcher
 from tokenspool.worker.text.pieces import Pieces
-from tokenspool.worker.text.prompts import Prompt, PromptEncoder
+from tokenspool.worker.text.prompts import Prompt, PromptEncoder, adds_special_tokens
 
 Value = TypeVar("Value")
 NO_IDS = frozenset[int]()
+NEVER = Event()
 
 
 @dataclass(slots=True)
@@ -26,6 +28,9 @@ class Plan:
     seed: int
     eos_ids: frozenset[int]  # Empty with `ignore_eos`.
     prompt_from: int  # Where the prompt's arrays start, as a position.
+    constraint: Matcher | None = None
+    # Special tokens that are left out of the text although a stop string names them, by id.
+    skipped_in_stops: dict[int, str] = field(default_factory=dict)
     generating: Sequence | None = None
     scoring: Sequence | None = None  # Scores the prompt. It may also be the one generating.
     # Candidates that differ only in their last token are the endings of one sequence.
@@ -59,34 +64,47 @@ class Planner:
 
     def __init__(self, tokenizer: Any, eos_ids: list[int], vocabulary: int, context: int) -> None:
         self.pieces = Pieces(tokenizer.backend_tokenizer, vocabulary)
-        eos_ids = eos_ids or [tokenizer.eos_token_id]
+        # A chat model's configuration often keeps its base model's EOS, and not its own.
+        eos_ids = [*dict.fromkeys([*eos_ids, tokenizer.eos_token_id])]
         eos_ids = [id for id in eos_ids if id is not None and id < vocabulary]
         self._eos_ids, self._context = frozenset(eos_ids), context
         self._encode = PromptEncoder(tokenizer, eos_ids, vocabulary, context, self.pieces.longest)
         self._compile = ConstraintCompiler(tokenizer, eos_ids, vocabulary)
 
-    def __call__(self, jobs: list[tuple[Job, Assignment]]) -> list[Plan | Exception]:
-        """Jobs that arrive together are tokenized together. Each one's fault is its own."""
-        texts = [_caught(self._encode.text_of, job) for job, _ in jobs]
+    def __call__(
+        self, jobs: list[tuple[Job, Assignment]], cancelled: Event = NEVER
+    ) -> list[Plan | Exception]:
+        """Jobs that arrive together are tokenized together. Each one's fault is its own.
+
+        Once `cancelled` is set, any long piece of work ends with a `CancelledError`.
+        """
+        texts = [_caught(self._encode.text_of, job, each.submitted) for job, each in jobs]
         ids: dict[int, list[int]] = {}
-        for chat in False, True:
+        for special in False, True:
             alike = {
                 index: text
                 for index, text in enumerate(texts)
-                if isinstance(text, str) and chat == (jobs[index][0].messages is not None)
+                if isinstance(text, str) and special == adds_special_tokens(jobs[index][0])
             }
-            found = _caught(self._encode.tokenize, [*alike.values()], chat) if alike else []
+            found = _caught(self._encode.tokenize, [*alike.values()], special) if alike else []
             if isinstance(found, list):  # If the tokenizer has failed, each job tries by itself.
                 ids.update(zip(alike, found, strict=True))
         return [
-            text if isinstance(text, Exception) else _caught(self._plan, *jobs[i], text, ids.get(i))
+            text
+            if isinstance(text, Exception)
+            else _caught(self._plan, *jobs[i], text, ids.get(i), cancelled)
             for i, text in enumerate(texts)
         ]
 
     def _plan(
-        self, job: Job, assignment: Assignment, text: str | None, ids: list[int] | None
+        self,
+        job: Job,
+        assignment: Assignment,
+        text: str | None,
+        ids: list[int] | None,
+        cancelled: Event,
     ) -> Plan:
-        prompt = self._encode(job, text, ids)
+        prompt = self._encode(job, text, ids, cancelled)
         ids = prompt.ids
         seed = assignment.seed if job.seed is None else job.seed
         eos_ids = NO_IDS if job.ignore_eos else self._eos_ids
@@ -99,13 +117,18 @@ class Planner:
         room = 0 if prompt.candidates else self._context - len(ids)
         if max_tokens := room if job.max_tokens is None else min(room, job.max_tokens):
             scored = job.logprobs or job.top_logprobs or "ranks" in job.include
+            stop_ids = eos_ids.union(job.stop_token_ids) if job.stop_token_ids else eos_ids
+            if job.stop and job.skip_special_tokens:
+                named = self.pieces.special_in(job.stop)
+                plan.skipped_in_stops = {id: named[id] for id in named.keys() - stop_ids}
+            plan.constraint = self._compile(job, assignment.token_ids, cancelled)
             request = Request(
                 ids,
                 max_tokens,
                 min_tokens=job.min_tokens,
-                stop_ids=eos_ids.union(job.stop_token_ids) if job.stop_token_ids else eos_ids,
+                stop_ids=stop_ids,
                 sampling=_sampling(job, seed),
-                constraint=self._compile(job, assignment.token_ids),
+                constraint=plan.constraint,
                 watched=bool(job.stop),
                 top=job.top_logprobs if scored else None,
                 score_as_sampled=job.logprobs_mode == "sampled",

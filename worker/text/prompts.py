@@ -1,14 +1,16 @@
 """A job's prompt and candidates as token ids."""
 
-import inspect
+from concurrent.futures import CancelledError
 from functools import cached_property
+from threading import Event
 from typing import Any, NamedTuple
 
 from transformers import TokenizersBackend
 
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.job import Job
-from tokenspool.worker.engine.sequence import shared_length
+from tokenspool.worker.text.candidates import Continuation, continuations
+from tokenspool.worker.text.chat import ChatTemplate
 
 
 class Prompt(NamedTuple):
@@ -18,16 +20,18 @@ class Prompt(NamedTuple):
     candidates: tuple[list[int], ...] = ()
 
 
+def adds_special_tokens(job: Job) -> bool:
+    """A chat template writes its own BOS."""
+    return job.messages is None and job.add_special_tokens
+
+
 class PromptEncoder:
     def __init__(
         self, tokenizer: Any, eos_ids: list[int], vocabulary: int, context: int, longest_piece: int
     ) -> None:
         self._tokenizer, self._eos_ids = tokenizer, eos_ids
         self._vocabulary, self._context, self._longest_piece = vocabulary, context, longest_piece
-        # These are arguments of the renderer, not variables of a template. One of them would let
-        # a job bring its own template.
-        arguments = inspect.signature(tokenizer.apply_chat_template).parameters
-        self._reserved = {*arguments, "messages"} - {"tools", "documents"}
+        self._chat = ChatTemplate(tokenizer)
         # transformers' wrapper takes longer than tokenizing a short prompt does, and adds nothing
         # unless a model has changed it, as Code Llama has for infilling.
         self._unwrapped = all(
@@ -36,17 +40,16 @@ class PromptEncoder:
         )
         tokenizer("")  # This turns off any truncation or padding that its files ask for.
 
-    def text_of(self, job: Job) -> str | None:
+    def text_of(self, job: Job, submitted: float) -> str | None:
         """What there is to tokenize."""
         if job.prompt_token_ids is not None:
             return None
-        text = self._render(job) if job.prompt is None else job.prompt
+        text = self._chat.render(job, submitted) if job.prompt is None else job.prompt
         self._check_length(text)
         return text
 
-    def tokenize(self, texts: list[str], chat: bool) -> list[list[int]]:
+    def tokenize(self, texts: list[str], special: bool) -> list[list[int]]:
         """On a host with cores to spare, the texts are shared among them."""
-        special = not chat  # A chat template writes its own BOS.
         if self._unwrapped:
             backend = self._tokenizer.backend_tokenizer
             return [e.ids for e in backend.encode_batch_fast(texts, add_special_tokens=special)]
@@ -54,7 +57,9 @@ class PromptEncoder:
             self._tokenizer(t, add_special_tokens=special, verbose=False).input_ids for t in texts
         ]
 
-    def __call__(self, job: Job, text: str | None, ids: list[int] | None) -> Prompt:
+    def __call__(
+        self, job: Job, text: str | None, ids: list[int] | None, cancelled: Event
+    ) -> Prompt:
         """Given `text_of` the job, and its tokens if they are known already."""
         chat = job.messages is not None
         if text is None:
@@ -62,7 +67,7 @@ class PromptEncoder:
             self._check(ids, "prompt_token_ids", "the prompt")
             text = self._decode(ids) if job.echo else None
         else:
-            ids = (ids or self.tokenize([text], chat)[0]) if text else []
+            ids = (ids or self.tokenize([text], adds_special_tokens(job))[0]) if text else []
             self._check(ids, "messages" if chat else "prompt", "the prompt")
         if job.stop_token_ids or job.logit_bias:
             self._check_ids(job.stop_token_ids, "stop_token_ids")
@@ -70,40 +75,37 @@ class PromptEncoder:
         if job.candidates is None:
             return Prompt(ids, text)
 
-        texts = [f"{text}{each}" for each in job.candidates if isinstance(each, str)]
-        for each in texts:
-            self._check_length(each)
-        wholes = self.tokenize(texts, chat)
-        wholes += [ids + each for each in job.candidates if not isinstance(each, str)]
-        shared = min(shared_length(ids, whole) for whole in wholes)
+        wholes = self._continuations(job, text, ids, cancelled)
+        shared = min(each.kept for each in wholes)
         if not shared:
             raise InvalidJob('the "candidates" merge with the whole prompt into one token')
-        for whole in wholes:
-            whole += [self._end_of_turn] if job.candidate_eos else []
-            self._check(whole, "candidates", "the prompt with a candidate")
-            if len(whole) == shared:
+        ending = [self._end_of_turn] if job.candidate_eos else []
+        candidates = tuple(ids[shared : each.kept] + each.ids + ending for each in wholes)
+        for each in candidates:
+            if not each:
                 raise InvalidJob('one of the "candidates" has no tokens')
-        return Prompt(ids, text, shared, tuple(whole[shared:] for whole in wholes))
+            if (length := shared + len(each)) > self._context:
+                raise self._too_long("the prompt with a candidate", str(length))
+            self._check_ids(each, "candidates")
+        return Prompt(ids, text, shared, candidates)
 
-    def _render(self, job: Job) -> str:
-        assert job.messages is not None
-        if not self._tokenizer.chat_template:
-            raise InvalidJob('this model has no chat template; send "prompt" instead of "messages"')
-        variables = job.chat_template_kwargs or {}
-        if reserved := self._reserved & variables.keys():
-            raise InvalidJob(f'"chat_template_kwargs" cannot set "{min(reserved)}"')
-        continuing = job.messages[-1]["role"] == "assistant"
-        try:
-            text: str = self._tokenizer.apply_chat_template(
-                job.messages,
-                tokenize=False,
-                add_generation_prompt=not continuing,
-                continue_final_message=continuing,
-                **variables,
-            )
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise InvalidJob(f'the chat template refused these "messages": {error}') from None
-        return text
+    def _continuations(
+        self, job: Job, text: str | None, ids: list[int], cancelled: Event
+    ) -> list[Continuation]:
+        def tokenize(texts: list[str]) -> list[list[int]]:
+            if cancelled.is_set():
+                raise CancelledError
+            return self.tokenize(texts, adds_special_tokens(job))
+
+        assert job.candidates
+        strings = [each for each in job.candidates if isinstance(each, str)]
+        if not strings:
+            return [
+                Continuation(len(ids), each) for each in job.candidates if isinstance(each, list)
+            ]
+        assert text
+        self._check_length(text + max(strings, key=len))
+        return continuations(text, ids, strings, tokenize)
 
     def _check_length(self, text: str) -> None:
         # Tokenizing megabytes takes seconds, so what cannot possibly fit is refused unread.

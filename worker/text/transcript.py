@@ -2,6 +2,11 @@
 
 import codecs
 from collections.abc import Sequence
+from typing import Any
+
+# A skipped special token adds nothing to the text, but a stop string may name it. Until it is
+# released it is then held as a surrogate, from this one on, which no real text can contain.
+FIRST_MARKER = 0xD800
 
 
 class Transcript:
@@ -11,22 +16,33 @@ class Transcript:
     all that a takeover needs.
     """
 
-    def __init__(self, stops: Sequence[str] = (), keep_stop: bool = False) -> None:
+    def __init__(
+        self, stops: Sequence[str] = (), keep_stop: bool = False, skipped: Sequence[str] = ()
+    ) -> None:
+        """`skipped` are the special tokens that `stops` name. `add` takes those by their names."""
         self.stopped = False
-        self._stops, self._keep_stop = stops, keep_stop
+        self._keep_stop = keep_stop
+        self._stops = {stop: stop for stop in stops}  # As searched for, and as given.
+        self._markers: dict[str, str] = {}
+        self._no_markers: dict[int, None] = {}
+        if skipped:
+            self._mark(stops, skipped)
         self._unfinished = b""  # The first bytes of a character.
         self._text = ""
         # Per unreleased token: where it ends in `_text`, or None if no release may end there.
         self._ends: list[int | None] = []
 
-    def add(self, piece: bytes) -> None:
-        data = self._unfinished + piece
-        text, used = codecs.utf_8_decode(data, "replace", False)
-        self._extend(text)
-        self._unfinished = data[used:]
+    def add(self, piece: bytes | str) -> None:
+        if isinstance(piece, str):
+            self._extend(self._markers[piece])
+        else:
+            data = self._unfinished + piece
+            text, used = codecs.utf_8_decode(data, "replace", False)
+            self._extend(text)
+            self._unfinished = data[used:]
         self._ends.append(None if self._unfinished else len(self._text))
 
-    def add_all(self, pieces: list[bytes]) -> int:
+    def add_all(self, pieces: list[Any]) -> int:
         """Returns how many it took, which is fewer if one completes a stop string."""
         if pieces and not self._stops:
             data = self._unfinished + b"".join(pieces)
@@ -51,14 +67,28 @@ class Transcript:
             if end is not None and end <= safe:
                 text, self._text = self._text[:end], self._text[end:]
                 self._ends = [at if at is None else at - end for at in self._ends[count:]]
-                return count, text
+                return count, self._unmarked(text)
         return 0, ""
 
     def close(self) -> tuple[int, str]:
         """Take all that is left. An unfinished character becomes U+FFFD."""
         if not self.stopped:
             self._extend(self._unfinished.decode(errors="replace"))
-        return len(self._ends), self._text
+        return len(self._ends), self._unmarked(self._text)
+
+    def _mark(self, stops: Sequence[str], skipped: Sequence[str]) -> None:
+        """Each stop string matches with its special tokens as tokens, or spelled out as text."""
+        longest_first = sorted(skipped, key=len, reverse=True)
+        self._markers = {name: chr(code) for code, name in enumerate(longest_first, FIRST_MARKER)}
+        self._no_markers = dict.fromkeys(map(ord, self._markers.values()))
+        for stop in stops:
+            marked = stop
+            for name, marker in self._markers.items():
+                marked = marked.replace(name, marker)
+            self._stops[marked] = stop
+
+    def _unmarked(self, text: str) -> str:
+        return text.translate(self._no_markers) if self._markers else text
 
     def _extend(self, text: str) -> None:
         known = len(self._text)
@@ -66,13 +96,13 @@ class Transcript:
         if not self._stops:
             return
         matches = [
-            (start, start + len(stop))
+            (start, len(stop), stop)
             for stop in self._stops
             if (start := self._text.find(stop, max(0, known - len(stop) + 1))) >= 0
         ]
         if matches:
-            start, end = min(matches)
-            self._text = self._text[: end if self._keep_stop else start]
+            start, _, stop = min(matches)
+            self._text = self._text[:start] + (self._stops[stop] if self._keep_stop else "")
             self.stopped = True
 
     def _partial_match(self, stop: str) -> int:

@@ -1,0 +1,60 @@
+"""A job's messages as text, by the model's chat template."""
+
+import inspect
+import re
+from datetime import UTC, datetime
+from typing import Any
+
+from tokenspool.schemas.errors import InvalidJob
+from tokenspool.schemas.job import Job
+
+# transformers gives templates `strftime_now`, which reads the local clock, so a job that is taken
+# over could get another prompt. It lets no other function in, so this macro takes that one's name.
+SUBMISSION_CLOCK = (
+    "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}"
+    "{% for code, value in submission_time.items() %}"
+    "{% set date.text = date.text.replace(code, value) %}"
+    "{% endfor %}{{ date.text }}{% endmacro %}\n"
+)
+TIME_CODE = re.compile(r"(?<!{)%-?[A-Za-z]")
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        # These are arguments of the renderer, not variables of a template. One of them would let
+        # a job bring its own template.
+        arguments = inspect.signature(tokenizer.apply_chat_template).parameters
+        self._reserved = {*arguments, "messages", "submission_time"} - {"tools", "documents"}
+
+    def render(self, job: Job, submitted: float) -> str:
+        """`submitted` is the time that the template takes for now, in seconds since 1970."""
+        assert job.messages is not None
+        if not self._tokenizer.chat_template:
+            raise InvalidJob('this model has no chat template; send "prompt" instead of "messages"')
+        variables = job.chat_template_kwargs or {}
+        if reserved := self._reserved & variables.keys():
+            raise InvalidJob(f'"chat_template_kwargs" cannot set "{min(reserved)}"')
+        continuing = job.messages[-1]["role"] == "assistant"
+        try:
+            template = self._tokenizer.get_chat_template(tools=variables.get("tools"))
+            if "strftime_now" in template:
+                variables = variables | {"submission_time": _time_codes(template, submitted)}
+                template = SUBMISSION_CLOCK + template
+            text: str = self._tokenizer.apply_chat_template(
+                job.messages,
+                chat_template=template,
+                tokenize=False,
+                add_generation_prompt=not continuing,
+                continue_final_message=continuing,
+                **variables,
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise InvalidJob(f'the chat template refused these "messages": {error}') from None
+        return text
+
+
+def _time_codes(template: str, seconds: float) -> dict[str, str]:
+    """What each of `strftime`'s codes in the template, such as %Y, stands for at that time."""
+    time = datetime.fromtimestamp(seconds, UTC)
+    return {code: time.strftime(code) for code in TIME_CODE.findall(template)}
