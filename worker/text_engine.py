@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from threading import Event
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from tokenspool.schemas.job import Job
 from tokenspool.worker.engine.engine import Engine
 from tokenspool.worker.engine.sequence import Fault, Sequence
 from tokenspool.worker.handoff import BYTES_PER_TOKEN, Assignment, EncodedChunk, Load, Profile
+from tokenspool.worker.kernels.resources import background_threads
 from tokenspool.worker.text.constraints import constraint_field
 from tokenspool.worker.text.generation import Generation, failure
 from tokenspool.worker.text.plan import Plan, Planner
@@ -46,7 +47,7 @@ class TextEngine:
         self.core, self.profile = engine, profile
         self._planner = planner
         self._model = {"name": name, "fingerprint": profile.fingerprint, "dtype": profile.dtype}
-        self._beside = ThreadPoolExecutor(4, thread_name_prefix="planner")
+        self._beside = background_threads(4, "planner")
         self._arrived: dict[str, Arrival] = {}  # To be planned at the next step,
         self._planning: dict[str, Planning] = {}  # or beside.
         self._generations: dict[str, Generation] = {}

@@ -6,16 +6,13 @@ sits out and the others go on. Time decides only where a mask is computed, never
 """
 
 import math
-import os
-import sys
-import threading
 import time
 from collections.abc import Collection
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 
 from tokenspool.worker.engine.sequence import Sequence
-from tokenspool.worker.kernels.resources import usable_cores
+from tokenspool.worker.kernels.resources import background_threads, usable_cores
 
 ALLOWANCE = 0.002  # Seconds of a core that a sequence's masks may take from each step, on average.
 MAX_DEBT = 0.02  # While they are further over their allowance than this, the sequence is slow.
@@ -34,7 +31,7 @@ class Suspect:
 class Masker:
     def __init__(self) -> None:
         self._cores = usable_cores()
-        self._threads = ThreadPoolExecutor(max(self._cores // 2, 1), "masks", _yield_to_the_steps)
+        self._threads = background_threads(max(self._cores // 2, 1), "masks")
         self._suspects: dict[Sequence, Suspect] = {}
         self.pending: dict[Sequence, Future[tuple[str | None, float]]] = {}
 
@@ -93,8 +90,3 @@ def _advance_alone(sequence: Sequence) -> tuple[str | None, float]:
     started = time.thread_time()
     [problem] = _advance([sequence])
     return problem, time.thread_time() - started
-
-
-def _yield_to_the_steps() -> None:
-    if sys.platform == "linux":  # Elsewhere this would lower the whole process's priority.
-        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), min(os.nice(0) + 10, 19))

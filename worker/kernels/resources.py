@@ -1,7 +1,10 @@
 """The cores and the memory that this process may use: the host's, or its container's if less."""
 
 import os
+import sys
+import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path("/")
@@ -25,6 +28,16 @@ def usable_memory() -> int:
         words = _read(group, "memory.max", "memory.high", "memory.limit_in_bytes")
         limits += [int(word) for word in words if word.isdigit()]
     return min(limits)
+
+
+def background_threads(count: int, name: str) -> ThreadPoolExecutor:
+    """For one job's own work. On a core that the kernels want too, each gets about a tenth."""
+    return ThreadPoolExecutor(count, name, _lower_priority)
+
+
+def _lower_priority() -> None:
+    if sys.platform == "linux":  # Elsewhere a thread has no priority apart from its process's.
+        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), min(os.nice(0) + 10, 19))
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tokenspool.worker.engine.sequence import shared_length
 
-SHORTEST_TAIL = 64  # In characters.
+SHORTEST_TAIL = 32  # In characters.
 # Before the join, both splits must agree on this many different tokens. A run of one character,
 # such as a thousand spaces, is split according to its whole length, and has fewer.
 AGREEING_TOKENS = 4

@@ -1,6 +1,5 @@
 """`json_schema`, `regex` and `grammar` as masks over the next token, by llguidance."""
 
-import json
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
@@ -16,9 +15,7 @@ from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.job import CONSTRAINT_FIELDS, Job
 from tokenspool.worker.kernels.ragged import Ints
 from tokenspool.worker.kernels.slots import mask_words
-
-# Given free whitespace, a small model may write nothing else. A schema's `x-guidance` overrides.
-JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+from tokenspool.worker.text.grammars import compile_grammar, explain
 
 
 def constraint_field(job: Job) -> str | None:
@@ -54,10 +51,8 @@ class Matcher:
         return [each._problem() for each in constraints]
 
     def _problem(self) -> str | None:
-        if not self._matcher.is_error():
-            return None
-        cause = " ".join(self._matcher.get_error().partition("<state>")[0].split())
-        return f'"{self._field}" cannot be followed: {cause:.400}'
+        matcher = self._matcher
+        return explain(self._field, matcher.get_error()) if matcher.is_error() else None
 
 
 class MaskMaker:
@@ -104,17 +99,7 @@ class ConstraintCompiler:
             return None
         if self._tokens is None:
             raise InvalidJob(f'"{field}" is not available: llguidance cannot use this tokenizer')
-        try:
-            if job.json_schema is not None:
-                schema = json.dumps(job.json_schema, allow_nan=False)
-                grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, JSON_LAYOUT)
-            elif job.regex is not None:
-                grammar = llguidance.grammar_from("regex", job.regex)
-            else:
-                grammar = llguidance.grammar_from("grammar", job.grammar or "")
-            matcher = llguidance.LLMatcher(self._tokens, grammar, log_level=0)
-        except (TypeError, ValueError) as error:
-            raise InvalidJob(f'"{field}" cannot be compiled: {error}') from None
+        matcher = compile_grammar(job, field, self._tokens)
         for token in generated:  # In an ambiguous grammar, each may take a long time.
             if cancelled.is_set():
                 raise CancelledError

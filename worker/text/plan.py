@@ -50,13 +50,12 @@ class Plan:
         return [None, *scores] if self.prompt_from == 0 else [*scores]
 
     def candidate_logprobs(self) -> list[float]:
-        sums = []
-        for *stem, ending in self.prompt.candidates:
-            sequence = self.stems[tuple(stem)]
-            scores = sequence.prompt_scores
-            last = scores[len(stem) + sequence.request.endings.index(ending)]
-            sums.append(math.fsum(score.logprob for score in [*scores[: len(stem)], last]))
-        return sums
+        sums: dict[tuple[int, ...], float] = {}
+        for stem, sequence in self.stems.items():
+            logprobs = [score.logprob for score in sequence.prompt_scores]
+            for ending, last in zip(sequence.request.endings, logprobs[len(stem) :], strict=True):
+                sums[*stem, ending] = math.fsum([*logprobs[: len(stem)], last])
+        return [sums[tuple(each)] for each in self.prompt.candidates]
 
 
 class Planner:
