@@ -124,6 +124,15 @@ class AsyncClient:
         """The queue and the workers of each model that has either."""
         return read_overview(await self._session().link.call(OVERVIEW))
 
+    async def expire_overdue(self) -> None:
+        """End the queued jobs, of any model, that are past their `expires`. Workers do so too."""
+        while await self._session().link.call(ledger.call("expire")):
+            pass  # One call ends only so many.
+
+    async def ping(self) -> None:
+        """Raise what `submit` would, if Redis takes no job at all just now."""
+        await self._session().link.call(ledger.call("accepting"))
+
     async def close(self) -> None:
         """Drop the connections. Submitted jobs go on, but for those of an unfinished `map`."""
         if session := self._sessions.pop(asyncio.get_running_loop(), None):

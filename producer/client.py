@@ -101,6 +101,14 @@ class Client:
         """The queue and the workers of each model that has either."""
         return _wait(self._async.overview())
 
+    def expire_overdue(self) -> None:
+        """End the queued jobs, of any model, that are past their `expires`. Workers do so too."""
+        _wait(self._async.expire_overdue())
+
+    def ping(self) -> None:
+        """Raise what `submit` would, if Redis takes no job at all just now."""
+        _wait(self._async.ping())
+
     def close(self) -> None:
         """Drop the connections. Submitted jobs go on, but for those of an unfinished `map`."""
         _wait(self._async.close())

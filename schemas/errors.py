@@ -14,6 +14,10 @@ class SetupError(TokenspoolError):
     """Nothing can run: a model, a device, a program or a file is missing or unusable."""
 
 
+class LedgerError(SetupError):
+    """A call failed inside Redis: a bug of ours, or somebody has overwritten one of our keys."""
+
+
 class InvalidJob(TokenspoolError, ValueError):
     """A job that cannot be accepted. `code` is what its error chunk carries."""
 

@@ -7,6 +7,7 @@
 --   job:<id>                hash     the record (below)
 --   stream:<id>             stream   the chunks, as entries 1-0, 2-0, ...
 --   tokens:<id>             string   the token ids that the chunks cover, 4 bytes each
+--   part:<seq>:<owner>      string   what has arrived of a chunk that is sent in parts
 --   done:<name>             stream   the ids of finished jobs that asked for NOTIFY <name>
 --   queue:<model><suffix>   list     Celery's messages; one list per lane (see "Lanes")
 --   waiting:<lane>:<model>  zset     the jobs that wait in that lane, by their place in line
@@ -18,13 +19,16 @@
 --   rejected:<model>        list     the last things found in a queue that were not our messages
 --   wake:<random>           stream   what a Python client adds to, to interrupt its own XREAD
 --   cancelled:<model>       channel  the owner of each job that is cancelled while it runs
+--   copy:                   stream   exists only within a call (see `compact`)
 --   models                  set      the models that have unfinished jobs
 --   workers, worker:<name>  zset, string   the live workers, and what each last said of itself
 --
 -- A record holds: format, model, payload, digest, state, submitted; if they were given: notify,
 -- deadline, interval; while it waits: lane, popped; from its first claim: started, seed, weights,
--- seq, first_chunk, losses, strikes; while it is owned: owner, strike_limit. Times are milliseconds
--- on Redis's clock. Chunks are opaque here, and so are jobs but for the names of their fields.
+-- seq, first_chunk; once it has lost an owner: losses, lost_at, crowd, strikes; while it is owned:
+-- owner, strike_limit. A finished job keeps only format, model, digest, state, seq and losses.
+-- Times are milliseconds on Redis's clock. Chunks are opaque here, and so are jobs but for the
+-- names of their fields.
 
 local VERSION = 4
 local RECORD_FORMAT = 1
@@ -38,6 +42,9 @@ local MAX_BUNDLED_BYTES = 4 * 1024 * 1024
 local MAX_NAME_BYTES = 1024
 local MAX_REAPED = 1000 -- Per kind and call, since Redis serves nobody else meanwhile.
 local SUSPECT_LOSSES = 2
+local CLEARING_TOKENS = 16 -- A job that has published this many since its last loss is no suspect.
+local PART_LIFETIME = 60 * 1000
+local STREAM_NODE_ENTRIES = 100
 
 -- A release that adds job fields is a new edition. A worker would refuse the fields of an edition
 -- later than its own, so it is never given a job that has any. The first edition's are not listed.
@@ -70,13 +77,18 @@ end
 local function find(id)
   local record = key('job', id)
   local fields = call('HMGET', record,
-    'state', 'model', 'owner', 'seq', 'lane', 'deadline', 'notify')
+    'state', 'model', 'owner', 'seq', 'lane', 'deadline', 'notify', 'digest', 'losses')
   if not fields[1] then return nil end
   return {
     id = id, record = record, state = fields[1], model = fields[2], owner = fields[3],
     seq = tonumber(fields[4]) or 0, lane = fields[5], deadline = tonumber(fields[6]),
-    notify = fields[7],
+    notify = fields[7], digest = fields[8], losses = tonumber(fields[9]) or 0,
   }
+end
+
+-- It cannot fail, since a job must be able to end even if somebody has spoilt this key.
+local function count_tokens(job)
+  return (tonumber(redis.pcall('STRLEN', key('tokens', job.id))) or 0) / 4
 end
 
 ---------------------------------------------------------------------------------------------------
@@ -174,9 +186,9 @@ local function disown(job)
   call('HDEL', job.record, 'owner', 'strike_limit')
 end
 
-local function hand_over(job)
+local function hand_over(job, in_front)
   disown(job)
-  enqueue(job, 'takeover')
+  enqueue(job, 'takeover', in_front)
 end
 
 ---------------------------------------------------------------------------------------------------
@@ -201,24 +213,35 @@ local function forget_if_idle(model)
   if call('EXISTS', unpack(keys)) == 0 then call('SREM', MODELS, model) end
 end
 
+-- A finished job may stay for a day, so it is written afresh in the least room. A hash that once
+-- held a long value stays a hash table, and a stream sets 4 KB aside for its next entries.
+local function compact(job)
+  call('DEL', job.record)
+  call('HSET', job.record, 'format', RECORD_FORMAT, 'model', job.model, 'digest', job.digest,
+    'state', 'done', 'seq', job.seq)
+  if job.losses > 0 then call('HSET', job.record, 'losses', job.losses) end
+  local stream, copy = key('stream', job.id), key('copy', '')
+  if job.seq < STREAM_NODE_ENTRIES and call('COPY', stream, copy, 'REPLACE') == 1 then
+    call('RENAME', copy, stream)
+  end
+end
+
 -- The last chunk is on the stream.
 local function finish(job, now)
-  if job.owner then disown(job) else dequeue(job) end
+  if job.owner then call('ZREM', key('leases', job.model), job.id) else dequeue(job) end
   if job.deadline then call('ZREM', key('deadlines', job.model), job.id) end
   local retention = limit(job.model, 'retention', DEFAULT_RETENTION)
-  call('HSET', job.record, 'state', 'done')
-  call('HDEL', job.record, 'payload')
+  compact(job)
   if job.seq > 0 then call('DEL', key('tokens', job.id)) end
   call('PEXPIREAT', job.record, now + retention)
   call('PEXPIREAT', key('stream', job.id), now + retention)
   forget_if_idle(job.model)
-  if job.notify then notify(key('done', job.notify), job.id, now, retention) end
   job.state = 'done'
+  if job.notify then notify(key('done', job.notify), job.id, now, retention) end
 end
 
 local function abort(job, now, reason, failure)
-  local tokens = call('STRLEN', key('tokens', job.id)) / 4
-  local chunk = { finish_reason = reason, completion_tokens = tokens, error = failure }
+  local chunk = { finish_reason = reason, completion_tokens = count_tokens(job), error = failure }
   -- If somebody has spoilt the stream, the job ends all the same, or no reap would get past it.
   redis.pcall('XADD', key('stream', job.id), (job.seq + 1) .. '-0', 'chunk', cmsgpack.pack(chunk))
   finish(job, now)
@@ -234,17 +257,95 @@ local function expire_if_late(job, now)
   end
 end
 
--- The job's engine or worker died. Any job of the batch may be the cause, so only a death while
--- it ran alone counts against this one.
-local function lose_owner(job, now)
-  call('HINCRBY', job.record, 'losses', 1)
-  local strike_limit = tonumber(call('HGET', job.record, 'strike_limit'))
+local function fail_if_unfinished(id, cause)
+  local job = find(id)
+  if job and job.state ~= 'done' then fail(job, clock(), 'ledger_failed', cause) end
+end
+
+-- Answers as `act` does, or false after an error in it. Lua does not roll back, so one job's error
+-- must not keep the others of a call from their answers. That job fails, and the caller is told.
+local function guarded(id, act, ...)
+  local survived, answer = pcall(act, ...)
+  if survived then return answer end
+  local cause = type(answer) == 'table' and answer.err or tostring(answer)
+  known.faults = known.faults or {}
+  table.insert(known.faults, id)
+  table.insert(known.faults, cause)
+  pcall(fail_if_unfinished, id, cause)
+  return false
+end
+
+-- Visits the jobs of a sorted set up to a score, and drops those whose record is deleted or spoilt.
+local function each_job(set, up_to, visit)
+  for _, id in ipairs(call('ZRANGE', set, '-inf', up_to, 'BYSCORE', 'LIMIT', 0, MAX_REAPED)) do
+    local job = guarded(id, find, id)
+    if job then guarded(id, visit, job) else call('ZREM', set, id) end
+  end
+end
+
+-- For every model, since one that has no worker has nobody else to do it. Answers with how many
+-- jobs it ended, and stops after MAX_REAPED or so.
+local function expire_late_jobs()
+  local now, count = clock(), 0
+  for _, model in ipairs(call('SMEMBERS', MODELS)) do
+    each_job(key('deadlines', model), now, function(job)
+      expire_if_late(job, now)
+      if job.state == 'done' then count = count + 1 end
+    end)
+    if count >= MAX_REAPED then break end
+  end
+  return count
+end
+
+---------------------------------------------------------------------------------------------------
+-- Losing an owner
+--
+-- When an engine or a worker dies, any of its jobs may be the cause. A job that is in two deaths
+-- with no progress between them is a suspect. Its `crowd` is how many suspects may run together
+-- when it runs again, and halves with each death. At 0 it runs alone, and only a death there counts
+-- against it. worker/delivery/suspects.py is the other half of this.
+
+-- How many more tokens would clear the job. `lost_at` is how many it had at its last loss.
+local function tokens_to_clear(job)
+  local lost_at = tonumber(call('HGET', job.record, 'lost_at'))
+  return CLEARING_TOKENS - (lost_at and count_tokens(job) - lost_at or 0)
+end
+
+local function count_loss(job)
+  if tokens_to_clear(job) <= 0 then
+    job.losses = 0
+    call('HDEL', job.record, 'crowd', 'strike_limit')
+  end
+  job.losses = job.losses + 1
+  call('HSET', job.record, 'losses', job.losses, 'lost_at', count_tokens(job))
+  return true
+end
+
+local function fail_or_hand_over(job, now, suspects)
+  if job.losses < SUSPECT_LOSSES then return hand_over(job) end
+  local crowd, strike_limit = unpack(call('HMGET', job.record, 'crowd', 'strike_limit'))
+  strike_limit = tonumber(strike_limit)
   if strike_limit and call('HINCRBY', job.record, 'strikes', 1) >= strike_limit then
     local times = strike_limit == 1 and 'once' or strike_limit .. ' times'
     fail(job, now, 'too_many_attempts', 'the engine died ' .. times .. ' running only this job')
   else
-    hand_over(job)
+    crowd = math.min(tonumber(crowd) or suspects, suspects)
+    call('HSET', job.record, 'crowd', math.floor(crowd / 2))
+    -- In front, so that the next trial runs on the new engine before it has other jobs to lose.
+    hand_over(job, true)
   end
+end
+
+-- The jobs have died together.
+local function lose_owner(jobs, now)
+  local counted, suspects = {}, 0
+  for _, job in ipairs(jobs) do
+    if guarded(job.id, count_loss, job) then
+      counted[#counted + 1] = job
+      if job.losses >= SUSPECT_LOSSES then suspects = suspects + 1 end
+    end
+  end
+  for _, job in ipairs(counted) do guarded(job.id, fail_or_hand_over, job, now, suspects) end
 end
 
 ---------------------------------------------------------------------------------------------------
@@ -394,7 +495,8 @@ end
 
 ---------------------------------------------------------------------------------------------------
 -- For workers. Each takes one msgpack map and the worker's edition, which the first one left out.
--- Each answers in msgpack, and is safe to send again after a lost reply.
+-- Each answers in msgpack, and is safe to send again after a lost reply. If jobs met with errors
+-- (see `guarded`), the reply is an array: that answer, and then each one's id and error.
 
 local function owned(id, owner)
   local job = find(id)
@@ -429,16 +531,28 @@ local function claim_one(request, now, id, owner, seed)
   end
   call('ZADD', key('leases', job.model), now + LEASE, id)
 
-  local payload, drawn, submitted, started, first_chunk, losses, interval = unpack(call('HMGET',
-    job.record, 'payload', 'seed', 'submitted', 'started', 'first_chunk', 'losses', 'interval'))
-  return {
+  local payload, drawn, submitted, started, first_chunk, crowd, interval = unpack(call('HMGET',
+    job.record, 'payload', 'seed', 'submitted', 'started', 'first_chunk', 'crowd', 'interval'))
+  local answer = {
     payload = payload, seed = drawn, seq = job.seq, interval = tonumber(interval),
     tokens = job.seq > 0 and call('GET', key('tokens', id)) or '',
     submitted = tonumber(submitted), queued = started - submitted, elapsed = now - started,
     first_chunk = first_chunk and first_chunk - submitted or nil,
     takeover = job.state == 'running' and not job.owner,
-    suspect = (tonumber(losses) or 0) >= SUSPECT_LOSSES,
+    suspect = job.losses >= SUSPECT_LOSSES and tokens_to_clear(job) > 0,
   }
+  if answer.suspect then answer.crowd, answer.to_clear = tonumber(crowd), tokens_to_clear(job) end
+  if #payload > (request.part_bytes or math.huge) then
+    answer.payload, answer.incomplete = payload:sub(1, request.part_bytes), true
+  end
+  return answer
+end
+
+-- More of a job that was too large for the answer to its claim.
+local function read_part(request)
+  local job = guarded(request.id, owned, request.id, request.owner)
+  if not job then return false end
+  return call('HGET', job.record, 'payload'):sub(request.offset + 1, request.offset + request.size)
 end
 
 -- How many of the model's unfinished jobs fall to a worker with this many slots.
@@ -459,7 +573,7 @@ end
 local function claim(request, now)
   local claims, bytes = {}, request.bytes or math.huge
   for index, entry in ipairs(request.jobs) do
-    local job = claim_one(request, now, unpack(entry))
+    local job = guarded(entry[1], claim_one, request, now, unpack(entry))
     claims[index] = job
     if job then bytes = bytes - #job.payload - #job.tokens end
     if job and bytes <= 0 then break end
@@ -476,26 +590,46 @@ local function publish_one(now, id, owner, seq, chunk, tokens, last)
     hand_over(job)
     return false
   end
+  -- The tokens go first: if that fails, the chunk that reports it can still take this number.
+  if not last then call('APPEND', key('tokens', id), tokens) end
   call('XADD', key('stream', id), seq .. '-0', 'chunk', chunk)
   if last then
     finish(job, now)
   else
-    call('APPEND', key('tokens', id), tokens)
     call('HSET', job.record, 'seq', seq)
     if seq == 1 then call('HSET', job.record, 'first_chunk', now) end
   end
   return true
 end
 
--- Answers with the owners that must stop. Lua does not roll back, so one job's fault must not
--- keep the others from their answers.
+-- Answers with the owners that must stop.
 local function publish(request, now)
   local refused = {}
   for _, entry in ipairs(request.chunks) do
-    local survived, accepted = pcall(publish_one, now, unpack(entry))
-    if not (survived and accepted) then refused[#refused + 1] = entry[2] end
+    if not guarded(entry[1], publish_one, now, unpack(entry)) then
+      refused[#refused + 1] = entry[2]
+    end
   end
   return refused
+end
+
+-- Gathers a chunk that is too large for one call, and publishes it when it is whole. Answers with
+-- how many of its bytes are here, which a restart may have made fewer, or false to stop the sender.
+local function gather(request, now, id, owner, seq, part, tokens, last)
+  local gathered, job = key('part:' .. seq, owner), owned(id, owner)
+  if not job or seq <= job.seq then
+    call('UNLINK', gathered)
+    return job and request.size or false
+  end
+  local size = call('STRLEN', gathered)
+  if size == request.offset then size = call('APPEND', gathered, part) end
+  call('PEXPIRE', gathered, PART_LIFETIME)
+  if size < request.size then return size end
+  return publish_one(now, id, owner, seq, call('GETDEL', gathered), tokens, last) and size
+end
+
+local function publish_part(request, now)
+  return guarded(request.part[1], gather, request, now, unpack(request.part))
 end
 
 local function isolate(request)
@@ -506,15 +640,17 @@ end
 
 -- Also takes jobs that the sender popped and never claimed.
 local function hand_back(request, now)
-  for _, entry in ipairs(request.jobs) do
-    local id, owner, crashed = unpack(entry)
+  local lost = {}
+  local function take_back(id, owner, crashed)
     local job = find(id)
     if job and job.owner == owner then
-      if crashed then lose_owner(job, now) else hand_over(job) end
+      if crashed then lost[#lost + 1] = job else hand_over(job) end
     elseif job and job.lane then
       put_back(job)
     end
   end
+  for _, entry in ipairs(request.jobs) do guarded(entry[1], take_back, unpack(entry)) end
+  lose_owner(lost, now)
   return true
 end
 
@@ -540,7 +676,7 @@ local function renew(request, now)
 
   local refused, offered = {}, {}
   for _, entry in ipairs(request.jobs) do
-    if owned(unpack(entry)) then
+    if guarded(entry[1], owned, unpack(entry)) then
       call('ZADD', key('leases', worker.model), now + LEASE, entry[1])
     else
       refused[#refused + 1] = entry[2]
@@ -559,14 +695,6 @@ local function leave(request)
   return true
 end
 
--- Visits the jobs of a sorted set up to a score, and drops those whose record somebody deleted.
-local function each_job(set, up_to, visit)
-  for _, id in ipairs(call('ZRANGE', set, '-inf', up_to, 'BYSCORE', 'LIMIT', 0, MAX_REAPED)) do
-    local job = find(id)
-    if job then visit(job) else call('ZREM', set, id) end
-  end
-end
-
 local function reap_parked(model, now)
   local parked = call('HGETALL', key('parked', model))
   if #parked == 0 then return end
@@ -575,7 +703,7 @@ local function reap_parked(model, now)
     if worker.model == model then served[worker.weights] = true end
   end
   for index = 1, #parked, 2 do
-    local job, weights = find(parked[index]), parked[index + 1]
+    local job, weights = guarded(parked[index], find, parked[index]), parked[index + 1]
     if not job then
       call('HDEL', key('parked', model), parked[index])
     elseif not served[weights] then
@@ -586,7 +714,7 @@ end
 
 local function reap(request, now)
   local model = request.model
-  each_job(key('deadlines', model), now, function(job) expire_if_late(job, now) end)
+  expire_late_jobs()
   for _, lane in ipairs(LANES) do
     each_job(waiting_key(model, lane), last_popped(model, lane), function(job)
       call('HSETNX', job.record, 'popped', now)
@@ -594,7 +722,9 @@ local function reap(request, now)
     end)
   end
   if request.owners_too then
-    each_job(key('leases', model), now, function(job) lose_owner(job, now) end)
+    local lost = {}
+    each_job(key('leases', model), now, function(job) lost[#lost + 1] = job end)
+    lose_owner(lost, now)
     reap_parked(model, now)
   end
   forget_if_idle(model)
@@ -618,7 +748,10 @@ local function register_for_workers(name, act)
   register('worker_' .. name, function(_, args)
     local request = cmsgpack.unpack(args[1])
     request.edition = tonumber(args[2]) or 1
-    return cmsgpack.pack(act(request, clock()))
+    local answer = cmsgpack.pack(act(request, clock()))
+    if not known.faults or request.edition == 1 then return answer end
+    table.insert(known.faults, 1, answer)
+    return known.faults
   end, 'allow-oom')
 end
 
@@ -651,6 +784,8 @@ local status, cancel_job, release_job = about_job(), about_job(cancel), about_jo
 -- At maxmemory Redis refuses a function that has no flag. Only new jobs may be refused.
 register('submit', submit)
 register('submit_bundle', bundle_of({ tokenspool_submit = submit }))
+register('accepting', function() return 'OK' end) -- Redis refuses it whenever it refuses submit.
+register('expire', expire_late_jobs, 'allow-oom')
 register('status', status, 'allow-oom')
 register('cancel', cancel_job, 'allow-oom')
 register('release', release_job, 'allow-oom')
@@ -662,7 +797,9 @@ register('overview', overview, 'no-writes')
 register('version', function() return VERSION end, 'no-writes')
 
 register_for_workers('claim', claim)
+register_for_workers('read_part', read_part)
 register_for_workers('publish', publish)
+register_for_workers('publish_part', publish_part)
 register_for_workers('isolate', isolate)
 register_for_workers('hand_back', hand_back)
 register_for_workers('set_aside', set_aside)

@@ -1,26 +1,20 @@
 """Calling the ledger, the Redis function library in ledger.lua, from sync or asyncio code.
 
-Every call is safe to send again, so a caller may retry after any connection error.
+An outage (see failures.py) is raised as redis-py's own error. Every call is safe to send again.
 """
 
 import functools
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from redis.exceptions import OutOfMemoryError, ResponseError
 
+from tokenspool.schemas.address import redact as redact
 from tokenspool.schemas.bundles import Bundles, left_out
 from tokenspool.schemas.bundles import Call as Call
-from tokenspool.schemas.errors import (
-    InvalidJob,
-    JobConflict,
-    QueueFull,
-    RedisFull,
-    SetupError,
-    TokenspoolError,
-)
+from tokenspool.schemas.errors import SetupError
+from tokenspool.schemas.failures import from_reply, is_not_now
 
 if TYPE_CHECKING:
     from redis import Redis
@@ -31,6 +25,13 @@ Status = Literal["queued", "running", "done", "unknown"]
 
 VERSION = 4
 EDITION = 2  # Of the job fields that this release knows. ledger.lua says which fields came when.
+
+_GREETING: list[Call] = [("HELLO",), ("FCALL", "tokenspool_version", 0)]
+_UNUSABLE_MODES = {
+    b"cluster": "this Redis is in cluster mode, but one call of tokenspool's touches many keys; "
+    "use a Redis with cluster-enabled no, and Sentinel for failover",
+    b"sentinel": "this server is a Redis Sentinel; name it as sentinel://host:port/<primary>",
+}
 
 
 def call(function: str, *arguments: str | bytes | float) -> Call:
@@ -60,17 +61,16 @@ def source() -> str:
     return Path(__file__).with_suffix(".lua").read_text(encoding="utf-8")
 
 
-def load(redis: "Redis") -> None:
-    """Load the library if it is missing or older than ours."""
-    [version] = _send(redis, [call("version")])
-    if _is_outdated(version):
-        _check_loaded(version, *_send(redis, [_load_call()]))
+def load(redis: "Redis") -> bool:
+    """Load the library if it is missing or older than ours. False if an older one has to stay."""
+    server, version = _send(redis, _GREETING)
+    return not _is_outdated(server, version) or _was_loaded(version, *_send(redis, [_load_call()]))
 
 
 async def load_async(redis: "AsyncRedis") -> None:
-    [version] = await _send_async(redis, [call("version")])
-    if _is_outdated(version):
-        _check_loaded(version, *await _send_async(redis, [_load_call()]))
+    server, version = await _send_async(redis, _GREETING)
+    if _is_outdated(server, version):
+        _was_loaded(version, *await _send_async(redis, [_load_call()]))
 
 
 def execute(redis: "Redis", calls: Sequence[Call]) -> list[Any]:
@@ -79,7 +79,7 @@ def execute(redis: "Redis", calls: Sequence[Call]) -> list[Any]:
     if any(map(_needs_loading, replies)):
         load(redis)
         replies = _send(redis, calls)
-    return [_refusal(reply) if isinstance(reply, ResponseError) else reply for reply in replies]
+    return [from_reply(reply) if isinstance(reply, ResponseError) else reply for reply in replies]
 
 
 async def execute_async(redis: "AsyncRedis", calls: Sequence[Call]) -> list[Any]:
@@ -92,7 +92,7 @@ async def execute_async(redis: "AsyncRedis", calls: Sequence[Call]) -> list[Any]
     elif reads := [call for call, reply in zip(calls, replies, strict=True) if left_out(reply)]:
         late = iter(await _send_async(redis, reads))
         replies = [next(late) if left_out(reply) else reply for reply in replies]
-    return [_refusal(reply) if isinstance(reply, ResponseError) else reply for reply in replies]
+    return [from_reply(reply) if isinstance(reply, ResponseError) else reply for reply in replies]
 
 
 def accepted(reply: Any) -> Any:
@@ -100,12 +100,6 @@ def accepted(reply: Any) -> Any:
     if isinstance(reply, Exception):
         raise reply
     return reply
-
-
-def redact(url: str) -> str:
-    """A Redis URL that is fit to print, even one whose password holds `@`, `/` or `#`."""
-    url = re.sub(r"([?&]\w*password=)[^&]*", r"\1***", url)
-    return re.sub(r"(?s)^(\w+://)?+(?!/)([^:@/]*:)?.*@", r"\1\2***@", url)
 
 
 def _load_call() -> Call:
@@ -116,14 +110,21 @@ def _send(redis: "Redis", calls: Sequence[Call]) -> list[Any]:
     pipeline = redis.pipeline(transaction=False)
     for command in calls:
         pipeline.execute_command(*command)
-    return pipeline.execute(raise_on_error=False)
+    return _unless_outage(pipeline.execute(raise_on_error=False))
 
 
 async def _send_async(redis: "AsyncRedis", calls: Sequence[Call]) -> list[Any]:
     pipeline = redis.pipeline(transaction=False)
     for command in calls:
         pipeline.execute_command(*command)
-    return await pipeline.execute(raise_on_error=False)
+    return _unless_outage(await pipeline.execute(raise_on_error=False))
+
+
+def _unless_outage(replies: list[Any]) -> list[Any]:
+    for reply in replies:
+        if isinstance(reply, Exception) and is_not_now(reply):
+            raise reply
+    return replies
 
 
 def _is_missing(reply: object) -> bool:
@@ -136,34 +137,28 @@ def _needs_loading(reply: object) -> bool:
     return lacks_option or _is_missing(reply)
 
 
-def _is_outdated(version: Any) -> bool:
+def _is_outdated(server: Any, version: Any) -> bool:
+    """From the replies to `_GREETING`. Raises SetupError if the server cannot run the ledger."""
+    if not isinstance(server, ResponseError):  # A proxy may not know HELLO.
+        facts = server.values() if isinstance(server, dict) else server
+        for mode, objection in _UNUSABLE_MODES.items():
+            if mode in facts:
+                raise SetupError(objection)
     if _is_missing(version):
         return True
     if isinstance(version, ResponseError):
         if str(version).startswith("unknown command"):
             raise SetupError("this server has no FCALL; it takes Redis 7.0 or newer, or Valkey")
-        raise _refusal(version)
+        raise from_reply(version)
     return bool(version < VERSION)
 
 
-def _check_loaded(version: object, reply: object) -> None:
+def _was_loaded(version: object, reply: object) -> bool:
     if isinstance(reply, OutOfMemoryError):
         # A full Redis takes no new job, and an older library is enough to finish those it has.
         if _is_missing(version):
-            raise _refusal(reply)
-    elif isinstance(reply, ResponseError):
+            raise from_reply(reply)
+        return False
+    if isinstance(reply, ResponseError):
         raise SetupError(f"cannot load tokenspool's functions into Redis: {reply}")
-
-
-def _refusal(error: ResponseError) -> TokenspoolError:
-    if isinstance(error, OutOfMemoryError):
-        return RedisFull("Redis is out of memory (maxmemory), and takes no new jobs for now")
-    code, _, cause = str(error).partition(" ")
-    match code:
-        case "CONFLICT":
-            return JobConflict(cause)
-        case "FULL":
-            return QueueFull(cause)
-        case "TOOLARGE" | "INVALID":
-            return InvalidJob(cause)
-    return SetupError(f"Redis refused a call: {error}")
+    return True

@@ -13,8 +13,8 @@ SERVE = (sys.executable, "-m", "tokenspool", "serve")
 
 
 class Gateway(Program):
-    def __init__(self, folder, port=0, **settings):
-        super().__init__(folder, SERVE, {"port": port, **settings})
+    def __init__(self, folder, port=0, command=SERVE, **settings):
+        super().__init__(folder, command, {"port": port, **settings})
         address = self.wait_until(lambda: re.search(r"serving on http://.*:(\d+)\n", self.log()))
         self.port = int(address[1])
         self.url = f"http://127.0.0.1:{self.port}"

@@ -60,11 +60,10 @@ class RedisServer:
         self.redis = Redis.from_url(self.url, protocol=2, socket_timeout=60)
         self.start()
 
-    def start(self):
+    def start(self, *more_options):
         place = ["--bind", "127.0.0.1", "--port", str(self.port), "--dir", str(self.folder)]
-        self.process = subprocess.Popen(
-            ["redis-server", *place, "--save", "", "--logfile", "redis.log", *self.options]
-        )
+        options = ["--save", "", "--logfile", "redis.log", *self.options, *more_options]
+        self.process = subprocess.Popen(["redis-server", *place, *options])
         wait_until(self._answers)
 
     def _answers(self):

@@ -4,11 +4,13 @@
 
 A job gets `max_tokens` tokens (16 by default), one per step, each a function of its seed and its
 position. A step takes no time, or `--step-seconds`. Some prompts play a faulty engine: "crash" ends
-the process, "starve" reports a full KV cache, and "mute" never gets as far as a token.
+the process, "starve" reports a full KV cache, and "mute" never gets as far as a token. "large" has
+a first chunk of 14 MB. The engine of a model named "broken" dies at every step.
 """
 
 import functools
 import os
+import random
 import sys
 import time
 from dataclasses import dataclass
@@ -34,6 +36,12 @@ def token(seed, position):
 def text(seed, count):
     """What an undisturbed job's chunks add up to."""
     return "".join(f" {token(seed, position)}" for position in range(count))
+
+
+@functools.cache
+def large_text():
+    """No two parts of it are alike."""
+    return random.Random(0).randbytes(7_000_000).hex()
 
 
 @dataclass(slots=True)
@@ -80,7 +88,7 @@ class StandIn:
             time.sleep(self._step_seconds)
         chunks = []
         for key, sequence in list(self._sequences.items()):
-            if sequence.prompt == "crash":
+            if sequence.prompt == "crash" or self.profile.fingerprint == "broken":
                 os._exit(1)
             if sequence.prompt != "mute":
                 chunks.append(self._advance(key, sequence))
@@ -93,6 +101,8 @@ class StandIn:
         sequence.position += 1
         if not sequence.announced:
             chunk["prompt_tokens"], sequence.announced = 1, True
+            if sequence.prompt == "large":
+                chunk["prompt"] = large_text()
         if sequence.position == sequence.max_tokens:
             chunk |= {"finish_reason": "length", "completion_tokens": sequence.position}
             del self._sequences[key]

@@ -11,7 +11,8 @@ class WorkerSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     redis: str = Field(
-        default="redis://localhost:6379", description="A redis://, rediss:// or unix:// URL."
+        default="redis://localhost:6379",
+        description="A redis://, rediss://, unix://, sentinel:// or sentinels:// URL.",
     )
     name: str | None = Field(
         default=None, description="The name that jobs are submitted to; by default, --model."

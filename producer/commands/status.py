@@ -1,5 +1,6 @@
 """`tokenspool status`."""
 
+import contextlib
 import dataclasses
 import sys
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from tokenspool.producer.async_client import DEFAULT_URL
 from tokenspool.producer.client import Client
 from tokenspool.producer.options import ServerOption
 from tokenspool.producer.terminal import json_line, one_line
+from tokenspool.schemas.errors import TokenspoolError
 from tokenspool.schemas.overview import ModelOverview
 
 
@@ -23,6 +25,8 @@ def status(
     report: object
     with Client(redis, patience=0) as client:
         if id is None:
+            with contextlib.suppress(TokenspoolError):  # A replica can only show them.
+                client.expire_overdue()
             models = client.overview().values()
             report = {"models": [dataclasses.asdict(model) for model in models]}
             lines = [line for model in models for line in _describe(model)]

@@ -29,7 +29,7 @@ def create_app(spool: Spool, api_key: str | None, origins: Sequence[str]) -> Fas
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        await spool.models()
+        await spool.check()
         return json_response({"status": "ok"})
 
     # Starlette logs what reaches the handler of `Exception`, and nothing else.

@@ -10,6 +10,7 @@ from tokenspool.schemas.errors import (
     InvalidJob,
     JobConflict,
     JobFailed,
+    LedgerError,
     QueueFull,
     RedisUnreachable,
     SetupError,
@@ -33,6 +34,8 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(str(error), "job_not_found")
         case QueueFull():
             return ApiError(str(error), "queue_full")
+        case LedgerError():
+            log.error("%s", error)
         case RedisUnreachable() | SetupError():
             # The message has Redis's address, which is for the operator alone.
             log.warning("%s", error)

@@ -24,6 +24,8 @@ from tokenspool.producer.openai.response import Response
 from tokenspool.schemas.chunk import Chunk, Result
 from tokenspool.schemas.errors import ApiError, TokenspoolError, UnknownJob
 
+_DONE = b"data: [DONE]\n\n"
+
 
 def openai_routes(spool: Spool) -> fastapi.APIRouter:
     router = fastapi.APIRouter(prefix="/v1")
@@ -58,31 +60,27 @@ async def _answer(spool: Spool, http: fastapi.Request, *, chat: bool) -> fastapi
     await spool.require(request.model)
     response = Response(request)
     if request.stream:
-        return EventStream(_events(spool, request, response))
+        return EventStream(_events(spool, request, response), _failure_events)
     async with _submitted(spool, request, response.id) as handles:
         results = await unless_left(http.receive, _results(handles))
     return await asyncio.to_thread(lambda: json_response(response.body(results)))
 
 
 async def _events(spool: Spool, request: ApiRequest, response: Response) -> AsyncGenerator[bytes]:
-    begun = False
-    try:
-        async with (
-            _submitted(spool, request, response.id) as handles,
-            aclosing(_interleaved(handles)) as chunks,
-        ):
-            async for index, chunk in chunks:
-                if events := b"".join(map(event, response.events(index, chunk))):
-                    begun = True
-                    yield events
-    except TokenspoolError as error:
-        if not begun:
-            raise
-        yield event(error_body(as_api_error(error)))
-    else:
-        if request.include_usage:
-            yield event(response.usage_event())
-    yield b"data: [DONE]\n\n"
+    async with (
+        _submitted(spool, request, response.id) as handles,
+        aclosing(_interleaved(handles)) as chunks,
+    ):
+        async for index, chunk in chunks:
+            if events := b"".join(map(event, response.events(index, chunk))):
+                yield events
+    if request.include_usage:
+        yield event(response.usage_event())
+    yield _DONE
+
+
+def _failure_events(error: TokenspoolError) -> bytes:
+    return event(error_body(as_api_error(error))) + _DONE
 
 
 @asynccontextmanager

@@ -57,8 +57,8 @@ async def run(
         tell(f"serving on http://{f'[{host}]' if ':' in host else host}:{port}")
         serving = asyncio.create_task(server.serve([bound]))
         try:
-            while private and not (await asyncio.wait([serving], timeout=1))[0]:
-                await spool.models()
+            while not (await asyncio.wait([serving], timeout=1))[0]:
+                await (spool.models() if private else spool.expire_overdue())
         except RedisUnreachable:
             server.should_exit = True
             raise

@@ -1,12 +1,15 @@
 """The gateway's way to Redis."""
 
+import math
+import time
 from typing import Self
 
 from tokenspool.producer.async_client import AsyncClient
-from tokenspool.schemas.errors import ApiError
+from tokenspool.schemas.errors import ApiError, RedisFull, TokenspoolError
 
 REQUEST_PATIENCE = 1.0
 READER_PATIENCE = 30.0
+WORKERS_RETURN_WITHIN = 5.0  # Seconds after an outage, which has taken them off Redis's list.
 
 
 class Spool:
@@ -15,6 +18,7 @@ class Spool:
     def __init__(self, url: str) -> None:
         self.client = AsyncClient(url, patience=REQUEST_PATIENCE)
         self.reader = AsyncClient(url, patience=READER_PATIENCE)
+        self._failed_at = -math.inf
 
     async def __aenter__(self) -> Self:
         return self
@@ -22,6 +26,20 @@ class Spool:
     async def __aexit__(self, *_: object) -> None:
         await self.client.close()
         await self.reader.close()
+
+    async def check(self) -> None:
+        """Raises unless jobs can be submitted. A replica or a full Redis still answers reads."""
+        try:
+            await self.client.ping()
+        except RedisFull as error:
+            raise ApiError(str(error), "redis_unavailable") from None
+
+    async def expire_overdue(self) -> None:
+        """Call it every second: it is also how we learn of an outage that no request has met."""
+        try:
+            await self.client.expire_overdue()
+        except TokenspoolError:  # Requests and the health check report it.
+            self._failed_at = time.monotonic()
 
     async def models(self) -> list[str]:
         """The names that live workers serve."""
@@ -32,6 +50,9 @@ class Spool:
         """A job for a model that nobody serves would only wait, so it is refused."""
         models = await self.models()
         if model not in models:
+            if time.monotonic() - self._failed_at < WORKERS_RETURN_WITHIN:
+                # A 404 would tell the caller not to try again.
+                raise ApiError("Redis is only just back, and workers with it", "redis_unavailable")
             served = ", ".join(models) or "none"
             message = f'no worker serves the model "{model:.200}"; served now: {served}'
             raise ApiError(message, "model_not_found", "model")

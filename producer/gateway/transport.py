@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Awaitable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any, TypeVar
 
@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenspool.producer.openai.errors import error_body, status_of
-from tokenspool.schemas.errors import ApiError
+from tokenspool.schemas.errors import ApiError, TokenspoolError
 from tokenspool.schemas.job import MAX_JOB_BYTES
 
 T = TypeVar("T")
@@ -104,13 +104,18 @@ def quiet_departures(app: ASGIApp) -> ASGIApp:
 class EventStream(Response):
     """Server-sent events. `events` is closed as soon as the caller leaves.
 
-    The headers wait for the first event, so an error before it is still an HTTP error.
+    The headers wait for the first event or heartbeat, so an error before that is an HTTP error. One
+    that comes later is sent as the events that `failure_events` makes of it.
     """
 
     media_type = "text/event-stream"
 
-    def __init__(self, events: AsyncGenerator[bytes]) -> None:
-        self._events = events
+    def __init__(
+        self,
+        events: AsyncGenerator[bytes],
+        failure_events: Callable[[TokenspoolError], bytes] | None = None,
+    ) -> None:
+        self._events, self._failure_events = events, failure_events
         self.status_code = 200
         self.background = None
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
@@ -120,21 +125,29 @@ class EventStream(Response):
         await send({"type": "http.response.body"})
 
     async def _send_events(self, send: Send) -> None:
+        begun, turn = False, asyncio.Lock()
+
         async def write(body: bytes) -> None:
-            await send({"type": "http.response.body", "body": body, "more_body": True})
+            nonlocal begun
+            async with turn:  # Or an event could overtake the headers of the first heartbeat.
+                if not begun:
+                    begun, headers = True, self.raw_headers
+                    await send({"type": "http.response.start", "status": 200, "headers": headers})
+                await send({"type": "http.response.body", "body": body, "more_body": True})
 
         async def heartbeat() -> None:
             while True:
                 await asyncio.sleep(HEARTBEAT_SECONDS)
                 await write(b": waiting\n\n")
 
-        async with aclosing(self._events) as events:
-            first = await anext(events)
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            await write(first)
-            beating = asyncio.create_task(heartbeat())
-            try:
+        beating = asyncio.create_task(heartbeat())
+        try:
+            async with aclosing(self._events) as events:
                 async for body in events:
                     await write(body)
-            finally:
-                beating.cancel()
+        except TokenspoolError as error:
+            if not (begun and self._failure_events):
+                raise
+            await write(self._failure_events(error))
+        finally:
+            beating.cancel()

@@ -8,15 +8,16 @@ from itertools import islice
 from typing import Any, cast
 
 from redis import exceptions
-from redis.asyncio import Redis
 
-from tokenspool.schemas import keys, ledger
+from tokenspool.producer.wire.connections import Connections
+from tokenspool.schemas import failures, keys, ledger
+from tokenspool.schemas.address import redact
 from tokenspool.schemas.codec import decode_chunk
 from tokenspool.schemas.errors import RedisUnreachable, SetupError, UnknownJob
 
 BLOCK_MS = 2000
 PIPELINE_CALLS = 512
-PIPELINE_BYTES = 2**20  # So that a slow uplink can send one within the socket's timeout.
+PIPELINE_BYTES = 2**20  # So that little is sent twice when a slow link is cut.
 STATUS_EVERY = 2.0
 POLL_SECONDS, STATUSES_PER_POLL = 0.25, 25  # However many jobs are being waited for.
 
@@ -29,20 +30,10 @@ def decode_entries(entries: list[Any]) -> Entries:
 
 class Link:
     def __init__(self, url: str, patience: float) -> None:
-        self._url = ledger.redact(url)
-        try:
-            self._redis = Redis.from_url(
-                url,
-                protocol=2,
-                socket_timeout=15,
-                socket_connect_timeout=3,
-                encoding_errors="surrogatepass",  # A bad id fails its own call, not a pipeline.
-            )
-        except ValueError:  # Its text may quote the password.
-            example = "redis://host:6379, rediss://host:6379 or unix:///path"
-            raise SetupError(f"{self._url} is not a Redis URL such as {example}") from None
-        self._redis.response_callbacks.clear()
+        self._url = redact(url)
+        self._connections = Connections(url)
         self._patience = patience
+        self._answered = False  # Whether Redis ever has. If not, the URL may well be wrong.
         self._loaded = self._closed = self._flushing = self._polling = False
         self._outbox: deque[tuple[Sequence[ledger.Call], asyncio.Future[list[Any]]]] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -86,30 +77,41 @@ class Link:
 
     async def exchange(self, calls: Sequence[ledger.Call]) -> list[Any]:
         """One round trip on a connection of its own, sent again until Redis is back."""
-        pause = 0.0
+        redis, pause, failing_since = self._connections.redis, 0.0, None
         while True:
             try:
                 if not self._loaded:
-                    await ledger.load_async(self._redis)
-                    self._loaded = True
-                replies = await ledger.execute_async(self._redis, calls)
-            except (exceptions.ConnectionError, exceptions.TimeoutError, OSError) as error:
+                    await ledger.load_async(redis)
+                    self._loaded = self._answered = True
+                replies = await ledger.execute_async(redis, calls)
+            except (exceptions.RedisError, OSError) as error:
+                if not failures.is_outage(error):
+                    return [self._refusal(error)] * len(calls)
+                self._connections.retire()
+                self._loaded = False  # What comes back may have an older ledger.
+                self._answered |= failures.is_not_now(error)
+                # A replica still serves reads, so others' success must not reset this call's clock.
                 self.lost_at = self.lost_at or time.monotonic()
-                waited = time.monotonic() - self.lost_at
-                hopeless = not self._loaded or isinstance(error, exceptions.AuthenticationError)
+                failing_since = failing_since or self.lost_at
+                waited = time.monotonic() - failing_since
                 # A connection that was only cut deserves a second try from even the least patient.
-                if hopeless or (waited >= self._patience and (pause or waited > 1)):
-                    failure = RedisUnreachable(f"cannot reach Redis at {self._url}: {error}")
-                    return [failure] * len(calls)
+                if not self._answered or (waited >= self._patience and (pause or waited > 1)):
+                    return [self._unreachable(error)] * len(calls)
                 await asyncio.sleep(pause)
                 pause = min(2 * pause + 0.05, 1)
-            except (exceptions.RedisError, TypeError) as error:
-                return [SetupError(f"cannot use Redis at {self._url}: {error}")] * len(calls)
             except Exception as error:  # For the callers to raise; this task has nobody to tell.
                 return [error] * len(calls)
             else:
                 self.lost_at = None
                 return replies
+
+    def _unreachable(self, error: Exception) -> RedisUnreachable:
+        return RedisUnreachable(f"cannot reach Redis at {self._url}: {failures.describe(error)}")
+
+    def _refusal(self, error: Exception) -> Exception:
+        if isinstance(error, exceptions.AuthenticationError):
+            return self._unreachable(error)
+        return SetupError(f"cannot use Redis at {self._url}: {error}")
 
     async def about(self, function: str, id: str) -> ledger.Status:
         """Call `status`, `cancel` or `release`."""
@@ -171,7 +173,7 @@ class Link:
         task.add_done_callback(self._tasks.discard)
 
     async def close(self, *last_calls: ledger.Call) -> None:
-        if self._loaded and self.lost_at is None and (last_calls or self._flushing):
+        if self._answered and self.lost_at is None and (last_calls or self._flushing):
             await asyncio.wait([self.send(*last_calls or [("PING",)])], timeout=2)
         self._closed = True
         for news in self._watched:
@@ -183,7 +185,7 @@ class Link:
             for task in self._tasks:
                 task.cancel()
             await asyncio.wait(self._tasks, timeout=0.01)
-        await self._redis.aclose()
+        await self._connections.close()
 
 
 def _closed() -> RedisUnreachable:

@@ -22,7 +22,7 @@ def test_jobs_on_their_way_to_the_engine_count_until_it_reports_them():
     assert admission.room(PROFILE, IDLE, held=4, now=0) == 0
     shorter_than_they_looked = IDLE._replace(started=3, free_tokens=3000)
     assert admission.free_bytes(shorter_than_they_looked) == 3 * (3000 - 1024)
-    admission.forget_engine()
+    admission.new_engine(IDLE)
     assert admission.free_bytes(IDLE) == 3 * 4096
 
 

@@ -28,7 +28,7 @@ def test_an_unreachable_redis_is_named_without_its_password():
 @pytest.mark.parametrize("url", ["127.0.0.1:1", "redis://:secret/x@127.0.0.1:1"])
 def test_a_malformed_url_is_refused_without_its_password(url):
     line = refusal("--model", "m", "--redis", url)
-    assert "is not a valid redis://" in line
+    assert "is not a Redis URL such as redis://" in line
     assert "secret" not in line
 
 

@@ -85,15 +85,33 @@ def test_a_dead_or_hung_engine_is_restarted_and_its_job_goes_on(server, start_wo
     assert not is_alive(engine)
 
 
-def test_a_job_that_keeps_killing_the_engine_fails_and_its_neighbours_finish(server, start_worker):
-    redis = server.redis
-    start_worker()
-    neighbours = [start_job(redis, 60) for _ in range(3)]
+def deaths(worker):
+    return worker.log().count("handing back")
+
+
+def test_a_culprit_among_many_is_found_by_halving_and_the_others_are_not_run_alone(
+    server, start_worker
+):
+    redis, worker = server.redis, start_worker(max_jobs=16, max_attempts=1, step_seconds=0.005)
+    neighbours = [submit(redis, "m", {"seed": 5, "max_tokens": 10**6}) for _ in range(15)]
+    wait_for_chunk(redis, neighbours[-1])
     poison = submit(redis, "m", {"prompt": "crash"})
     assert result(redis, poison)["error"]["code"] == "too_many_attempts"
-    for id in neighbours:
-        assert_unbroken(redis, id, 60)
-    assert any(record(redis, id, "losses") for id in neighbours)
+    assert deaths(worker) <= 2 + 4 + 1  # To become a suspect, in crowds of 8, 4, 2 and 1, alone.
+    for id in neighbours:  # They never end, so one that ran alone would block the others.
+        wait_for_chunk(redis, id, after=redis.xlen(stream(id)) + 20)
+        chunks = published(redis, id)
+        assert "".join(chunk["text"] for chunk in chunks) == standin.text(5, len(chunks))
+
+
+def test_an_engine_that_dies_at_every_step_stops_its_worker_and_fails_no_job(server, start_worker):
+    redis, broken = server.redis, start_worker("broken", name="m", max_attempts=1)
+    ids = [submit(redis, "m", {"seed": 5, "max_tokens": 3}) for _ in range(3)]
+    assert broken.process.wait(60) == 2
+    assert "exited with status 1 while running a two-token test job" in broken.log()
+    start_worker()
+    for id in ids:
+        assert_unbroken(redis, id, 3)
 
 
 def test_a_started_job_goes_on_only_with_the_same_weights_and_dtype(server, start_worker):

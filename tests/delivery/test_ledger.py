@@ -224,13 +224,14 @@ def test_a_chunk_sent_again_is_appended_once_and_a_gap_hands_the_job_back(redis)
     assert claim(redis, id, "b")[b"tokens"] == struct.pack("<I", 1)
 
 
-def test_one_broken_job_does_not_keep_the_others_of_a_call_from_publishing(redis):
+def test_one_broken_job_does_not_keep_the_others_of_a_call_from_publishing(redis, caplog):
     broken, sound = running(redis, "a"), running(redis, "b")
     redis.set(f"tokenspool:stream:{broken}", "not a stream")
     chunks = [entry(broken, "a", 1, LAST), entry(sound, "b", 1, LAST)]
     assert ask(redis, "publish", chunks=chunks) == [b"a"]
     assert published(redis, sound) == [LAST]
-    assert [fcall(redis, each, broken) for each in ("cancel", "status")] == ["running", "done"]
+    assert fcall(redis, "status", broken) == "done"
+    assert f"publish failed on job {broken!r}: WRONGTYPE" in caplog.text
 
 
 def test_cancel_racing_the_last_chunk_gives_one_ending_whichever_wins(redis):
@@ -287,6 +288,41 @@ def test_only_deaths_while_alone_count_against_a_job_and_handing_back_is_free(re
         lapse(redis, id)
         reap(redis)
     assert published(redis, id)[0]["error"]["code"] == "too_many_attempts"
+
+
+def test_each_death_halves_a_suspect_s_crowd_and_progress_clears_it(redis):
+    def die_together(ids):
+        ask(redis, "hand_back", jobs=[(id, "a", True) for id in ids])
+        return [claim(redis, id, "a") for id in ids]
+
+    ids = [running(redis) for _ in range(9)]
+    assert not any(each[b"suspect"] for each in die_together(ids))
+    assert [each[b"crowd"] for each in die_together(ids)] == [4] * 9
+    publish(redis, ids[0], "a", 1, {"text": "x"}, range(16))
+    publish(redis, ids[1], "a", 1, {"text": "x"}, range(15))
+    cleared, *suspects = die_together(ids[:5])
+    assert (cleared[b"suspect"], [each[b"crowd"] for each in suspects]) == (False, [2] * 4)
+    assert [die_together(ids[1:5])[0][b"crowd"] for _ in range(2)] == [1, 0]
+
+
+def test_a_finished_one_token_job_takes_under_1500_bytes(redis):
+    def finish(count):
+        for _ in range(count):
+            id = submit(redis, "m", {"prompt": "Is this review positive? " * 20, "max_tokens": 1})
+            claim(redis, id, "0123456789ab.1234", weights="0123456789abcdef in bfloat16")
+            publish(
+                redis, id, "0123456789ab.1234", 1, {"text": " yes", "prompt_tokens": 99, **LAST}
+            )
+        return redis.info("memory")["used_memory"]
+
+    before = finish(50)
+    assert (finish(300) - before) / 300 < 1500
+
+
+def test_a_worker_of_any_model_ends_the_overdue_jobs_of_all(redis):
+    id = submit(redis, "unserved", {}, "EXPIRES", 0.001, "NOTIFY", "n")
+    wait_until(lambda: reap(redis) or redis.exists("tokenspool:done:n"), timeout=10)
+    assert published(redis, id)[0]["error"]["code"] == "expired"
 
 
 def test_a_started_job_waits_for_its_own_weights_and_fails_when_no_worker_has_them(redis):

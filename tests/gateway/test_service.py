@@ -172,6 +172,45 @@ def test_with_redis_down_new_requests_get_a_503_and_those_under_way_go_on_after(
         assert gateway.http.get("/health").status_code == 200
 
 
+def test_with_no_worker_it_ends_overdue_jobs_and_is_healthy_while_redis_takes_jobs(
+    server, tmp_path
+):
+    with Gateway(tmp_path, redis=server.url) as gateway, Client(server.url, "m") as client:
+        client.submit({"prompt": "Hi"}, expires=0.01, notify="n")
+        wait_until(lambda: server.redis.exists("tokenspool:done:n"), timeout=30)
+        assert gateway.http.get("/health").status_code == 200
+        server.redis.config_set("maxmemory", 1)
+        assert "out of memory" in check_error(gateway.http.get("/health"))["message"]
+        server.redis.config_set("maxmemory", 0, "min-replicas-to-write", 1)
+        assert gateway.http.get("/health").status_code == 503
+        # Workers cannot say that they live during an outage, so a 404 would be wrong.
+        body = {"model": "m", "prompt": "Hi"}
+        wait_until(lambda: gateway.http.post("/jobs", json=body).status_code == 503, timeout=30)
+
+
+def test_a_stream_that_waits_gets_headers_and_heartbeats_and_then_its_error(
+    standin_stack, tmp_path
+):
+    hasten = "from tokenspool.producer.gateway import transport; transport.HEARTBEAT_SECONDS = 0.1"
+    command = (
+        sys.executable,
+        "-c",
+        f"{hasten}; from tokenspool.__main__ import main; main()",
+        "serve",
+    )
+    body = ENDLESS | {"prompt": "mute", "stream": True}
+    with (
+        Gateway(tmp_path, command=command, redis=standin_stack.url) as gateway,
+        gateway.http.stream("POST", "/v1/completions", json=body, timeout=30) as response,
+        Client(standin_stack.url) as client,
+    ):
+        lines = filter(None, response.iter_lines())
+        assert (response.status_code, next(lines), next(lines)) == (200, ": waiting", ": waiting")
+        client.job(*wait_until(lambda: request_jobs(standin_stack))).cancel()
+        error, end = (line.removeprefix("data: ") for line in lines if line != ": waiting")
+    assert (json.loads(error)["error"]["code"], end) == ("cancelled", "[DONE]")
+
+
 def test_a_key_closes_all_but_the_page_the_health_check_and_a_signed_url(standin_stack, tmp_path):
     with Gateway(tmp_path, redis=standin_stack.url, api_key="sesame") as gateway:
         with pytest.raises(openai.AuthenticationError) as failure:

@@ -3,6 +3,7 @@
 import os
 import pty
 import signal
+import time
 
 import pytest
 
@@ -10,6 +11,7 @@ from support import standin
 from support.stack import wait_until
 from tests.producer.support import job_ids, queued, spawn
 from tokenspool import Client, Job
+from tokenspool.schemas import ledger
 
 
 def test_generate_prints_the_text_and_leaves_nothing_in_redis(cli, fast_stack):
@@ -76,6 +78,15 @@ def test_status_shows_queues_workers_and_single_jobs(cli, server, start_worker, 
     ]
     assert cli("status", "waiting").stdout == "queued\n"
     assert cli("status", "other", "--json").lines == [{"id": "other", "status": "unknown"}]
+
+
+def test_status_ends_overdue_jobs_that_have_no_worker_and_does_not_count_them(cli, server):
+    ledger.load(server.redis)
+    calls = [ledger.submit("m", str(id), b"", notify="n", expires=0.001) for id in range(1500)]
+    ledger.execute(server.redis, calls)
+    time.sleep(0.002)
+    assert cli("status", "--redis", server.url).stdout == "no workers and no jobs\n"
+    assert server.redis.xlen("tokenspool:done:n") == 1500
 
 
 def test_tail_follows_a_job_and_cancel_ends_one(cli, fast_stack, monkeypatch):

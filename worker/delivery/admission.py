@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from tokenspool.schemas.overview import WorkerOverview
+from tokenspool.worker.delivery.connection import CALL_BYTES
 from tokenspool.worker.handoff import BYTES_PER_TOKEN, Load, Profile
 
 DEFERENCE = 0.01  # Seconds for which a worker that has more than its share lets others pop first.
@@ -21,11 +22,12 @@ class Admission:
         self._due = 0  # Our share less the jobs that we held, after the last claim.
         self._paused_until = 0.0
         self._usual_bytes = 1.0  # Of the last jobs that were claimed.
-        self.forget_engine()
-
-    def forget_engine(self) -> None:
         self._sent = 0
         self._unreported: deque[int] = deque()  # The sizes of the last jobs sent to the engine.
+
+    def new_engine(self, load: Load) -> None:
+        self._sent = load.started
+        self._unreported.clear()
 
     def sent(self, payload_bytes: int, tokens: int) -> None:
         """A job has gone to the engine, with the tokens that it had generated."""
@@ -53,7 +55,8 @@ class Admission:
         self.wake_at, self._due = None, max(self._due, 1)
         if load.waiting > 2 * room:
             return 0  # No new job would start any sooner, and many cost less to take than few.
-        return min(room, self._due, 1 + int(max(self.free_bytes(load), 0) / self._usual_bytes))
+        claimable_bytes = min(max(self.free_bytes(load), 0), CALL_BYTES)
+        return min(room, self._due, 1 + int(claimable_bytes / self._usual_bytes))
 
     def claimed(self, share: int, held: int, now: float) -> None:
         self._due = share - held

@@ -7,7 +7,7 @@ from redis import Redis
 from redis.exceptions import NoPermissionError
 
 from tokenspool.schemas.keys import cancelled_channel
-from tokenspool.worker.delivery.connection import OUTAGES, RETRY_DELAY
+from tokenspool.worker.delivery.connection import CALL_ERRORS, RETRY_DELAY
 from tokenspool.worker.delivery.inbox import Inbox
 
 logger = logging.getLogger(__name__)
@@ -25,5 +25,5 @@ def listen_for_cancels(redis: Redis, model: str, inbox: Inbox) -> None:
         except NoPermissionError:
             logger.warning("this Redis user may not subscribe, so a cancel may take a second")
             return
-        except OUTAGES:
+        except CALL_ERRORS:
             time.sleep(RETRY_DELAY)

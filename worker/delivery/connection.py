@@ -6,39 +6,37 @@ from typing import Any
 
 import msgpack
 from redis import ConnectionPool, Redis, RedisError, ResponseError
-from redis.connection import parse_url
 
-from tokenspool.schemas import ledger
+from tokenspool.schemas import failures, ledger
+from tokenspool.schemas.address import redact, sync_pool
 from tokenspool.schemas.errors import SetupError, TokenspoolError
 
 logger = logging.getLogger(__name__)
 
-# A worker rides these out, whatever their cause: a restart, a cut, a failover, a full disk.
-OUTAGES = (RedisError, TokenspoolError)
+# All that a call to Redis may raise. schemas/failures.py tells what each one means.
+CALL_ERRORS = (RedisError, TokenspoolError)
 RETRY_DELAY = 0.25
 
-# RESP2, because kombu reads its socket itself and knows nothing of push messages.
-_DEFAULTS = {"socket_timeout": 5, "socket_connect_timeout": 2, "protocol": 2}
+# The most that one call carries either way. Leases are renewed between calls, so each must end
+# well within a lease on a slow link: this takes 2 s at 1 Mbit/s.
+CALL_BYTES = 256 * 1024
 
 
-def connection_options(url: str) -> dict[str, Any]:
+def new_pool(url: str) -> ConnectionPool:
     """For Celery too, which would read a URL otherwise than producers do, TLS checks included."""
-    return {**_DEFAULTS, **parse_url(url)}
+    return sync_pool(url, socket_timeout=5, socket_connect_timeout=2)
 
 
 def connect(url: str) -> Redis:
-    """A client on a server that has the ledger, or a SetupError."""
+    """A client of a server that answers and can run the ledger, or a SetupError."""
+    redis = Redis(connection_pool=new_pool(url))
     try:
-        redis = Redis(connection_pool=ConnectionPool(**connection_options(url)))
         ledger.load(redis)
-    except (ValueError, TypeError):
-        # The cause is left out, as it may quote a part of the password.
-        raise SetupError(
-            f"{ledger.redact(url)} is not a valid redis://, rediss:// or unix:// URL"
-        ) from None
+        _warn_of_eviction(redis)
     except RedisError as error:
-        raise SetupError(f"cannot reach Redis at {ledger.redact(url)}: {error}") from None
-    _warn_of_eviction(redis)
+        if not failures.is_not_now(error):  # That is waited out, as it would be later on.
+            cause = failures.describe(error)
+            raise SetupError(f"cannot reach Redis at {redact(url)}: {cause}") from None
     return redis
 
 
@@ -58,4 +56,10 @@ def ask(redis: Redis, function: str, **request: object) -> Any:
     # The msgpack in Redis predates `bin`, and Lua's strings are bytes anyway.
     packed = msgpack.packb(request, use_bin_type=False)
     command = ledger.call(f"worker_{function}", packed, ledger.EDITION)
-    return msgpack.unpackb(ledger.accepted(*ledger.execute(redis, [command])), raw=True)
+    reply = ledger.accepted(*ledger.execute(redis, [command]))
+    if isinstance(reply, list):
+        reply, *faults = reply
+        for id, cause in zip(faults[::2], faults[1::2], strict=True):
+            id, cause = id.decode(errors="replace"), cause.decode(errors="replace")
+            logger.error("the ledger's %s failed on job %r: %s", function, id, cause)
+    return msgpack.unpackb(reply, raw=True)

@@ -4,7 +4,7 @@ Its one task passes the ids of one pop to the dispatcher and returns. Celery ack
 because from the pop on it is the ledger that sees a job through.
 
 This file subclasses parts of Celery and kombu that are not public, so both are pinned to a minor
-version. `connection.py` gives kombu its options.
+version. `connection.py` gives kombu its connections.
 """
 
 import contextlib
@@ -22,11 +22,12 @@ from celery.worker import state
 from celery.worker.consumer import Consumer
 from kombu import Connection, Queue
 from kombu.transport import redis as kombu_redis
-from redis import Redis
+from redis import ConnectionPool, Redis
 
+from tokenspool.schemas.failures import is_outage
 from tokenspool.schemas.keys import PREFIX, lane_keys, queue_key
 from tokenspool.schemas.ledger import EDITION
-from tokenspool.worker.delivery.connection import OUTAGES, RETRY_DELAY, ask, connection_options
+from tokenspool.worker.delivery.connection import CALL_ERRORS, RETRY_DELAY, ask, new_pool
 from tokenspool.worker.delivery.inbox import Inbox
 
 logger = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ class Intake:
     def set_aside(self, message: bytes) -> None:
         # Its bytes could be anything, a prompt included, so they stay out of the log.
         logger.warning("set aside %d bytes from the queue that were not a job", len(message))
-        with contextlib.suppress(*OUTAGES):
+        with contextlib.suppress(*CALL_ERRORS):
             ask(self._redis, "set_aside", model=self._model, message=message[:65536])
 
     def collect(self) -> list[str]:
@@ -102,16 +103,12 @@ class _Channel(kombu_redis.Channel):  # type: ignore[misc]
         intake: Intake = self.connection.client.transport_options["intake"]
         return intake
 
-    def _connparams(self, asynchronous: bool = False) -> dict[str, Any]:
-        options = {"db": 0, **connection_options(self._intake.url)}
+    def _get_pool(self, asynchronous: bool = False) -> ConnectionPool:
+        pool = new_pool(self._intake.url)
         # kombu wraps this class, to hear of disconnections.
-        self.connection_class = options.get(
-            "connection_class", kombu_redis.Channel.connection_class
-        )
-        return {
-            **options,
-            "connection_class": super()._connparams(asynchronous)["connection_class"],
-        }
+        self.connection_class = pool.connection_class
+        pool.connection_class = self._connparams(asynchronous)["connection_class"]
+        return pool
 
     def _brpop_start(self) -> None:
         """As kombu's, but for as many messages as there is room for, which may be none.
@@ -163,7 +160,7 @@ class _Channel(kombu_redis.Channel):  # type: ignore[misc]
     def close(self) -> None:
         # kombu would wait out the pop, and could take a job that we are about to hand back.
         if self._in_poll:
-            with contextlib.suppress(Empty, *OUTAGES):
+            with contextlib.suppress(Empty, *CALL_ERRORS):
                 if self._in_poll.can_read():
                     self._brpop_read()
             self._in_poll = None
@@ -183,7 +180,7 @@ class _Consumer(Consumer):  # type: ignore[misc]
         while True:
             try:
                 return conn.ensure_connection(max_retries=0, reraise_as_library_errors=False)
-            except OUTAGES:
+            except CALL_ERRORS:
                 state.maybe_shutdown()
                 time.sleep(RETRY_DELAY)
 
@@ -192,6 +189,11 @@ def _create_worker(intake: Intake, queue: str) -> Any:
     # They belong to some other application, and would win over our configuration.
     for variable in [name for name in os.environ if name.startswith("CELERY_")]:
         del os.environ[variable]
+
+    # The dispatcher reports an outage once, where Celery would log a traceback for each try.
+    logging.getLogger(Consumer.__module__).addFilter(
+        lambda record: not (record.exc_info and is_outage(record.exc_info[1]))
+    )
 
     app = Celery("tokenspool", fixups=[])
     app.conf.update(

@@ -1,10 +1,10 @@
-"""The jobs that a worker owns, and what it has yet to tell the ledger about them.
+"""The jobs that a worker owns: claiming them, renewing their leases and giving them up.
 
-A method that calls Redis may raise one of `OUTAGES`. It then keeps what it was to send, and the
-ledger takes everything a second time without harm.
+A method that calls Redis may raise one of `CALL_ERRORS`, and may then be called again.
 """
 
 import itertools
+import math
 import os
 import secrets
 import socket
@@ -19,12 +19,14 @@ from redis import Redis
 
 from tokenspool.schemas import ledger
 from tokenspool.schemas.overview import OVERVIEW, WorkerOverview, read_overview
-from tokenspool.worker.delivery.connection import OUTAGES, ask
+from tokenspool.worker.delivery.connection import CALL_BYTES, CALL_ERRORS, ask
 from tokenspool.worker.delivery.metrics import Metrics
+from tokenspool.worker.delivery.outbox import Outbox, Return
 from tokenspool.worker.handoff import Assignment, EncodedChunk, Profile
 from tokenspool.worker.settings import WorkerSettings
 
 LEASE = 5.0  # Seconds, as in ledger.lua.
+TICK = 1.0  # Seconds between renewals.
 
 
 @dataclass(slots=True)
@@ -34,23 +36,32 @@ class Lease:
     submitted: float  # On our monotonic clock.
 
 
+@dataclass(slots=True)
+class Suspicion:
+    """The terms on which a job that may have killed engines runs again. See suspects.py."""
+
+    crowd: int  # The most suspects that may be on trial, this one included. 0: no other job at all.
+    tokens: float  # How many more will clear it.
+
+
 class Claim(NamedTuple):
     assignment: Assignment
     takeover: bool
-    suspect: bool  # It has lost two owners, and must run alone.
+    suspicion: Suspicion | None
 
 
 class Leases:
     def __init__(
-        self, redis: Redis, model: str, settings: WorkerSettings, metrics: Metrics
+        self, redis: Redis, outbox: Outbox, model: str, settings: WorkerSettings, metrics: Metrics
     ) -> None:
         self.name = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(6)}"
         self.held: dict[str, Lease] = {}  # By key, which the ledger knows as the job's owner.
         self.share = 0  # Our part of the model's unfinished jobs, as of the last claim.
-        self._redis, self._model, self._settings, self._metrics = redis, model, settings, metrics
+        # By key: claims whose job is too large for one call, with the part that has come so far.
+        self.incomplete: dict[str, Claim] = {}
+        self._redis, self._outbox, self._model = redis, outbox, model
+        self._settings, self._metrics = settings, metrics
         self._keys = (f"{self.name[-12:]}.{count}" for count in itertools.count())
-        self._chunks: list[tuple[str, str, int, bytes, bytes, bool]] = []
-        self._returns: list[tuple[str, str, bool]] = []
 
     def claim(self, ids: list[str], profile: Profile, free_bytes: int) -> list[Claim]:
         """Own those of the jobs that still wait, until `free_bytes` is spent. Decline the rest."""
@@ -59,18 +70,27 @@ class Leases:
             (id, next(self._keys), str(seed >> 11)) for id, seed in zip(ids, seeds, strict=True)
         ]
         worker = {"model": self._model, "weights": _weights(profile), "slots": profile.max_jobs}
+        limits = {"bytes": min(free_bytes, CALL_BYTES), "part_bytes": CALL_BYTES}
         try:
-            answers, self.share = ask(self._redis, "claim", jobs=jobs, bytes=free_bytes, **worker)
-        except OUTAGES:
+            answers, self.share = ask(self._redis, "claim", jobs=jobs, **limits, **worker)
+        except CALL_ERRORS:
             # The claim may have been made. Handing back is right whether it was or not.
-            self._returns += [(id, key, False) for id, key, _ in jobs]
+            self._outbox.returns += [Return(id, key, False) for id, key, _ in reversed(jobs)]
             raise
         self.decline(ids[len(answers) :])
-        pairs = zip(jobs, answers, strict=False)
-        return [self._hold(id, key, answer) for (id, key, _), answer in pairs if answer]
+        claims = []
+        for (id, key, _), answer in zip(jobs, answers, strict=False):
+            if answer and b"incomplete" in answer:
+                self.incomplete[key] = self._hold(id, key, answer)
+            elif answer:
+                claims.append(self._hold(id, key, answer))
+        return claims
 
     def _hold(self, id: str, key: str, answer: dict[bytes, Any]) -> Claim:
         tokens, first_chunk = answer[b"tokens"], answer.get(b"first_chunk")
+        suspicion = None
+        if answer[b"suspect"]:  # An older ledger names no terms, and means alone to the end.
+            suspicion = Suspicion(answer.get(b"crowd", 0), answer.get(b"to_clear", math.inf))
         assignment = Assignment(
             key=key,
             payload=answer[b"payload"],
@@ -79,12 +99,26 @@ class Leases:
             elapsed=answer[b"elapsed"] / 1000,
             first_token=None if first_chunk is None else first_chunk / 1000,
             token_ids=list(struct.unpack(f"<{len(tokens) // 4}I", tokens)),
-            interval=answer.get(b"interval", 0) / 1000,
+            # Only chunks can clear a suspect, so it must not hold them back.
+            interval=0 if suspicion else answer.get(b"interval", 0) / 1000,
             submitted=answer.get(b"submitted", 0) / 1000,
         )
         submitted = time.monotonic() - assignment.queued - assignment.elapsed
         self.held[key] = Lease(id, answer[b"seq"], submitted)
-        return Claim(assignment, takeover=answer[b"takeover"], suspect=answer[b"suspect"])
+        return Claim(assignment, answer[b"takeover"], suspicion)
+
+    def read_on(self) -> list[Claim]:
+        """Fetch the next part of an incomplete job. Returns its claim once it is whole."""
+        key, claim = next(iter(self.incomplete.items()))
+        id, payload = self.held[key].id, claim.assignment.payload
+        part = ask(self._redis, "read_part", id=id, owner=key, offset=len(payload), size=CALL_BYTES)
+        if part is False:  # It was cancelled, or another worker has it.
+            self.drop(key)
+            return []
+        self.incomplete[key] = claim._replace(
+            assignment=claim.assignment._replace(payload=payload + part)
+        )
+        return [self.incomplete.pop(key)] if len(part) < CALL_BYTES else []
 
     def isolate(self, key: str) -> None:
         """Record that the job runs alone from now on, so that a death counts against it."""
@@ -92,15 +126,16 @@ class Leases:
         ask(self._redis, "isolate", id=self.held[key].id, owner=key, strike_limit=limit)
 
     def add(self, chunks: Iterable[EncodedChunk]) -> None:
-        """Number the chunks for the next `send`. A job's last one ends its lease."""
+        """Number the chunks and put them in the outbox. A job's last one frees its slot."""
         finished: Counter[str] = Counter()
+        put = self._outbox.entries.append
         for chunk in chunks:
             if (lease := self.held.get(chunk.key)) is None:
                 continue  # The engine made it before it heard that the job was dropped.
             lease.seq += 1
             tokens = struct.pack(f"<{len(chunk.token_ids)}I", *chunk.token_ids)
             last = chunk.finish_reason is not None
-            self._chunks.append((lease.id, chunk.key, lease.seq, chunk.payload, tokens, last))
+            put((lease.id, chunk.key, lease.seq, chunk.payload, tokens, last))
             if lease.seq == 1 and chunk.finish_reason != "error":
                 self._metrics.first_token.observe(time.monotonic() - lease.submitted)
             if chunk.finish_reason:
@@ -109,24 +144,19 @@ class Leases:
         for reason, count in finished.items():
             self._metrics.finished.labels(reason).inc(count)
 
+    def drop(self, key: str) -> Lease | None:
+        self.incomplete.pop(key, None)
+        return self.held.pop(key, None)
+
     def hand_back(self, keys: Iterable[str], *, crashed: bool = False) -> None:
-        """Give up jobs at the next `send`. Only a crash can cost them an attempt."""
-        self._returns += [(self.held.pop(key).id, key, crashed) for key in list(keys)]
+        """Give up jobs, by way of the outbox. Only a crash can cost them an attempt."""
+        for key in list(keys):
+            if lease := self.drop(key):
+                self._outbox.returns.append(Return(lease.id, key, crashed))
 
-    def decline(self, ids: Iterable[str]) -> None:
-        """At the next `send`, put jobs that were popped back at the front of their queue."""
-        self._returns += [(id, "", False) for id in reversed(list(ids))]
-
-    def send(self) -> list[str]:
-        """Publish, then hand back. Returns the keys of the jobs that are no longer ours."""
-        refused: list[bytes] = []
-        if self._chunks:
-            refused = ask(self._redis, "publish", chunks=self._chunks)
-            self._chunks = []
-        if self._returns:
-            ask(self._redis, "hand_back", jobs=self._returns)
-            self._returns = []
-        return [key.decode() for key in refused]
+    def decline(self, ids: list[str]) -> None:
+        """Put jobs that were popped back at the front of their queue, by way of the outbox."""
+        self._outbox.returns += [Return(id, "", False) for id in reversed(ids)]
 
     def renew(
         self, profile: Profile, *, ready: bool, room: int, kv_use: float
@@ -147,7 +177,7 @@ class Leases:
             },
             retention=round(self._settings.retention * 1000),
             max_queued=self._settings.max_queued,
-            jobs=[(lease.id, key) for key, lease in self.held.items()],
+            jobs=[*{(lease.id, key) for key, lease in self.held.items()} | self._outbox.owners()],
         )
         return [key.decode() for key in refused], [id.decode() for id in offered]
 

@@ -14,7 +14,7 @@ from redis import Redis
 from tokenspool.schemas import ledger
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.overview import OVERVIEW, ModelOverview, read_overview
-from tokenspool.worker.delivery.connection import OUTAGES
+from tokenspool.worker.delivery.connection import CALL_ERRORS
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
 
@@ -75,7 +75,7 @@ class _QueueCollector(Collector):
         self._redis, self._model = redis, model
 
     def collect(self) -> Iterator[Metric]:
-        with contextlib.suppress(*OUTAGES):  # No value is better than a zero, to an autoscaler.
+        with contextlib.suppress(*CALL_ERRORS):  # No value is better than a zero, to an autoscaler.
             models = read_overview(ledger.accepted(*ledger.execute(self._redis, [OVERVIEW])))
             queue = models.get(self._model) or ModelOverview(self._model)
             depth = GaugeMetricFamily(

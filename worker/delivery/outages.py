@@ -1,0 +1,44 @@
+"""Riding out the loss of Redis: when to try again, and when others' leases can be judged again."""
+
+import logging
+
+from tokenspool.schemas import failures
+from tokenspool.worker.delivery.connection import RETRY_DELAY
+from tokenspool.worker.delivery.leases import LEASE, TICK
+
+logger = logging.getLogger(__name__)
+
+
+class Outages:
+    """Times are those of the monotonic clock."""
+
+    def __init__(self) -> None:
+        self.retry_at: float | None = None  # Set for as long as calls fail.
+        self._refused: bool | None = None  # How they fail, as last logged.
+        self._renewed_at = self._steady_since = -LEASE
+
+    def failed(self, error: Exception, now: float) -> None:
+        """A worker waits out a refusal too: an operator can mend an ACL without losing its jobs."""
+        refused = not failures.is_outage(error)
+        if refused != self._refused:
+            cause = failures.describe(error)
+            if refused:
+                logger.error("Redis refuses this worker, which will keep trying: %s", cause)
+            else:
+                logger.warning("lost Redis, and will keep trying: %s", cause)
+        self.retry_at, self._refused = now + RETRY_DELAY, refused
+
+    def renewed(self, now: float) -> None:
+        if self.retry_at or now - self._renewed_at > 2.5 * TICK:
+            self._steady_since = now
+        self._renewed_at = now
+
+    def ended(self) -> None:
+        if self.retry_at:
+            logger.warning("Redis is back")
+            self.retry_at = self._refused = None
+
+    def is_steady(self, now: float) -> bool:
+        """If Redis was out of our reach it may have been out of everybody's, so the others get a
+        whole lease to renew theirs before we take their jobs."""
+        return now - self._steady_since >= LEASE

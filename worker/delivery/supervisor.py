@@ -1,0 +1,81 @@
+"""Restarting an engine that dies or hangs, and giving up on one that cannot run.
+
+When an engine dies, either a job or the engine itself is at fault. So the next engine must first
+finish a job of our own, the canary. If engines keep dying of that, no user's job is to blame.
+"""
+
+import logging
+
+import msgpack
+
+from tokenspool.schemas.errors import SetupError
+from tokenspool.worker.delivery.engine_process import EngineDied, EngineProcess
+from tokenspool.worker.delivery.metrics import Metrics
+from tokenspool.worker.handoff import Assignment, EncodedChunk, Profile
+
+logger = logging.getLogger(__name__)
+
+_MAX_FAILED_RESTARTS = 3
+_CANARY = Assignment(
+    key="canary",
+    payload=msgpack.packb({"prompt_token_ids": [0, 0], "max_tokens": 2, "ignore_eos": True}),
+    seed=0,
+    queued=0,
+    elapsed=0,
+    first_token=None,
+    token_ids=[],
+)
+
+
+class Supervisor:
+    def __init__(
+        self, engine: EngineProcess, model: str, step_timeout: int, metrics: Metrics
+    ) -> None:
+        self.profile: Profile | None = None  # Of the last engine that was ready.
+        self.ready = False  # Whether the present one is.
+        self._engine, self._model, self._metrics = engine, model, metrics
+        self._step_timeout = step_timeout
+        self._testing = False  # The canary is running.
+        self._failed_restarts = 0
+
+    def receive(self) -> list[EncodedChunk]:
+        """The chunks that the engine has made. Raises EngineDied."""
+        engine, before = self._engine, self._engine.load
+        chunks = engine.receive()
+        if not self.ready:
+            self._follow_start(chunks)
+            return []
+        self._metrics.prompt_tokens.inc(engine.load.prompt_tokens - before.prompt_tokens)
+        self._metrics.generated_tokens.inc(engine.load.generated_tokens - before.generated_tokens)
+        return chunks
+
+    def _follow_start(self, chunks: list[EncodedChunk]) -> None:
+        if (profile := self._engine.profile) is None:
+            return
+        if self.profile is None or any(chunk.finish_reason for chunk in chunks):
+            self.profile, self.ready, self._testing, self._failed_restarts = profile, True, False, 0
+            logger.info(
+                "serving %r on %s (%s, %s back end), %d jobs at a time",
+                *(self._model, profile.device, profile.dtype, profile.backend, profile.max_jobs),
+            )
+        elif not self._testing:
+            self._testing = True
+            self._engine.start(_CANARY)
+
+    def tick(self, *, has_jobs: bool) -> None:
+        """Call it once a second. Raises EngineDied for an engine that hangs."""
+        # Counted in ticks and not on a clock, which would blame the engine if we had been paused.
+        self._engine.silence = self._engine.silence + 1 if has_jobs or self._testing else 0
+        if self._engine.silence > self._step_timeout:
+            raise EngineDied(f"has not finished a step in {self._step_timeout} s")
+
+    def restart(self, death: EngineDied) -> None:
+        """Raises SetupError if it is of no use."""
+        if not self.ready:
+            self._failed_restarts += 1
+            if self.profile is None or self._failed_restarts == _MAX_FAILED_RESTARTS:
+                doing = "running a two-token test job" if self._testing else "loading the model"
+                raise SetupError(f"the engine {death} while {doing}")
+        self.ready = self._testing = False
+        self._metrics.engine_restarts.inc()
+        self._engine.restart()
