@@ -20,6 +20,7 @@ import msgpack
 import typer
 
 from tokenspool.schemas.codec import encode_chunk
+from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.flags import settings_flags
 from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.delivery.host import host
@@ -129,4 +130,8 @@ if __name__ == "__main__":
     else:
         app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
         app.command()(worker)
-        app()
+        try:
+            app()
+        except SetupError as error:  # As the real command reports it.
+            print(error, file=sys.stderr)
+            sys.exit(2)

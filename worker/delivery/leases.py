@@ -59,6 +59,7 @@ class Leases:
         self.share = 0  # Our part of the model's unfinished jobs, as of the last claim.
         # By key: claims whose job is too large for one call, with the part that has come so far.
         self.incomplete: dict[str, Claim] = {}
+        self._part_bytes = CALL_BYTES
         self._redis, self._outbox, self._model = redis, outbox, model
         self._settings, self._metrics = settings, metrics
         self._keys = (f"{self.name[-12:]}.{count}" for count in itertools.count())
@@ -81,7 +82,7 @@ class Leases:
         claims = []
         for (id, key, _), answer in zip(jobs, answers, strict=False):
             if answer and b"incomplete" in answer:
-                self.incomplete[key] = self._hold(id, key, answer)
+                self.incomplete[key], self._part_bytes = self._hold(id, key, answer), CALL_BYTES
             elif answer:
                 claims.append(self._hold(id, key, answer))
         return claims
@@ -111,14 +112,17 @@ class Leases:
         """Fetch the next part of an incomplete job. Returns its claim once it is whole."""
         key, claim = next(iter(self.incomplete.items()))
         id, payload = self.held[key].id, claim.assignment.payload
-        part = ask(self._redis, "read_part", id=id, owner=key, offset=len(payload), size=CALL_BYTES)
+        size, began = self._part_bytes, time.monotonic()
+        part = ask(self._redis, "read_part", id=id, owner=key, offset=len(payload), size=size)
+        # Redis copies the whole job for each part, so parts grow for as long as they come quickly.
+        self._part_bytes = 2 * size if time.monotonic() - began < TICK / 2 else CALL_BYTES
         if part is False:  # It was cancelled, or another worker has it.
             self.drop(key)
             return []
         self.incomplete[key] = claim._replace(
             assignment=claim.assignment._replace(payload=payload + part)
         )
-        return [self.incomplete.pop(key)] if len(part) < CALL_BYTES else []
+        return [self.incomplete.pop(key)] if len(part) < size else []
 
     def isolate(self, key: str) -> None:
         """Record that the job runs alone from now on, so that a death counts against it."""
