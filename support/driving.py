@@ -4,7 +4,6 @@ import functools
 
 import msgpack
 
-from support import oracle
 from tokenspool.schemas.chunk import fold
 from tokenspool.worker.engine.engine import Engine
 from tokenspool.worker.engine.limits import choose_limits
@@ -13,6 +12,7 @@ from tokenspool.worker.loading import profile_of
 from tokenspool.worker.models.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
 from tokenspool.worker.text.plan import Planner
+from tokenspool.worker.text.tokenizer import load_tokenizer
 from tokenspool.worker.text_engine import TextEngine
 
 
@@ -20,7 +20,7 @@ from tokenspool.worker.text_engine import TextEngine
 def _loaded(model, backend, dtype):
     checkpoint = open_checkpoint(str(model))
     loaded = load_model(checkpoint, "cpu", dtype, backend)
-    tokenizer = oracle.tokenizer(model)
+    tokenizer = load_tokenizer(checkpoint.folder)
     return loaded, Planner(tokenizer, checkpoint.eos_ids, loaded.vocabulary, loaded.context)
 
 

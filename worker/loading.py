@@ -3,9 +3,7 @@
 import gc
 import os
 import sys
-from typing import Any
 
-from transformers import AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
 from tokenspool.schemas.errors import SetupError, first_line
@@ -19,18 +17,17 @@ from tokenspool.worker.models.checkpoint import open_checkpoint
 from tokenspool.worker.models.interface import Model
 from tokenspool.worker.models.load import load_model
 from tokenspool.worker.text.plan import Planner
+from tokenspool.worker.text.tokenizer import load_tokenizer
 from tokenspool.worker.text_engine import TextEngine
 
 
 def load_text_engine(model: str, name: str, settings: EngineSettings) -> TextEngine:
-    transformers_logging.set_verbosity_error()
+    transformers_logging.set_verbosity_warning()  # It may know of a fault in the model's files.
     if not sys.stderr.isatty():
         transformers_logging.disable_progress_bar()
     try:
         checkpoint = open_checkpoint(model, settings.revision, settings.trust_remote_code)
-        tokenizer: Any = AutoTokenizer.from_pretrained(
-            checkpoint.folder, trust_remote_code=settings.trust_remote_code
-        )
+        tokenizer = load_tokenizer(checkpoint.folder, settings.trust_remote_code)
         loaded = load_model(
             checkpoint,
             settings.device,
@@ -57,6 +54,7 @@ def load_text_engine(model: str, name: str, settings: EngineSettings) -> TextEng
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise SetupError(f"cannot load model {model!r}: {cause}") from error
     profile = profile_of(loaded, limits, checkpoint.fingerprint())
+    transformers_logging.set_verbosity_error()  # From here on it would be warning about jobs.
     gc.freeze()  # Or a full collection would walk all of torch and transformers between two steps.
     gc.set_threshold(20_000)  # A step makes thousands of small objects, and next to no cycles.
     return TextEngine(engine, planner, name, profile)

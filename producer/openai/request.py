@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tokenspool.producer.openai.answer_size import check_answer_size
 from tokenspool.producer.openai.errors import refusal
 from tokenspool.producer.samples import samples
 from tokenspool.schemas.bounds import MAX_ALTERNATIVES
@@ -26,7 +27,7 @@ _JOB_FIELDS = (
     *("logit_bias", "seed", "stop"),
     *("top_k", "min_p", "repetition_penalty", "min_tokens", "ignore_eos", "stop_token_ids"),
     *("include_stop_str_in_output", "time_limit", "json_schema", "regex", "grammar"),
-    *("logprobs_mode", "chat_template_kwargs"),
+    *("logprobs_mode", "chat_template_kwargs", "add_special_tokens", "skip_special_tokens"),
 )
 # No value of these changes the answer.
 _IGNORED = (
@@ -45,6 +46,13 @@ _IDLE_VALUES: dict[str, tuple[object, ...]] = {
     "suffix": ("",),
     "echo": (False,),
     "top_logprobs": (0,),
+    # vLLM's, which tools that were written for it may send with every request.
+    "use_beam_search": (False,),
+    "length_penalty": (1,),
+    "bad_words": ([],),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "spaces_between_special_tokens": (False,),
 }
 
 
@@ -68,9 +76,9 @@ def read_request(body: object, *, chat: bool, defaults: Mapping[str, Any] = {}) 
 
     usable = {} if chat else {"max_tokens": COMPLETION_TOKENS}
     usable |= {name: defaults[name] for name in defaults if name in _JOB_FIELDS}
+    prompts = [{"messages": _take_messages(rest)}] if chat else _take_prompts(rest)
     fields = over_defaults(_take_sampling(rest), usable)
     fields |= _take_chat_outputs(rest) if chat else _take_completion_outputs(rest)
-    prompts = [{"messages": _take_messages(rest)}] if chat else _take_prompts(rest)
     _refuse_unhonoured(rest, n)
     return ApiRequest(chat, model, _jobs(fields, prompts, n), n, stream, include_usage)
 
@@ -102,6 +110,7 @@ def _jobs(fields: dict[str, Any], prompts: list[dict[str, Any]], n: int) -> list
             message = f"one job per choice makes more than {MAX_REQUEST_BYTES:,} bytes in all"
             raise ApiError(message, "body_too_large")
         jobs += samples(job, n)
+    check_answer_size(jobs[::n], n)
     return jobs
 
 
@@ -138,6 +147,8 @@ def _take_sampling(rest: dict[str, Any]) -> dict[str, Any]:
     # This is the newer name, so it wins where a tool sends both.
     if (limit := _take_count(rest, "max_completion_tokens", 0, 2**31 - 1)) is not None:
         fields["max_tokens"] = limit
+    if fields.get("top_p") == 0 and fields["top_p"] is not False:  # Only the likeliest is left.
+        fields |= {"top_p": 1, "temperature": 0}
     if (schema := _take_schema(rest)) is not None:
         if fields.keys() & CONSTRAINT_FIELDS:
             raise refusal('"response_format" cannot go with "json_schema", "regex" or "grammar"')
@@ -153,9 +164,11 @@ def _take_schema(rest: dict[str, Any]) -> dict[str, Any] | None:
             return {"type": "object"}
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
             return schema
+        case {"type": "json_schema", "json_schema": dict(named)} if named.get("schema") is None:
+            return {}  # Any JSON.
     raise refusal(
-        '"response_format" must be of the type text, json_object, or json_schema with a'
-        " json_schema.schema"
+        '"response_format" must be of the type text, json_object, or json_schema with an object'
+        " as its json_schema.schema"
     )
 
 
@@ -194,7 +207,23 @@ def _take_messages(rest: dict[str, Any]) -> list[dict[str, Any]]:
     messages = rest.pop("messages", None)
     if not isinstance(messages, list) or not all(isinstance(each, dict) for each in messages):
         raise refusal('"messages" must be a list of objects')
+    _take_rendering(rest, continuing=bool(messages) and messages[-1].get("role") == "assistant")
     return [_plain_message(message, index) for index, message in enumerate(messages)]
+
+
+def _take_rendering(rest: dict[str, Any], continuing: bool) -> None:
+    """vLLM's switches for how messages become a prompt pass if they ask for what we do."""
+    ours = {
+        "continue_final_message": continuing,
+        "add_generation_prompt": not continuing,
+        "add_special_tokens": False,
+    }
+    for name, value in ours.items():
+        if name in rest and _take_flag(rest, name) != value:
+            raise refusal(
+                f'"{name}" can only be {str(value).lower()} here: the chat template writes the'
+                " special tokens, a final assistant message is continued, and any other is answered"
+            )
 
 
 def _plain_message(message: dict[str, Any], index: int) -> dict[str, Any]:

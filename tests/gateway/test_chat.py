@@ -107,3 +107,21 @@ def test_a_time_limit_reads_as_length(tiny):
     )
     assert body["choices"][0]["finish_reason"] == "length"
     assert body["usage"]["total_tokens"] < 2048
+
+
+def test_a_format_with_no_schema_gives_json_and_top_p_0_the_greedy_answer(smol):
+    request = {"messages": MESSAGES, "response_format": {"type": "json_schema", "json_schema": {}}}
+    request |= {"max_tokens": 8, "logit_bias": {"32": 100, "2": 100}}  # "0", and then EOS.
+    texts = [
+        chat(smol, SMOL, **request, **greedy)["choices"][0]["message"]["content"]
+        for greedy in ({"top_p": 0}, {"temperature": 0})
+    ]
+    assert texts[0] == texts[1]
+    assert strict_json(texts[0]) == 0
+
+
+def test_the_last_token_of_an_output_that_its_constraint_ends_keeps_its_entry(smol):
+    request = {"messages": MESSAGES, "max_tokens": 2, "logprobs": True}
+    [choice] = chat(smol, SMOL, **request, extra_body={"regex": "[0-9]{2}"})["choices"]
+    assert choice["finish_reason"] == "stop"
+    assert joined_bytes(choice["logprobs"]).decode() == choice["message"]["content"]

@@ -130,3 +130,10 @@ def test_a_prompt_that_is_too_long_gets_a_400_streamed_or_not(tiny, stream):
     with pytest.raises(openai.BadRequestError) as failure:
         tiny.openai.completions.create(model="tiny", prompt=[5] * 2049, stream=stream)
     assert check_error(failure.value.response)["code"] == "context_length_exceeded"
+
+
+def test_an_answer_past_the_limit_is_refused_before_anything_is_queued(gateway):
+    request = {"model": "standin", "prompt": "mute " * 2000, "echo": True, "logprobs": 100, "n": 32}
+    response = gateway.http.post("/v1/completions", json=request)
+    assert response.status_code == 400
+    assert "the limit is 1,000,000" in response.json()["error"]["message"]

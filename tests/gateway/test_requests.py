@@ -45,6 +45,44 @@ def test_sampling_parameters_and_our_extras_reach_the_job():
     assert job == Job(messages=MESSAGES, **fields, stop=["x"], logit_bias={5: -100}, max_tokens=9)
 
 
+def test_vllms_switches_pass_when_they_ask_for_what_we_do():
+    begun = [*MESSAGES, {"role": "assistant", "content": "Well,"}]
+    for messages, continuing in (begun, True), (MESSAGES, False):
+        switches = {"continue_final_message": continuing, "add_generation_prompt": not continuing}
+        switches |= {"add_special_tokens": False, "use_beam_search": False, "length_penalty": 1.0}
+        assert jobs_of(True, messages=messages, **switches) == [Job(messages=messages)]
+
+
+def test_the_switches_for_special_tokens_reach_the_job():
+    switches = {"add_special_tokens": False, "skip_special_tokens": False}
+    assert jobs_of(False, **switches) == [Job(prompt="Hi", max_tokens=16, **switches)]
+
+
+def test_top_p_0_is_greedy():
+    assert jobs_of(True, top_p=0, temperature=0.7) == [Job(messages=MESSAGES, temperature=0)]
+
+
+def test_a_json_schema_format_with_no_schema_asks_for_any_json():
+    format = {"type": "json_schema", "json_schema": {"name": "x"}}
+    assert jobs_of(True, response_format=format) == [Job(messages=MESSAGES, json_schema={})]
+
+
+@pytest.mark.parametrize(
+    ("chat", "parameters", "most"),
+    [
+        (False, {"prompt": [5] * 1984, "echo": True, "logprobs": 100}, 5),
+        (False, {"prompt": ["word" * 984] * 2, "echo": True, "logprobs": 100}, 5),
+        (False, {"prompt": "word" * 984, "logprobs": 100}, 625),
+        (True, {"logprobs": True, "top_logprobs": 20}, 12),
+        (True, {"logprobs": True, "max_tokens": 10_000}, 100),
+    ],
+)
+def test_an_answer_may_hold_a_million_logprobs_and_no_more(chat, parameters, most):
+    assert jobs_of(chat, **parameters, n=most)
+    with pytest.raises(ApiError, match="the limit is 1,000,000"):
+        jobs_of(chat, **parameters, n=most + 1)
+
+
 def test_content_parts_and_the_developer_role_become_what_templates_know():
     parts = [{"type": "text", "text": "One"}, {"type": "text", "text": "Two"}]
     messages = [{"role": "developer", "content": parts, "name": None}]
@@ -70,7 +108,13 @@ def test_content_parts_and_the_developer_role_become_what_templates_know():
         (True, "messages", [{"role": "user", "content": [{"type": "image_url"}]}]),
         (True, "messages", [{"role": "user", "content": ["Hi"]}]),
         (True, "messages", [{"content": "Hi"}]),
-        (True, "response_format", {"type": "json_schema", "json_schema": {"name": "x"}}),
+        (True, "response_format", {"type": "json_schema", "json_schema": {"schema": "x"}}),
+        (True, "continue_final_message", True),
+        (True, "add_generation_prompt", False),
+        (True, "add_special_tokens", True),
+        (False, "continue_final_message", True),
+        (False, "use_beam_search", True),
+        (False, "top_p", False),
         (True, "stream_options", {"continuous_usage_stats": True}),
         (False, "suffix", "."),
         (False, "best_of", 3),

@@ -146,8 +146,10 @@ def test_a_candidates_tokens_are_those_of_the_whole_prompt_with_it(llama2, endin
 
 def test_a_final_assistant_message_is_continued(tiny_folder):
     messages = [*HELLO, {"role": "assistant", "content": "Well,"}]
-    result = result_of(engine_for(tiny_folder), messages=messages, max_tokens=0, echo=True)
-    assert result.prompt.endswith("<|im_start|>assistant\nWell,")
+    job = {"messages": messages, "max_tokens": 0, "echo": True}
+    said_so = job | {"chat_template_kwargs": {"continue_final_message": True}}
+    for result in results_of(engine_for(tiny_folder), job, said_so):
+        assert result.prompt.endswith("<|im_start|>assistant\nWell,")
 
 
 def test_ids_are_echoed_as_decoded(tiny_folder):

@@ -13,9 +13,8 @@ from tokenspool.schemas.errors import SetupError, first_line
 from tokenspool.worker.kernels.interface import Attention, Batch, Cache, Kernels
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
 from tokenspool.worker.kernels.synthetic import batch_of
-from tokenspool.worker.models.checkpoint import Checkpoint, context_of, window_of
-
-LAYER_KINDS = {"full_attention", "sliding_attention"}
+from tokenspool.worker.models.checkpoint import LAYER_KINDS, Checkpoint, context_of, window_of
+from tokenspool.worker.models.tensors import refuse_unused
 
 
 @dataclass(slots=True)
@@ -125,6 +124,7 @@ def _load(checkpoint: Checkpoint, kernels: Kernels) -> Any:
     model, report = loaded
     if report["missing_keys"]:  # transformers would fill them with random numbers.
         raise ValueError(f"the checkpoint has no tensor named {min(report['missing_keys'])}")
+    refuse_unused(report["unexpected_keys"])
     return model.to(kernels.device).eval()
 
 

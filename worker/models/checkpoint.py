@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from safetensors import safe_open
 from transformers import AutoConfig
 
 from tokenspool.schemas.errors import SetupError, first_line
@@ -22,6 +21,7 @@ DEFINING_FILES = (
     "tokenizer_config.json",
     "chat_template.jinja",
 )
+LAYER_KINDS = {"full_attention", "sliding_attention"}  # Those that paged attention can run.
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,26 +52,6 @@ class Checkpoint:
         return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
 
 
-class Tensors:
-    """A checkpoint's tensors by name, each read to the device only when it is asked for."""
-
-    def __init__(self, shards: list[Path], device: torch.device) -> None:
-        self._device = str(device)
-        self._shard_of: dict[str, Path] = {}
-        for shard in shards:
-            with safe_open(shard, "pt") as file:
-                self._shard_of.update(dict.fromkeys(file.keys(), shard))
-
-    def __call__(self, name: str, shape: tuple[int, ...]) -> torch.Tensor | None:
-        if name not in self._shard_of:
-            return None
-        with safe_open(self._shard_of[name], "pt", device=self._device) as file:
-            tensor: torch.Tensor = file.get_tensor(name)
-        if tensor.shape != shape:
-            raise SetupError(f"{name} has shape {tuple(tensor.shape)}; config.json implies {shape}")
-        return tensor
-
-
 def open_checkpoint(
     model: str, revision: str | None = None, trust_remote_code: bool = False
 ) -> Checkpoint:
@@ -91,12 +71,11 @@ def open_checkpoint(
         raise SetupError(message) from None
     if getattr(config, "quantization_config", None):
         raise SetupError(f"model {model!r} is quantised, which is not supported")
+    if (folder / "adapter_config.json").exists():
+        message = f"model {model!r} has an adapter beside its weights, which would be ignored"
+        raise SetupError(f"{message}; merge it into them, or remove adapter_config.json")
 
-    index = folder / "model.safetensors.index.json"
-    names = {"model.safetensors"}
-    if index.exists():
-        names = set(json.loads(index.read_bytes())["weight_map"].values())
-    shards = [folder / name for name in sorted(names)]
+    shards = _shards(folder, config)
     for shard in shards:
         if not shard.exists():
             raise SetupError(f"model {model!r} has no {shard.name}; only safetensors are loaded")
@@ -133,6 +112,18 @@ def window_of(config: Any, layer: int) -> int:
     if kinds and kinds[layer] != "sliding_attention":
         return 0
     return getattr(config, "sliding_window", None) or 0
+
+
+def _shards(folder: Path, config: Any) -> list[Path]:
+    """As transformers chooses: the file that the configuration names, a whole file, an index."""
+    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    chosen = whole if whole.exists() or not index.exists() else index
+    if named := getattr(config, "transformers_weights", None):
+        chosen = folder / Path(named).name
+    if chosen.suffix != ".json":
+        return [chosen]
+    names = set(json.loads(chosen.read_bytes())["weight_map"].values())
+    return [folder / name for name in sorted(names)]
 
 
 def _download(model: str, revision: str | None, with_code: bool) -> Path:

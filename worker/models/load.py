@@ -5,10 +5,11 @@ import torch
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.kernels.check import SelfCheck
 from tokenspool.worker.kernels.choose import choose_device, choose_kernels
-from tokenspool.worker.models.checkpoint import Checkpoint, Tensors
+from tokenspool.worker.models.checkpoint import Checkpoint
 from tokenspool.worker.models.decoder import Decoder
 from tokenspool.worker.models.interface import Model
 from tokenspool.worker.models.llama import build_decoder, is_llama_family
+from tokenspool.worker.models.tensors import Tensors, refuse_unused
 
 
 def load_model(
@@ -32,7 +33,9 @@ def load_model(
         adapter = Adapter(checkpoint, kernels, context)
         kernels.tune([], adapter.attentions)
         return checked(adapter, exact)
-    decoder = build_decoder(checkpoint.config, Tensors(checkpoint.shards, where), kernels, context)
+    tensors = Tensors(checkpoint.shards, where)
+    decoder = build_decoder(checkpoint.config, tensors, kernels, context)
+    refuse_unused(tensors.unused)
     if kernels.name == "c":
         torch.set_num_threads(1)  # Its idle threads would spin on the cores that ours need.
     kernels.tune(decoder.products, decoder.attentions)

@@ -32,10 +32,13 @@ class ChatTemplate:
         assert job.messages is not None
         if not self._tokenizer.chat_template:
             raise InvalidJob('this model has no chat template; send "prompt" instead of "messages"')
+        continuing = job.messages[-1]["role"] == "assistant"
+        ours = {"add_generation_prompt": not continuing, "continue_final_message": continuing}
         variables = job.chat_template_kwargs or {}
+        # Asking for what is done anyway is no fault.
+        variables = {k: v for k, v in variables.items() if (k, v) not in ours.items()}
         if reserved := self._reserved & variables.keys():
             raise InvalidJob(f'"chat_template_kwargs" cannot set "{min(reserved)}"')
-        continuing = job.messages[-1]["role"] == "assistant"
         try:
             template = self._tokenizer.get_chat_template(tools=variables.get("tools"))
             if "strftime_now" in template:
@@ -45,8 +48,7 @@ class ChatTemplate:
                 job.messages,
                 chat_template=template,
                 tokenize=False,
-                add_generation_prompt=not continuing,
-                continue_final_message=continuing,
+                **ours,
                 **variables,
             )
         except Exception as error:  # A template is a program, and may raise anything.

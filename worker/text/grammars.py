@@ -7,27 +7,63 @@ import llguidance
 
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.job import Job
+from tokenspool.schemas.json_schema import Schema
+from tokenspool.worker.text.schemas import enforceable, find_fault
 
 # Given free whitespace, a small model may write nothing else. A schema's `x-guidance` overrides.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+# What a user can do about it, by a part of llguidance's message.
+_REMOVE = "remove it, and check the output for it afterwards"
+WAYS_OUT = {
+    '"uniqueItems"': "remove it (in pydantic, use a list for a set), and drop repeats afterwards",
+    '"propertyNames"': 'give the keys as an "enum" of strings or as a "pattern"',
+    "Unimplemented keys": _REMOVE,
+    "min/maxProperties": _REMOVE,
+    "oneOf constraints": 'use "anyOf"',
+    "look-around": "write the pattern without it, or remove the pattern",
+    "backreferences": "write the pattern without them, or remove the pattern",
+    "not disjoint": 'let no key match two of the "patternProperties"',
+}
+DEAD_END = (
+    "it allowed the output so far, but nothing can complete that. Look for a part that nothing"
+    ' matches, such as "patternProperties" that leave no key beyond those named in "properties"'
+)
 
 
 def compile_grammar(job: Job, field: str, tokens: llguidance.LLTokenizer) -> llguidance.LLMatcher:
     """A matcher at the start of the constraint in the job's `field`."""
     try:
         if job.json_schema is not None:
-            schema = json.dumps(job.json_schema, allow_nan=False)
-            grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, JSON_LAYOUT)
-        elif job.regex is not None:
+            return _compile_schema(job.json_schema, tokens)
+        if job.regex is not None:
             grammar = llguidance.grammar_from("regex", job.regex)
         else:
             grammar = llguidance.grammar_from("grammar", job.grammar or "")
         return llguidance.LLMatcher(tokens, grammar, log_level=0)
+    except InvalidJob:
+        raise
     except (TypeError, ValueError) as error:
         raise InvalidJob(f'"{field}" cannot be compiled: {error}') from None
 
 
 def explain(field: str, error: str) -> str:
     """Why a matcher cannot go on, from its own account."""
-    cause = " ".join(error.partition("<state>")[0].split())
-    return f'"{field}" cannot be followed: {cause:.400}'
+    cause = DEAD_END if error.startswith("NoExtensionBias") else _cause(error)
+    return f'"{field}" cannot be followed: {cause}'
+
+
+def _compile_schema(schema: Schema, tokens: llguidance.LLTokenizer) -> llguidance.LLMatcher:
+    schema = enforceable(schema)
+    grammar = llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema), JSON_LAYOUT)
+    matcher = llguidance.LLMatcher(tokens, grammar, log_level=0)
+    if not matcher.is_error():
+        return matcher
+    cause = _cause(matcher.get_error())
+    way_out = next((f"; {advice}" for sign, advice in WAYS_OUT.items() if sign in cause), "")
+    place = find_fault(schema)
+    raise InvalidJob(f'"json_schema" cannot be enforced at {place:.200}: {cause}{way_out}')
+
+
+def _cause(error: str) -> str:
+    return " ".join(error.partition("<state>")[0].split())[:400]

@@ -1,0 +1,35 @@
+"""A limit on one answer, so that a request of a few kilobytes cannot ask for gigabytes.
+
+Logprobs are nearly all of a large answer. The gateway has no tokenizer and cannot know where an
+output will end, so it counts them by a rule that a caller can follow too.
+"""
+
+from collections.abc import Iterable
+
+from tokenspool.schemas.errors import ApiError
+from tokenspool.schemas.job import Job
+
+MAX_LOGPROBS = 1_000_000
+BYTES_PER_TOKEN = 4  # Of a prompt that is text.
+OPEN_ENDED_TOKENS = 4096  # For an output with no `max_tokens`.
+
+
+def check_answer_size(jobs: Iterable[Job], n: int) -> None:
+    """Each job is sampled `n` times."""
+    if (count := n * sum(map(_logprobs_asked, jobs))) > MAX_LOGPROBS:
+        raise ApiError(
+            f"the answer could hold {count:,} logprobs (choices x tokens x alternatives), and the"
+            f' limit is {MAX_LOGPROBS:,}; lower "n", "max_tokens" or the number of alternatives,'
+            " or send several requests",
+            param="logprobs",
+        )
+
+
+def _logprobs_asked(job: Job) -> int:
+    if not job.logprobs:
+        return 0
+    tokens = OPEN_ENDED_TOKENS if job.max_tokens is None else job.max_tokens
+    if job.prompt_logprobs:
+        tokens += len(job.prompt_token_ids or ())
+        tokens += len((job.prompt or "").encode()) // BYTES_PER_TOKEN
+    return tokens * max(job.top_logprobs, 1)
