@@ -37,6 +37,12 @@ class EngineSettings(BaseModel):
     kv_tokens: int | None = Field(
         default=None, ge=16, description="Tokens in the KV cache; by default, sized from memory."
     )
+    speculate: int | None = Field(
+        default=None,
+        ge=0,
+        description="The most tokens to draft for a job in one step; 0 for none. By default 16, "
+        "wherever the bits are the same in any batch.",
+    )
     memory_fraction: float = Field(
         default=0.9, gt=0, le=1, description="The share of a GPU's memory to use."
     )

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tokenspool.worker.kernels.interface import DrawRows, Draws, Scores, SlotTables
-from tokenspool.worker.kernels.slots import SETTINGS
+from tokenspool.worker.kernels.slots import NO_GUESS, SETTINGS
 
 SEEDS, POSITIONS = [0, 1, 2**31, 2**53 - 7, 2**63, 2**64 - 1], [1, 255, 2**31 - 1]
 # Started jobs depend on these, so they are spelled out here and not taken from the product.
@@ -35,9 +35,11 @@ def uniform_numbers(kernels):
     settings = np.zeros(len(SEEDS), SETTINGS)
     settings["temperature"] = 1
     settings["seed_high"], settings["seed_low"] = np.transpose([divmod(s, 2**32) for s in SEEDS])
-    tables = SlotTables.empty(len(SEEDS), len(SEEDS), 1, 8, kernels.device)
+    tables = SlotTables.empty(len(SEEDS), len(SEEDS), 0, 1, 8, kernels.device)
     tables.settings.view(-1).copy_(torch.from_numpy(settings.view(np.int32)))
     pairs = tables.settings.new_tensor([*product(range(len(SEEDS)), POSITIONS)])
     logits, parameters = (torch.zeros(len(pairs), n, device=kernels.device) for n in (8, 5))
-    kernels.process_logits(logits, DrawRows(*pairs.T.contiguous()), tables, parameters)
+    slots, positions = pairs.T.contiguous()
+    rows = DrawRows(slots, positions, torch.full_like(slots, NO_GUESS), slots)
+    kernels.process_logits(logits, rows, tables, parameters)
     return parameters[:, 4].tolist()

@@ -43,7 +43,7 @@ class Profile(NamedTuple):
 
 
 class Load(NamedTuple):
-    """How busy an engine is. The last three counts only ever grow."""
+    """How busy an engine is. The counts from `started` on only ever grow."""
 
     kv_use: float  # The share of pages that running sequences hold.
     starved: bool  # A sequence is waiting for pages, so another job would only wait too.
@@ -53,3 +53,5 @@ class Load(NamedTuple):
     started: int  # Jobs. Those that were sent after this many are in none of the figures above.
     prompt_tokens: int
     generated_tokens: int
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # The drafted ones that were right.

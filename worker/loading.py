@@ -10,15 +10,20 @@ from tokenspool.schemas.errors import SetupError, first_line
 from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.engine.engine import Engine
 from tokenspool.worker.engine.limits import choose_limits
+from tokenspool.worker.engine.speculation.cost import measure_cost
+from tokenspool.worker.engine.speculation.speculator import Speculator
 from tokenspool.worker.engine.step import Limits
 from tokenspool.worker.handoff import Profile
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
 from tokenspool.worker.models.checkpoint import open_checkpoint
+from tokenspool.worker.models.decoder import Decoder
 from tokenspool.worker.models.interface import Model
 from tokenspool.worker.models.load import load_model
 from tokenspool.worker.text.plan import Planner
 from tokenspool.worker.text.tokenizer import load_tokenizer
 from tokenspool.worker.text_engine import TextEngine
+
+DRAFT_DEPTH = 16
 
 
 def load_text_engine(model: str, name: str, settings: EngineSettings) -> TextEngine:
@@ -48,6 +53,8 @@ def load_text_engine(model: str, name: str, settings: EngineSettings) -> TextEng
             settings.memory_fraction,
         )
         engine = Engine(loaded, limits)
+        if depth := _draft_depth(loaded, settings):
+            engine.speculator = Speculator(measure_cost(engine.runner, limits.draws), depth)
     except SetupError:
         raise
     except Exception as error:  # Damaged files, too little memory: each library has its own error.
@@ -58,6 +65,14 @@ def load_text_engine(model: str, name: str, settings: EngineSettings) -> TextEng
     gc.freeze()  # Or a full collection would walk all of torch and transformers between two steps.
     gc.set_threshold(20_000)  # A step makes thousands of small objects, and next to no cycles.
     return TextEngine(engine, planner, name, profile)
+
+
+def _draft_depth(model: Model, settings: EngineSettings) -> int:
+    """Where the batch changes a job's bits, so would drafts. There they have to be asked for."""
+    if settings.speculate is not None:
+        return settings.speculate
+    same_bits = settings.exact or (isinstance(model, Decoder) and model.kernels.name == "c")
+    return DRAFT_DEPTH if same_bits else 0
 
 
 def profile_of(model: Model, limits: Limits, fingerprint: str) -> Profile:

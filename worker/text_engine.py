@@ -131,6 +131,8 @@ class TextEngine:
             started=self._started,
             prompt_tokens=core.prompt_tokens,
             generated_tokens=core.generated_tokens,
+            drafted_tokens=core.drafted_tokens,
+            accepted_tokens=core.accepted_tokens,
         )
 
     def _worth_gathering(self) -> int:

@@ -1,5 +1,6 @@
 """Requests that between them take every path through the sampler, and a way to run them."""
 
+import copy
 import random
 
 import numpy as np
@@ -20,6 +21,12 @@ class Alternating:
         for constraint, token in zip(constraints, tokens, strict=True):
             constraint._allow(parity=1 - token % 2)
         return [None] * len(tokens)
+
+    def copy(self):
+        return copy.copy(self)
+
+    def skip(self, tokens):
+        pass  # Only the last token matters.
 
     def _allow(self, parity):
         self.allowed = np.packbits(self._ids % 2 == parity, bitorder="little").view(np.int32)

@@ -10,7 +10,7 @@ import torch
 from support.checkpoints import random_model
 from tests.cuda.requests import Alternating, decoder_of, mixed_requests, outcomes
 from tokenspool.worker.engine.engine import Engine
-from tokenspool.worker.engine.request import Request, Sampling
+from tokenspool.worker.engine.request import Request
 from tokenspool.worker.engine.sequence import Sequence
 from tokenspool.worker.engine.step import Limits
 from tokenspool.worker.kernels.cpu.backend import CKernels
@@ -110,35 +110,6 @@ def test_a_constrained_job_runs_in_every_step_of_the_overlapped_loop(model):
     [(tokens, *_), _] = outcomes(engine, [request, Request([4], 30)])
     assert [token % 2 for token in tokens[3:]] == [0, 1] * 15
     assert engine.runner.steps == 30
-
-
-@pytest.mark.parametrize("limits", [ROOMY, CRAMPED], ids=["roomy", "cramped"])
-@pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("right", [0, 0.7, 1])
-def test_a_step_gains_a_token_for_each_right_guess_and_no_guess_changes_a_bit(
-    model, limits, overlap, right
-):
-    expected, rng = plain(model, mixed_requests(VOCABULARY, tokens=40)), random.Random(0)
-
-    def guessing(request, truth):
-        def draft(tokens):
-            coming = [*truth[len(tokens) :], *[0] * 5][:5]
-            return [(each + (rng.random() >= right)) % VOCABULARY for each in coming]
-
-        return request._replace(draft=draft)
-
-    pairs = zip(mixed_requests(VOCABULARY, tokens=40), expected, strict=True)
-    engine = Engine(model, limits, overlap, GPU_BUCKETS)
-    assert (
-        outcomes(engine, [guessing(request, tokens) for request, (tokens, *_) in pairs]) == expected
-    )
-    assert engine.scheduler.pool.free == limits.pages
-
-    request = Request([1, 2, 3], 24, sampling=Sampling(1.0, seed=5), top=2)
-    [alone] = plain(model, [request])
-    engine = Engine(model, limits, overlap, GPU_BUCKETS)
-    assert outcomes(engine, [guessing(request, alone[0])]) == [alone]
-    assert engine.runner.steps in {0: [24], 0.7: range(5, 24), 1: [4]}[right]
 
 
 def test_a_slot_keeps_nothing_of_the_job_before(model):

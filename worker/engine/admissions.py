@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from tokenspool.worker.engine.request import Request
+from tokenspool.worker.engine.request import Constraint, Request
 from tokenspool.worker.engine.sequence import Sequence
 from tokenspool.worker.engine.step import Admissions, Cells, Masks
 from tokenspool.worker.kernels.ragged import Ints
@@ -38,22 +38,30 @@ def admissions_of(sequences: list[Sequence], vocabulary: int) -> Admissions:
         tops=np.array([SKIP if each.top is None else each.top for each in requests], np.int32),
         biases=_cells({s.slot: _bias(s) for s in sequences if s.request.sampling.logit_bias}),
         counts=_cells({s.slot: _counts(s) for s in sequences if s.request.sampling.penalised}),
-        masks=_masks(masks),
+        masks=masks_of(masks),
     )
 
 
 def constraint_masks(sequences: list[Sequence]) -> Masks | None:
     """For the next draw of each. Unlike a slot's other rows, these change with every token."""
-    masks = {}
-    for sequence in sequences:
-        request = sequence.request
-        assert request.constraint
-        masks[sequence.slot] = request.constraint.allowed
-        if sequence.generated < request.min_tokens:
-            longer = _without_stop_ids(request.constraint.allowed.copy(), request)
-            if longer.any():  # Otherwise the output is complete, and may end.
-                masks[sequence.slot] = longer
-    return _masks(masks)
+    masks = {
+        each.slot: constraint_mask(each.request.constraint, each.request, each.generated)
+        for each in sequences
+        if each.request.constraint
+    }
+    return masks_of(masks)
+
+
+def constraint_mask(constraint: Constraint, request: Request, generated: int) -> Ints:
+    if generated < request.min_tokens:
+        longer = _without_stop_ids(constraint.allowed.copy(), request)
+        if longer.any():  # Otherwise the output is complete, and may end.
+            return longer
+    return constraint.allowed
+
+
+def masks_of(masks: dict[int, Ints]) -> Masks | None:
+    return Masks(np.array([*masks], np.int32), np.stack([*masks.values()])) if masks else None
 
 
 def _settings(request: Request, vocabulary: int) -> tuple[float, ...]:
@@ -102,7 +110,3 @@ def _cells(rows: dict[int, Row]) -> Cells | None:
     return Cells(
         slots, np.concatenate(ids, dtype=np.int32), np.concatenate(values, dtype=np.float32)
     )
-
-
-def _masks(masks: dict[int, Ints]) -> Masks | None:
-    return Masks(np.array([*masks], np.int32), np.stack([*masks.values()])) if masks else None

@@ -1,6 +1,7 @@
 """The loop: schedule a step, launch it, and hand its results to their sequences."""
 
 import math
+import time
 from itertools import chain, islice, repeat
 
 import torch
@@ -13,6 +14,7 @@ from tokenspool.worker.engine.runner import Runner
 from tokenspool.worker.engine.sampler import PendingOutcome
 from tokenspool.worker.engine.scheduler import Scheduler
 from tokenspool.worker.engine.sequence import Fault, Sequence
+from tokenspool.worker.engine.speculation.speculator import Speculator
 from tokenspool.worker.engine.step import Limits, Masks, Outcome
 from tokenspool.worker.engine.step_builder import Scheduled
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
@@ -45,6 +47,9 @@ class Engine:
         if gpu:
             self.runner.capture_all()
         self.prompt_tokens = self.generated_tokens = 0  # Computed so far, for metrics.
+        self.drafted_tokens = self.accepted_tokens = 0
+        self.speculator: Speculator | None = None
+        self._draws, self._collected_at = limits.draws, 0.0
         self._overlap = gpu if overlap is None else overlap
         self._room = limits.pages * PAGE_TOKENS
         self._in_flight: tuple[Scheduled, PendingOutcome] | None = None
@@ -75,20 +80,37 @@ class Engine:
             if sequence.request.constraint:
                 self._constrained.discard(sequence)
                 self._masker.forget(sequence)
+            if self.speculator:
+                self.speculator.guesser.forget(sequence)
             self._changed[sequence] = None
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
         """Return the sequences that have finished, have their first token, or are watched."""
-        if scheduled := self.scheduler.schedule():
+        if scheduled := self._schedule():
             self._launch(scheduled)
-        if not (scheduled and self._overlap):
+        # After a draft, the next step's positions depend on how much of it was right.
+        if not (scheduled and self._overlap) or scheduled.drafted_tokens:
             self._collect()
         if self._masker.pending:
             patience = 0 if scheduled or self._changed else MASK_PATIENCE
             self._accept_masks(self._masker.collect(patience=patience))
         changed, self._changed = self._changed, {}
         return list(changed)
+
+    def _schedule(self) -> Scheduled | None:
+        scheduler, speculator = self.scheduler, self.speculator
+        if not (
+            speculator and scheduler.only_decoding and speculator.can_gain(len(scheduler.running))
+        ):
+            return scheduler.schedule()
+        self._collect()  # A draft goes on from the last token, so that has to be here.
+        # In processor time, or one pause of the whole process would use up all the credit.
+        waiting_since = self._collected_at if self._overlap else time.thread_time()
+        scheduled = scheduler.schedule(speculator.draft(scheduler.room_for_drafts(), self._draws))
+        if scheduled:
+            speculator.charge(time.thread_time() - waiting_since)
+        return scheduled
 
     def _launch(self, scheduled: Scheduled) -> None:
         """The last step is collected while this one's layers run, so its masks come in time."""
@@ -119,13 +141,28 @@ class Engine:
             return
         scheduled, pending = self._in_flight
         outcome, self._in_flight = pending.wait(), None
+        self._collected_at = time.thread_time()
         self._accept_prompt_scores(scheduled.scoring, outcome)
+        if scheduled.drafted_tokens:
+            self._accept_drafts(scheduled, outcome)
         to_check = self._accept_tokens(scheduled.drawing, outcome)
         if self._constrained:
             self._advance_constraints([each for each in to_check if each in self._constrained])
-        for sequence in to_check:
-            if sequence.request.draft:
-                self.scheduler.resume(sequence)
+
+    def _accept_drafts(self, scheduled: Scheduled, outcome: Outcome) -> None:
+        """Of the tokens that a sequence gains, all but the last were in its draft."""
+        assert self.speculator
+        tokens = iter(outcome.tokens.tolist())
+        for sequence, count in zip(scheduled.drawing, outcome.counts.tolist(), strict=True):
+            *right, _ = islice(tokens, count)
+            if right:
+                self.scheduler.accept_draft(sequence, len(right))
+                if sequence.request.constraint:
+                    sequence.request.constraint.skip(right)
+        accepted = len(outcome.tokens) - len(outcome.counts)
+        self.speculator.settle(len(outcome.counts), scheduled.drafted_tokens, accepted)
+        self.drafted_tokens += scheduled.drafted_tokens
+        self.accepted_tokens += accepted
 
     def _accept_prompt_scores(self, scoring: list[tuple[Sequence, int]], outcome: Outcome) -> None:
         scores = iter(read_scores(outcome.target_scores) if outcome.target_scores else ())
@@ -169,7 +206,7 @@ class Engine:
             self.finish(sequence)
         elif not at_end:
             self._fail_if_too_long(sequence)
-        if not (request.watched or request.constraint or request.draft):
+        if not (request.watched or request.constraint):
             sequence.check_at = min(end, self._room + 1)
 
     def _advance_constraints(self, sequences: list[Sequence]) -> None:

@@ -75,16 +75,16 @@ class LogitInputs:
     """The rows that need logits: those that draw, then those that score, then padding."""
 
     def __init__(self, logit_rows: int, device: torch.device) -> None:
-        self._buffer = torch.zeros(4 * logit_rows, dtype=torch.int32, device=device)
+        self._buffer = torch.zeros(6 * logit_rows, dtype=torch.int32, device=device)
 
     def write(self, step: Step, size: int, tops: Ints) -> Ints:
         """Given the alternatives that each slot wants, returns those of each draw."""
         draws = step.draws.shape[1]
-        host = np.zeros((4, size), np.int32)
+        host = np.zeros((6, size), np.int32)
         own_tops: Ints = tops[step.draws[1]]
-        host[:3, :draws], host[3, :draws] = step.draws, own_tops
+        host[:5, :draws], host[5, :draws] = step.draws, own_tops
         if draws < size:
-            host[0, draws : draws + len(step.scored_rows)], host[3, draws:] = step.scored_rows, SKIP
+            host[0, draws : draws + len(step.scored_rows)], host[5, draws:] = step.scored_rows, SKIP
         upload_into(self._buffer, host.ravel())
         return own_tops
 
@@ -93,5 +93,5 @@ class LogitInputs:
 
     def read(self, size: int) -> tuple[Tensor, DrawRows, Tensor]:
         """Their rows in the batch, whose token each draws, and with how many alternatives."""
-        rows, slots, positions, tops = self._buffer[: 4 * size].view(4, size)
-        return rows, DrawRows(slots, positions), tops
+        rows, *drawing, tops = self._buffer[: 6 * size].view(6, size)
+        return rows, DrawRows(*drawing), tops

@@ -59,7 +59,7 @@ def _run_heaviest_step(model: Model, max_jobs: int, tokens: int, logit_rows: int
         sequence = Sequence(Request([0] * length, 1, top=1, score_from=length - scored))
         sequence.slot = 1 + index
         step.admit(sequence)  # With no page written, its table is all scratch page.
-        step.add_span(sequence, length, draft=[])
+        step.add_span(sequence, length)
 
     runner = Runner(model, Limits(max_jobs, tokens, logit_rows, pages_for(length)), buckets=[])
     heaviest = step.build().step

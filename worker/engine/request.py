@@ -1,6 +1,6 @@
 """What the engine is asked to do with one list of tokens, and what it reports about a token."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple, Protocol, Self
 
 from tokenspool.worker.kernels.ragged import Ints
@@ -17,6 +17,12 @@ class Constraint(Protocol):
         A step's constraints come together, so that their masks can be computed in parallel.
         One that comes alone is computed by the calling thread, which may be any.
         """
+
+    def copy(self) -> Self:
+        """One that can advance through a draft, and leave this one as it is."""
+
+    def skip(self, tokens: list[int]) -> None:
+        """Take tokens that a copy has advanced through. `advance_all` must follow."""
 
 
 class Sampling(NamedTuple):
@@ -43,9 +49,6 @@ class Request(NamedTuple):
     sampling: Sampling = Sampling()
     constraint: Constraint | None = None
     watched: bool = False  # Report it after every token, so that its reader can end it there.
-    # Guesses what follows the tokens so far. A step checks the whole guess, and gains a token for
-    # each right one. No guess can change the output.
-    draft: Callable[[list[int]], list[int]] | None = None
 
     top: int | None = None  # Score each generated token, with this many alternatives.
     score_as_sampled: bool = False  # Under the distribution that it was drawn from.
@@ -57,11 +60,6 @@ class Request(NamedTuple):
     @property
     def max_length(self) -> int:
         return len(self.prompt) + self.max_tokens
-
-    @property
-    def changes_logits(self) -> bool:
-        sampling = self.sampling
-        return bool(sampling.logit_bias or sampling.penalised or self.constraint or self.min_tokens)
 
     @property
     def scores_owed(self) -> int:

@@ -36,9 +36,8 @@ class Runner:
         self._pages = limits.pages + 1  # With the scratch page.
         model.reserve(self._pages, limits.step_tokens, limits.logit_rows)
         longest = min(limits.pages, pages_for(model.context))
-        self._tables = SlotTables.empty(
-            limits.scoring_slots.stop, drawing_slots, longest, model.vocabulary, kernels.device
-        )
+        rows = limits.scoring_slots.stop, drawing_slots, limits.draws
+        self._tables = SlotTables.empty(*rows, longest, model.vocabulary, kernels.device)
         self._tops = np.zeros(drawing_slots, np.int32)  # The host needs these to size a download.
         self._inputs = ForwardInputs(model, limits, self._tables.pages)
         self._logit_inputs = LogitInputs(limits.logit_rows, kernels.device)
@@ -96,6 +95,8 @@ class Runner:
         if step.admissions:
             slot_writes.write_admissions(self._tables, step.admissions)
             self._tops[step.admissions.slots] = step.admissions.tops
+        if step.draft_masks:
+            slot_writes.write_masks(self._tables, step.draft_masks)
         if step.new_pages:
             slot_writes.write_cells(self._tables.pages, step.new_pages)
         if step.page_copies is not None:

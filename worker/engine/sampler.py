@@ -39,8 +39,8 @@ class PendingOutcome:
 def _check_drafts(step: Step, tokens: Ints) -> tuple[Ints, Ints]:
     """How many draws of each span count, and which: those up to the first that its draft missed."""
     counts, firsts = step.draw_counts, first_of_each(step.draw_counts)
-    guesses = np.append(step.tokens, -1)[step.draws[0] + 1]
-    lengths = np.where(tokens != guesses, places_within(counts) + 1, np.repeat(counts, counts))
+    missed = tokens != step.draws[3]
+    lengths = np.where(missed, places_within(counts) + 1, np.repeat(counts, counts))
     counts = np.minimum.reduceat(lengths, firsts).astype(np.int32)
     return counts, (np.repeat(firsts, counts) + places_within(counts)).astype(np.int32)
 

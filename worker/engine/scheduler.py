@@ -7,7 +7,7 @@ import numpy as np
 from tokenspool.worker.engine.pages import PagePool
 from tokenspool.worker.engine.sequence import Sequence
 from tokenspool.worker.engine.step import Limits
-from tokenspool.worker.engine.step_builder import Scheduled, StepBuilder
+from tokenspool.worker.engine.step_builder import Draft, Scheduled, StepBuilder
 from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
 from tokenspool.worker.kernels.ragged import Ints
 from tokenspool.worker.kernels.slots import PADDING_SLOT
@@ -38,13 +38,27 @@ class Scheduler:
         self._positions = np.zeros(slots, np.int32)  # Of the next token to run,
         self._ends = np.zeros(slots, np.int32)  # and of the first that may not.
 
-    def schedule(self) -> Scheduled | None:
+    @property
+    def only_decoding(self) -> bool:
+        """Whether the next step is likely to have no prompt in it."""
+        admitting = self.waiting and not self.starved and self._free_slots(self.waiting[0])
+        return not (self._prefilling or admitting)
+
+    def room_for_drafts(self) -> dict[Sequence, int]:
+        """The sequences that will decode, each with how many more tokens it could run."""
+        slots = self._runnable()
+        room = self._ends[slots] - self._positions[slots] - 1
+        return dict(zip(self._decoding[slots].tolist(), room.tolist(), strict=True))
+
+    def schedule(self, drafts: dict[Sequence, Draft] | None = None) -> Scheduled | None:
         """From here on the step counts as computed. If it fails, call `isolate`."""
         limits, preemptions = self._limits, self.preemptions
         step = StepBuilder(limits.step_tokens, limits.logit_rows, self._vocabulary)
         suspect = next((each for each in self._prefilling if each.alone_until), None)
         if not suspect:
             self._decode(step)
+            if drafts and self.preemptions == preemptions:
+                self._add_drafts(drafts, step)
         for sequence in [suspect] if suspect else [*self._prefilling]:
             if step.room and self._make_room(sequence, len(sequence.tokens), step):
                 self._prefill(sequence, step)
@@ -62,11 +76,9 @@ class Scheduler:
         self.pool.end_step()
         return step.build() if step.sequences else None
 
-    def resume(self, sequence: Sequence) -> None:
-        """A sequence that drafts has its new tokens. All but the last were in its draft."""
-        if sequence.slot != PADDING_SLOT:
-            sequence.computed = len(sequence.tokens) - 1
-            self._prefilling[sequence] = None
+    def accept_draft(self, sequence: Sequence, tokens: int) -> None:
+        """This many drafted tokens were right. Later steps write over what the others left."""
+        self._positions[sequence.slot] += tokens
 
     def decode_until(self, sequence: Sequence, position: int | None) -> None:
         """It sits out the steps once it has run the tokens before `position`, if there is one."""
@@ -99,11 +111,22 @@ class Scheduler:
         if not len(slots):
             return
         for sequence in self._decoding[slots[self._positions[slots] % PAGE_TOKENS == 0]]:
-            self._make_room(sequence, len(sequence.pages) * PAGE_TOKENS + 1, step)
+            self._make_room(sequence, int(self._positions[sequence.slot]) + 1, step)
         if self.preemptions > preemptions:
             slots = np.intersect1d(slots, self._runnable())
         step.add_decodes(self._decoding[slots].tolist(), slots, self._positions[slots])
         self._positions[slots] += 1
+
+    def _add_drafts(self, drafts: dict[Sequence, Draft], step: StepBuilder) -> None:
+        """As much of each as there are free pages for. A guess never preempts a sequence."""
+        fitting = {}
+        for sequence, (tokens, masks) in drafts.items():
+            length, held = len(sequence.tokens), len(sequence.pages)
+            self.pool.grow(sequence, length + len(tokens))
+            step.add_pages(sequence, held)
+            room = len(sequence.pages) * PAGE_TOKENS - length
+            fitting[sequence] = Draft(tokens[:room], masks[:room])
+        step.add_drafts(fitting, first_mask=self._limits.drawing_slots.stop)
 
     def _runnable(self) -> Ints:
         return np.flatnonzero(self._positions < self._ends).astype(np.int32)
@@ -122,34 +145,17 @@ class Scheduler:
         request, length = sequence.request, len(sequence.tokens)
         within_rows = max(sequence.first_logit_row, sequence.computed) + step.logit_rows
         end = min(length, sequence.computed + step.tokens, within_rows)
-        draft = self._draft(sequence, step) if request.draft and end == length else []
-        step.add_span(sequence, end, draft)
+        step.add_span(sequence, end)
         sequence.computed = end
         self.pool.offer_planned(sequence)
         if end >= sequence.alone_until:
             sequence.alone_until = 0
         if end == length:
             del self._prefilling[sequence]
-            if request.max_tokens > 1 and not request.draft:
+            if request.max_tokens > 1:
                 slot = sequence.slot
                 self._decoding[slot], self._positions[slot] = sequence, end
                 self._ends[slot] = request.max_length - 1
-
-    def _draft(self, sequence: Sequence, step: StepBuilder) -> list[int]:
-        """As much of its guess as fits. A guess is never worth another sequence's pages."""
-        request, length, held = sequence.request, len(sequence.tokens), len(sequence.pages)
-        assert request.draft
-        if request.changes_logits:  # Each of its draws depends on the slot's tables.
-            return []
-        most = min(
-            step.tokens - (length - sequence.computed),
-            step.logit_rows - (length - max(sequence.first_logit_row, sequence.computed)),
-            request.max_tokens - sequence.generated - 1,
-        )
-        draft = request.draft(sequence.tokens)[: max(most, 0)]
-        self.pool.grow(sequence, length + len(draft))
-        step.add_pages(sequence, held)
-        return draft[: len(sequence.pages) * PAGE_TOKENS - length]
 
     def _make_room(self, sequence: Sequence, tokens: int, step: StepBuilder) -> bool:
         """Preempt the youngest sequences until this one has its pages, or is itself preempted."""

@@ -25,7 +25,7 @@ def write_admissions(tables: SlotTables, admissions: Admissions) -> None:
 
 
 def write_masks(tables: SlotTables, masks: Masks) -> None:
-    upload_rows(tables.masks, masks.slots, masks.words)
+    upload_rows(tables.masks, masks.rows, masks.words)
 
 
 def write_cells(table: Tensor, cells: Cells) -> None:

@@ -17,6 +17,8 @@ Floats = npt.NDArray[np.float32]
 
 # A job has one sequence that draws, but it may have a thousand short ones that score candidates.
 SCORING_SLOTS = 256
+# The most drafted tokens in one step, of all its sequences together.
+DRAFT_ROWS = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +32,11 @@ class Limits:
     def drawing_slots(self) -> range:
         """They follow the padding slot. Only these have rows as wide as the vocabulary."""
         return range(1, 1 + self.max_jobs)
+
+    @property
+    def draws(self) -> int:
+        """The most rows that draw in one step."""
+        return min(self.max_jobs + DRAFT_ROWS, self.logit_rows)
 
     @property
     def scoring_slots(self) -> range:
@@ -46,10 +53,10 @@ class Cells(NamedTuple):
 
 
 class Masks(NamedTuple):
-    """Which tokens these slots may draw from now on, as `slots.mask_words` describes."""
+    """Which tokens may be drawn, as `slots.mask_words` describes."""
 
-    slots: Ints
-    words: Ints  # [slots, words]
+    rows: Ints  # Of the table of masks. Each slot's is its own number, and drafts' come after.
+    words: Ints  # [rows, words]
 
 
 class Admissions(NamedTuple):
@@ -83,8 +90,10 @@ class Step:
 
     # A span draws from the row of its sequence's last token. Any rows after that hold a draft, a
     # guess at the tokens to come, and draw too: each counts if the draft was right up to there.
-    draws: Ints  # [3, draws] each one's row, its slot, and the position of the token that it draws
+    # Each one's row, then the fields of the kernels' `DrawRows`: slot, position, guess and mask.
+    draws: Ints  # [5, draws]
     draw_counts: Ints  # [spans that draw]
+    draft_masks: Masks | None
     scored_rows: Ints  # The other rows whose logits are needed.
     targets: Targets | None
 

@@ -29,6 +29,7 @@ from tokenspool.worker.kernels.paging import pages_for
 from tokenspool.worker.kernels.reference import ReferenceKernels
 from tokenspool.worker.kernels.slots import (
     LAST_DRAWN,
+    NO_GUESS,
     PADDING_SLOT,
     SCORED_AS_SAMPLED,
     SCORED_RAW,
@@ -47,6 +48,16 @@ PARAMETERS = (
     (1, 0, 1, 0, 0.37),
     (1.3, 7, 0.8, 0, 0.81),
     (0.8, 0, 1, 0.2, 0.55),
+)
+# Slot, position, guess, row of masks, and the token drawn. Slot 1's third guess is wrong.
+DRAWS = (
+    (3, 33, NO_GUESS, 3, 3),
+    (PADDING_SLOT, 0, NO_GUESS, 0, 0),
+    (1, 13, 1, 1, 1),
+    (1, 14, 1, 4, 1),
+    (1, 15, 0, 5, 2),
+    (1, 16, NO_GUESS, 6, 0),
+    (2, 16, NO_GUESS, 2, 1),
 )
 
 
@@ -159,24 +170,25 @@ class SelfCheck:
 
     def slots(self, vocabulary: int) -> None:
         """All that reads or writes a slot's tables: look-ups, logits processing and records."""
-        settings, logits = _slot_settings(), self._random(4, vocabulary, scale=3)
-        tables = SlotTables.empty(len(settings), len(settings), 3, vocabulary, self._device)
+        settings, count = _slot_settings(), len(DRAWS)
+        slots, logits = len(settings), self._random(count, vocabulary, scale=3)
+        tables = SlotTables.empty(slots, slots, count, 3, vocabulary, self._device)
         tables.settings.copy_(torch.from_numpy(settings.view(np.int32)).view_as(tables.settings))
         tables.pages.random_(1000, generator=self._generator)
         tables.masks.random_(-(2**31), 2**31, generator=self._generator)
         tables.counts.random_(6, generator=self._generator).div_(2)
         tables.biases.normal_(generator=self._generator)
-        rows = DrawRows(*tables.pages.new_tensor([[3, PADDING_SLOT, 1, 2], [33, 0, 15, 16]]))
+        *columns, tokens = tables.pages.new_tensor(DRAWS).T.contiguous()
+        rows = DrawRows(*columns)
 
         whole, fractional = [], []
         for each in self._kernels, self._reference:
-            own, scored, parameters = deepcopy(tables), logits.clone(), logits.new_zeros(4, 5)
+            own, scored, parameters = deepcopy(tables), logits.clone(), logits.new_zeros(count, 5)
             each.process_logits(scored, rows, own, parameters)
             processed = scored.clone()
             # Floors that no logit is near, so that rounding cannot move one across.
-            draws = Draws(rows.positions % vocabulary, logits.new_full((4,), -1e9))
-            each.record_draws(scored, rows, own, draws)
-            batch = replace(batch_of(each, [], [range(4)], [[0]]), positions=rows.positions)
+            each.record_draws(scored, rows, own, Draws(tokens, logits.new_full((count,), -1e9)))
+            batch = replace(batch_of(each, [], [range(count)], [[0]]), positions=rows.positions)
             batch.tokens[::2] = LAST_DRAWN
             each.look_up(rows.slots, own, batch)
             whole.append([parameters, own.counts, batch.tokens, batch.locations, scored.isinf()])

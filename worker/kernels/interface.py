@@ -32,22 +32,30 @@ class Batch:
 
 @dataclass(frozen=True, slots=True)
 class SlotTables:
-    """A row for each slot. The last five have rows only for the slots of sequences that draw."""
+    """A row for each slot. From `settings` on, only for the slots of sequences that draw."""
 
     pages: Tensor  # [slots, the most pages of one sequence] int32
     last_tokens: Tensor  # [slots] int32
     settings: Tensor  # [slots, SETTING_WORDS] int32: the bytes of a `SETTINGS` record
-    masks: Tensor  # [slots, mask_words(vocabulary)] int32
+    masks: Tensor  # [slots + draws, mask_words(vocabulary)] int32; the last rows are for drafts
     biases: Tensor  # [slots, vocabulary] float32
     # [slots, vocabulary] float32: how often each id was generated, plus 0.5 if the prompt has it
     counts: Tensor
-    raw_logits: Tensor  # [slots, vocabulary] float32: a copy, while the row itself is processed
+    raw_logits: Tensor  # [draws, vocabulary] float32: a copy, while the row itself is processed
 
     @staticmethod
     def empty(
-        slots: int, drawing_slots: int, pages: int, vocabulary: int, device: torch.device
+        slots: int,
+        drawing_slots: int,
+        draws: int,
+        pages: int,
+        vocabulary: int,
+        device: torch.device,
     ) -> "SlotTables":
-        """Only the padding slot is ready. On a CPU, a row costs no memory until it is used."""
+        """For steps of up to `draws` rows that draw. Only the padding slot is ready.
+
+        On a CPU, a row costs no memory until it is used.
+        """
         words = partial(torch.zeros, dtype=torch.int32, device=device)
         settings = np.zeros(drawing_slots, SETTINGS)
         settings["temperature"] = SKIP
@@ -56,16 +64,22 @@ class SlotTables:
             words(slots, pages),
             words(slots),
             torch.from_numpy(settings.view(np.int32).reshape(drawing_slots, -1)).to(device),
-            words(drawing_slots, mask_words(vocabulary)),
-            *(floats(drawing_slots, vocabulary) for _ in range(3)),
+            words(drawing_slots + draws, mask_words(vocabulary)),
+            *(floats(rows, vocabulary) for rows in (drawing_slots, drawing_slots, draws)),
         )
 
 
 class DrawRows(NamedTuple):
-    """Whose next token each row of logits draws. A row that draws none has the padding slot."""
+    """Whose next token each row of logits draws. A row that draws none has the padding slot.
+
+    A sequence with a draft has several rows, one after the other. Each takes it that the rows
+    before it drew what was guessed, and counts only if they did.
+    """
 
     slots: Tensor  # [rows] int32
     positions: Tensor  # [rows] int32: of the token to be drawn
+    guesses: Tensor  # [rows] int32: what the next row takes that token to be, or NO_GUESS
+    masks: Tensor  # [rows] int32: its row of `SlotTables.masks`
 
 
 @dataclass(frozen=True, slots=True)
@@ -225,7 +239,8 @@ class Kernels(Protocol):
     ) -> None:
         """Write each row's `parameters` for `sample`, and apply its bias, penalties and mask.
 
-        A row that changes, and is to be scored raw, is first copied to `tables.raw_logits`.
+        Penalties count the guesses before the row too. A row that changes, and is to be scored
+        raw, is first copied to `tables.raw_logits`.
         """
 
     def sample(self, logits: Tensor, parameters: Tensor, out: Draws) -> None:
@@ -240,7 +255,7 @@ class Kernels(Protocol):
     def record_draws(
         self, logits: Tensor, rows: DrawRows, tables: SlotTables, draws: Draws
     ) -> None:
-        """Note each token in its slot, and leave in `logits` what it is to be scored against.
+        """Note each token that counts in its slot, and leave in `logits` what to score it against.
 
         That is the raw row, or the row over its temperature, with -inf for what could not be drawn.
         """

@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 
 from tokenspool.worker.kernels.interface import DrawRows, Draws, Scores, SlotTables
-from tokenspool.worker.kernels.slots import SCORED_AS_SAMPLED, SCORED_RAW, SETTINGS, SKIP, uniform
+from tokenspool.worker.kernels.slots import (
+    NO_GUESS,
+    SCORED_AS_SAMPLED,
+    SCORED_RAW,
+    SETTINGS,
+    SKIP,
+    uniform,
+)
 
 
 def process_logits(logits: Tensor, rows: DrawRows, tables: SlotTables, parameters: Tensor) -> None:
@@ -21,18 +28,21 @@ def process_logits(logits: Tensor, rows: DrawRows, tables: SlotTables, parameter
 
         row = logits[index]
         if _keeps_raw_logits(own, position):
-            tables.raw_logits[slot] = row
+            tables.raw_logits[index] = row
         if own["biased"]:
             row += tables.biases[slot]
         if own["penalised"]:
-            counts, repetition = tables.counts[slot], row.new_tensor(own["repetition_penalty"])
+            counts = tables.counts[slot].clone()
+            for earlier in _earlier_rows(rows, index):
+                counts[rows.guesses[earlier]] += 1
+            repetition = row.new_tensor(own["repetition_penalty"])
             weaker = torch.where(row < 0, row * repetition, row / repetition)
             row.copy_(torch.where(counts > 0, weaker, row))
             presence = own["presence_penalty"] * (counts >= 1)
             row -= own["frequency_penalty"] * counts.floor() + presence
         if position < own["masked_until"]:
-            ids = torch.arange(len(row), device=row.device)
-            row.masked_fill_(tables.masks[slot, ids // 32] >> ids % 32 & 1 == 0, -math.inf)
+            ids, mask = torch.arange(len(row), device=row.device), tables.masks[rows.masks[index]]
+            row.masked_fill_(mask[ids // 32] >> ids % 32 & 1 == 0, -math.inf)
 
 
 def sample(logits: Tensor, parameters: Tensor, out: Draws) -> None:
@@ -46,11 +56,12 @@ def record_draws(logits: Tensor, rows: DrawRows, tables: SlotTables, draws: Draw
         if own["temperature"] == SKIP:
             continue
         row, token = logits[index], max(int(draws.tokens[index]), 0)
-        tables.last_tokens[slot] = token
-        if own["penalised"]:
-            tables.counts[slot, token] += 1
+        if all(draws.tokens[each] == rows.guesses[each] for each in _earlier_rows(rows, index)):
+            tables.last_tokens[slot] = token
+            if own["penalised"]:
+                tables.counts[slot, token] += 1
         if _keeps_raw_logits(own, position):
-            row.copy_(tables.raw_logits[slot])
+            row.copy_(tables.raw_logits[index])
         elif own["scoring"] == SCORED_AS_SAMPLED and own["temperature"] == 0:
             row.fill_(-math.inf)[token] = 0
         elif own["scoring"] == SCORED_AS_SAMPLED:
@@ -81,6 +92,14 @@ def _each_row(rows: DrawRows, tables: SlotTables) -> Iterator[tuple[int, int, in
     places = zip(rows.slots.tolist(), rows.positions.tolist(), records, strict=True)
     for index, (slot, position, record) in enumerate(places):
         yield index, slot, position, dict(zip(SETTINGS.names or (), record, strict=True))
+
+
+def _earlier_rows(rows: DrawRows, index: int) -> range:
+    """Those whose guesses this row builds on."""
+    first = index
+    while first and rows.guesses[first - 1] != NO_GUESS:
+        first -= 1
+    return range(first, index)
 
 
 def _keeps_raw_logits(own: dict[str, Any], position: int) -> bool:

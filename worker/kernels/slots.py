@@ -14,6 +14,8 @@ PADDING_SLOT = 0
 LAST_DRAWN = -1
 # In place of a temperature, or of a number of alternatives: this row wants no draw, or no score.
 SKIP = -1
+# In place of a drafted token: no row after this one guesses its draw. A failed draw is -1.
+NO_GUESS = -2
 
 # Which distribution a drawn token's logprob is taken from.
 UNSCORED, SCORED_RAW, SCORED_AS_SAMPLED = range(3)
@@ -32,10 +34,7 @@ SETTINGS = np.dtype(
         ("frequency_penalty", np.float32),
         ("penalised", np.int32),  # Whether the slot's row of `counts` is in use,
         ("biased", np.int32),  # and its row of `biases`.
-        (
-            "masked_until",
-            np.int32,
-        ),  # Its row of `masks` applies to the tokens before this position.
+        ("masked_until", np.int32),  # A mask applies to the tokens before this position.
         ("scoring", np.int32),
     ]
 )

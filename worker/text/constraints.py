@@ -1,5 +1,6 @@
 """`json_schema`, `regex` and `grammar` as masks over the next token, by llguidance."""
 
+import copy
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
@@ -49,6 +50,14 @@ class Matcher:
         for constraint, mask in zip(constraints, self._masks(matchers, tokens), strict=True):
             constraint.allowed = mask
         return [each._problem() for each in constraints]
+
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
+
+    def skip(self, tokens: list[int]) -> None:
+        self._matcher.consume_tokens(tokens)
 
     def _problem(self) -> str | None:
         matcher = self._matcher

@@ -87,6 +87,8 @@ class Generation:
 
     def last_chunk(self, out_of_time: bool = False) -> EncodedChunk:
         fault, generated = next(filter(None, map(_fault, self.sequences)), None), self.generated
+        if self._transcript.stopped:
+            fault = None  # A step with a draft may have gone on past the stop string, and failed.
         if fault and not generated:
             return failure(self._assignment, fault)
         tokens, chunk = self._body(*self._transcript.close())

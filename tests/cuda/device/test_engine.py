@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from support.checkpoints import random_model
+from support.drafts import informed, key_of
 from tests.cuda.requests import decoder_of, mixed_requests, outcomes
 from tokenspool.worker.engine.engine import Engine
 from tokenspool.worker.engine.limits import choose_limits
@@ -44,6 +45,19 @@ def test_exact_jobs_keep_their_bits_alone_and_in_padded_overlapped_batches(kerne
     logprobs = peer(torch.tensor([tokens])).logits[0, 4:-1].log_softmax(1)
     expected = logprobs[range(3), tokens[5:]].tolist()
     assert [score.logprob for score in scores] == pytest.approx(expected, abs=0.1)
+
+
+def test_drafts_change_no_bit_of_exact_jobs_with_penalties_or_masks(kernels_for, half, peer):
+    def requests():
+        return [each._replace(prompt=[5], max_tokens=5) for each in mixed_requests(VOCABULARY)[4:6]]
+
+    model, limits = decoder_of(peer, kernels_for(half, exact=True)), Limits(2, 8, 8, 2)
+    expected = outcomes(Engine(model, limits, buckets=[8]), requests())
+    outputs = {key_of(each): said[0] for each, said in zip(requests(), expected, strict=True)}
+    engine = Engine(model, limits, True, buckets=[8])
+    engine.speculator = informed(outputs, 0.8, VOCABULARY)
+    assert outcomes(engine, requests()) == expected
+    assert 0 < engine.accepted_tokens < engine.drafted_tokens
 
 
 def test_a_transformers_class_with_windows_and_soft_caps_keeps_its_logprobs(device, tmp_path):

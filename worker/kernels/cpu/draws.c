@@ -2,6 +2,8 @@
 #include "logits.h"
 #include "pool.h"
 
+#define NO_GUESS -2
+
 enum Scoring { UNSCORED, SCORED_RAW, SCORED_AS_SAMPLED };
 
 // `SETTINGS` in slots.py.
@@ -15,7 +17,7 @@ typedef struct {
 typedef struct {
     float *logits;
     int64_t rows, size;
-    const int32_t *slots, *positions;
+    const int32_t *slots, *positions, *guesses, *mask_rows;
     int32_t *last_tokens;
     const Settings *settings;
     const uint32_t *masks;
@@ -58,6 +60,20 @@ static int keeps_raw_logits(const Settings *own, int64_t position) {
     return changes && own->scoring == SCORED_RAW;
 }
 
+// Whether the row builds on a guess at what the row before it draws.
+static int is_drafted(const Drawing *call, int64_t row) {
+    return row && call->guesses[row - 1] != NO_GUESS;
+}
+
+// The slot's counts, as they will be if the guesses before this row are right.
+static const float *counts_at(const Drawing *call, int64_t row) {
+    const float *counts = call->counts + call->slots[row] * call->size;
+    if (!is_drafted(call, row)) return counts;
+    float *more = memcpy(scratch(TASK_SCRATCH, 4 * call->size), counts, 4 * call->size);
+    for (; is_drafted(call, row); row--) more[call->guesses[row - 1]] += 1;
+    return more;
+}
+
 static void penalise(float *logits, const float *counts, const Settings *own, int64_t size) {
     float repetition = own->repetition_penalty;
     for (int64_t start = 0; start < size; start += LANES) {
@@ -97,12 +113,12 @@ static void process_row(const void *args, int64_t row) {
     };
 
     float *logits = call->logits + row * size;
-    if (keeps_raw_logits(own, position)) memcpy(call->raw_logits + slot * size, logits, 4 * size);
+    if (keeps_raw_logits(own, position)) memcpy(call->raw_logits + row * size, logits, 4 * size);
     if (own->biased)
         for (int64_t id = 0; id < size; id++) logits[id] += call->biases[slot * size + id];
-    if (own->penalised) penalise(logits, call->counts + slot * size, own, size);
+    if (own->penalised) penalise(logits, counts_at(call, row), own, size);
     if (position < own->masked_until)
-        apply_mask(logits, call->masks + slot * CEIL_DIV(size, 32), size);
+        apply_mask(logits, call->masks + call->mask_rows[row] * CEIL_DIV(size, 32), size);
 }
 
 void process_logits(const Process *call) { parallel(process_row, call, call->drawing.rows); }
@@ -127,19 +143,30 @@ typedef struct {
     const float *floors;
 } Record;
 
+// Note the draws of one sequence, from its first row up to the first that was not as guessed.
+static void note_draws(const Record *draws, int64_t row) {
+    const Drawing *call = &draws->drawing;
+    int64_t slot = call->slots[row];
+    for (;; row++) {
+        // The next step may be under way before the host learns that a draw failed, so the token
+        // that it finds here must be valid.
+        int64_t token = call->last_tokens[slot] = MAX(draws->tokens[row], 0);
+        if (call->settings[slot].penalised) call->counts[slot * call->size + token] += 1;
+        if (draws->tokens[row] != call->guesses[row]) return;
+    }
+}
+
 static void record_row(const void *args, int64_t row) {
     const Drawing *call = args;
     const Record *draws = args;
-    int64_t size = call->size, slot = call->slots[row];
-    const Settings *own = call->settings + slot;
+    int64_t size = call->size, token = MAX(draws->tokens[row], 0);
+    const Settings *own = call->settings + call->slots[row];
     if (own->temperature == SKIP) return;
-    // The next step may be under way before the host learns that a draw failed. It must be valid.
-    int64_t token = call->last_tokens[slot] = MAX(draws->tokens[row], 0);
-    if (own->penalised) call->counts[slot * size + token] += 1;
+    if (!is_drafted(call, row)) note_draws(draws, row);
 
     float *logits = call->logits + row * size;
     if (keeps_raw_logits(own, call->positions[row]))
-        memcpy(logits, call->raw_logits + slot * size, 4 * size);
+        memcpy(logits, call->raw_logits + row * size, 4 * size);
     else if (own->scoring == SCORED_AS_SAMPLED)
         temper(logits, size, own->temperature, draws->floors[row], token);
 }

@@ -24,13 +24,14 @@ TEMPERATURE, SEED, SCORING = _word("temperature"), _word("seed_low"), _word("sco
 REPETITION, PRESENCE = _word("repetition_penalty"), _word("presence_penalty")
 FREQUENCY, PENALISED = _word("frequency_penalty"), _word("penalised")
 BIASED, MASKED_UNTIL = _word("biased"), _word("masked_until")
+NO_GUESS = tl.constexpr(slots.NO_GUESS)
 SCORED_RAW, SCORED_AS_SAMPLED = map(tl.constexpr, (slots.SCORED_RAW, slots.SCORED_AS_SAMPLED))
 
 
 def process_logits(logits: Tensor, rows: DrawRows, tables: SlotTables, parameters: Tensor) -> None:
     count, size = logits.shape
     _parameters[blocks(count, HASHED_AT_ONCE),](
-        *rows, tables.settings, parameters, count, HASHED_AT_ONCE, num_warps=1
+        rows.slots, rows.positions, tables.settings, parameters, count, HASHED_AT_ONCE, num_warps=1
     )
     _process[count,](
         *(logits, *rows, tables.settings, tables.masks, tables.biases, tables.counts),
@@ -43,8 +44,15 @@ def process_logits(logits: Tensor, rows: DrawRows, tables: SlotTables, parameter
 def record_draws(logits: Tensor, rows: DrawRows, tables: SlotTables, draws: Draws) -> None:
     count, size = logits.shape
     _record[count,](
-        *(logits, *rows, *draws, tables.settings, tables.last_tokens, tables.counts),
-        *(tables.raw_logits, size, lanes_for(size)),
+        *(logits, rows.slots, rows.positions, rows.guesses, *draws),
+        *(
+            tables.settings,
+            tables.last_tokens,
+            tables.counts,
+            tables.raw_logits,
+            size,
+            lanes_for(size),
+        ),
         num_warps=WARPS,
     )
 
@@ -69,11 +77,13 @@ def _parameters(
     tl.store(parameters + row * 5 + 4, tl.where(sampled, points, 0.0))
 
 
-@jit("slots", "positions")
+@jit("slots", "positions", "guesses", "mask_rows")
 def _process(
     logits: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
+    guesses: tl.tensor,
+    mask_rows: tl.tensor,
     settings: tl.tensor,
     masks: tl.tensor,
     biases: tl.tensor,
@@ -91,26 +101,32 @@ def _process(
     keeps_raw = tl.load(own + SCORING) == SCORED_RAW
     repetition = _float_at(own + REPETITION)
     presence, frequency = _float_at(own + PRESENCE), _float_at(own + FREQUENCY)
+    mask = masks + tl.load(mask_rows + index).to(tl.int64) * ((SIZE + 31) // 32)
     for start in range(0, SIZE, LANES):
         ids = start + tl.arange(0, LANES)
         inside, at = ids < SIZE, slot * SIZE + ids
         some = tl.load(row + ids, inside, 0.0)
-        tl.store(raw_logits + at, some, inside & keeps_raw)
+        tl.store(raw_logits + index * SIZE + ids, some, inside & keeps_raw)
         # A table that is not in use is not read. What stands in for it changes nothing.
         some += tl.load(biases + at, inside & biased, 0.0)
         count = tl.load(counts + at, inside & penalised, 0.0)
+        earlier = index
+        while penalised & _is_drafted(guesses, earlier):
+            earlier -= 1
+            count += tl.where(ids == tl.load(guesses + earlier), 1.0, 0.0)
         weaker = tl.where(some < 0, some * repetition, tl.div_rn(some, repetition))
         some = tl.where(count > 0, weaker, some)
         some -= frequency * tl.floor(count) + tl.where(count >= 1, presence, 0.0)
-        words = tl.load(masks + slot * ((SIZE + 31) // 32) + ids // 32, inside & masked, -1)
+        words = tl.load(mask + ids // 32, inside & masked, -1)
         tl.store(row + ids, tl.where((words >> ids % 32 & 1) != 0, some, -INFINITY), inside)
 
 
-@jit("slots", "positions")
+@jit("slots", "positions", "guesses")
 def _record(
     logits: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
+    guesses: tl.tensor,
     tokens: tl.tensor,
     floors: tl.tensor,
     settings: tl.tensor,
@@ -126,17 +142,24 @@ def _record(
     temperature, scoring = _float_at(own + TEMPERATURE), tl.load(own + SCORING)
     if temperature == SKIP:
         return
-    # The next step may be under way before the host learns that a draw failed. It must be valid.
     token = tl.maximum(tl.load(tokens + index), 0)
-    tl.store(last_tokens + slot, token)
     biased, penalised, masked = _changes(own, tl.load(positions + index))
-    # With a load and a store, a slow thread of this program could read what a fast one has stored.
-    tl.atomic_add(counts + slot * SIZE + token, 1.0, penalised, sem="relaxed")
+    # A sequence's first row notes its draws, up to the first that was not as guessed.
+    noting, later = not _is_drafted(guesses, index), index
+    while noting:
+        drawn = tl.load(tokens + later)
+        # The next step may be under way before the host learns that a draw failed.
+        valid = tl.maximum(drawn, 0)
+        tl.store(last_tokens + slot, valid)
+        # With a load and a store, a slow thread could read what a fast one has stored.
+        tl.atomic_add(counts + slot * SIZE + valid, 1.0, penalised, sem="relaxed")
+        noting = drawn == tl.load(guesses + later)
+        later += 1
 
     if (biased | penalised | masked) & (scoring == SCORED_RAW):
         for start in range(0, SIZE, LANES):
             ids = start + lane
-            tl.store(row + ids, tl.load(raw_logits + slot * SIZE + ids, ids < SIZE), ids < SIZE)
+            tl.store(row + ids, tl.load(raw_logits + index * SIZE + ids, ids < SIZE), ids < SIZE)
     if scoring == SCORED_AS_SAMPLED:
         leaders, floor = tl.full((LANES,), -INFINITY, tl.float32), tl.load(floors + index)
         for start in range(0, SIZE, LANES):
@@ -156,6 +179,12 @@ def _record(
 @jit()
 def _float_at(word: tl.tensor) -> tl.tensor:
     return tl.load(word).to(tl.float32, bitcast=True)
+
+
+@jit()
+def _is_drafted(guesses: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """Whether the row builds on a guess at what the row before it draws."""
+    return tl.load(guesses + index - 1, index > 0, NO_GUESS) != NO_GUESS
 
 
 @jit()
