@@ -25,6 +25,11 @@ def describe():
     return f"{name[1] if name else platform.machine()}, {CORES} cores, {widest}"
 
 
+def peer_dtype():
+    """Without bf16 instructions, PyTorch's bf16 is far slower than its float32."""
+    return "bfloat16" if "bf16" in describe() else "float32"
+
+
 class Machine:
     def __init__(self, read_bytes):
         """`read_bytes` is the size of the weights, so that caches help as much as they do there."""

@@ -51,7 +51,8 @@ def stack(folder, exact, settings):
         made = ({"prompt_token_ids": job.prompt, "max_tokens": job.tokens, **how} for job in jobs)
         return [each.completion_tokens for each in client.map(made, window=len(jobs))], {}
 
-    with tokenspool.local(folder, exact=exact, **settings) as client:
+    # Random weights repeat themselves, which speculation would turn into a false win.
+    with tokenspool.local(folder, exact=exact, speculate=0, **settings) as client:
         yield run
 
 

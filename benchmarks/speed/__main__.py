@@ -30,8 +30,7 @@ def parse_arguments():
 
 def start_contenders(options, folder, warm_up, stack):
     log = stack.enter_context((folder / "contenders.log").open("w"))
-    # Without bf16 instructions, PyTorch's bf16 is far slower than its float32.
-    dtype = "bfloat16" if "bf16" in machine.describe() else "float32"
+    dtype = machine.peer_dtype()
 
     def library(name, **environment):
         return stack.enter_context(Library(name, options.model, dtype, log, warm_up, **environment))

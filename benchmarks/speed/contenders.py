@@ -49,7 +49,10 @@ def offer(jobs, interval, stream, at_once):
 
 
 class Tokenspool:
-    """`tokenspool run --redis`, start-up and exit included, against a new worker each time."""
+    """`tokenspool run --redis`, start-up and exit included, against a new worker each time.
+
+    It does not speculate: these jobs ignore EOS, so they repeat themselves, and would flatter it.
+    """
 
     def __init__(self, model, folder, warm_up):
         self._model, self._folder, self._warm_up = model, folder, warm_up
@@ -65,7 +68,7 @@ class Tokenspool:
 
     @contextlib.contextmanager
     def warm_stack(self):
-        with Stack(self._folder / "redis", self._model, device="cpu") as stack:
+        with Stack(self._folder / "redis", self._model, device="cpu", speculate=0) as stack:
             self._time(stack, self._warm_up)
             yield stack
 
@@ -160,12 +163,20 @@ def vllm_environment(venv):
 class LlamaCpp:
     """A new `llama-server` each time. It cannot score a prompt."""
 
-    def __init__(self, server, gguf, log, warm_up):
+    def __init__(self, server, gguf, log, warm_up, flags=()):
         self._command = [server, "-m", gguf, "--host", "127.0.0.1", "-t", str(CORES)]
-        self._command += ["-np", "64", "-c", "32768", "-kvu"]
+        self._command += ["-np", "64", "-c", "32768", "-kvu", *flags]
         self._log, self._warm_up = log, warm_up
 
     def run(self, jobs, interval=0):
+        # A slot keeps its own prefix, so one-token jobs go fastest through a single one.
+        at_once = 1 if jobs[0]["max_tokens"] == 1 else 64
+        with self.serving() as server:
+            result = offer(jobs, interval, self._stream if interval else self._complete, at_once)
+            return Timing(*result, peak_bytes(server.pid))
+
+    @contextlib.contextmanager
+    def serving(self):
         port = free_port()
         self._url = f"http://127.0.0.1:{port}"
         command = [*self._command, "--port", str(port)]
@@ -173,14 +184,13 @@ class LlamaCpp:
             try:
                 wait_until(self._healthy)
                 offer(self._warm_up, 0, self._complete, 4)
-                # A slot keeps its own prefix, so one-token jobs go fastest through a single one.
-                at_once = 1 if jobs[0]["max_tokens"] == 1 else 64
-                result = offer(
-                    jobs, interval, self._stream if interval else self._complete, at_once
-                )
-                return Timing(*result, peak_bytes(server.pid))
+                yield server
             finally:
                 server.kill()
+
+    def generate(self, job):
+        """Returns the number of tokens."""
+        return json.load(self._post(job, stream=False))["tokens_predicted"]
 
     def _healthy(self):
         with contextlib.suppress(OSError):
@@ -189,11 +199,12 @@ class LlamaCpp:
     def _post(self, job, stream):
         body = {"prompt": job["ids"], "n_predict": job["max_tokens"], "stream": stream}
         body |= {"temperature": job["temperature"], "top_p": job.get("top_p", 1), "top_k": 0}
-        body |= {"min_p": 0, "ignore_eos": True, "n_probs": job.get("top_logprobs", 0)}
+        body |= {"min_p": 0, "n_probs": job.get("top_logprobs", 0)}
+        body |= {name: job[name] for name in ("ignore_eos", "json_schema") if name in job}
         return urlopen(Request(f"{self._url}/completion", json.dumps(body).encode()))
 
     def _complete(self, job):
-        yield json.load(self._post(job, stream=False))["tokens_predicted"]
+        yield self.generate(job)
 
     def _stream(self, job):
         seen = 0

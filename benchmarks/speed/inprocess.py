@@ -82,6 +82,34 @@ def vllm(model, dtype):
     return run
 
 
+def vllm_ngram(model, dtype):
+    """With its n-gram drafting, for jobs that end by themselves. It keeps its prefix cache."""
+    from vllm import LLM, SamplingParams
+    from vllm.sampling_params import StructuredOutputsParams
+
+    drafts = {"num_speculative_tokens": 5, "prompt_lookup_min": 2, "prompt_lookup_max": 5}
+    llm = LLM(
+        model,
+        dtype=dtype,
+        max_model_len=4096,
+        speculative_config={"method": "ngram", **drafts},
+        structured_outputs_config={"backend": "xgrammar", "disable_any_whitespace": True},
+    )
+
+    def generate(job):
+        schema = job.get("json_schema")
+        parameters = SamplingParams(
+            max_tokens=job["max_tokens"],
+            temperature=job["temperature"],
+            structured_outputs=schema and StructuredOutputsParams(json=schema),
+        )
+        start = time.perf_counter()
+        [answer] = llm.generate({"prompt_token_ids": job["ids"]}, parameters, use_tqdm=False)
+        return [(time.perf_counter() - start, len(answer.outputs[0].token_ids))]
+
+    return lambda jobs, interval: [*map(generate, jobs)]
+
+
 def engine(model, dtype):
     """Our own engine, with no Redis, Celery or producer around it."""
     import msgpack
@@ -91,7 +119,7 @@ def engine(model, dtype):
     from tokenspool.worker.handoff import Assignment
     from tokenspool.worker.loading import load_text_engine
 
-    engine = load_text_engine(model, model, EngineSettings(device="cpu"))
+    engine = load_text_engine(model, model, EngineSettings(device="cpu", speculate=0))
 
     def run(jobs, interval):
         engine.core.scheduler.pool.forget_prefixes()
@@ -108,7 +136,8 @@ if __name__ == "__main__":
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # The libraries print too.
     name, *arguments = sys.argv[1:]
-    run = {"transformers": transformers, "vllm": vllm, "engine": engine}[name](*arguments)
+    known = {"transformers": transformers, "vllm": vllm, "vllm-ngram": vllm_ngram, "engine": engine}
+    run = known[name](*arguments)
     for line in sys.stdin:
         start = time.perf_counter()
         arrivals = run(*json.loads(line))

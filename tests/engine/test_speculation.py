@@ -6,10 +6,13 @@ import random
 import pytest
 import torch
 
+from support import plain
 from support.checkpoints import SMOL, random_model
 from support.drafts import CHEAP_ROWS, informed, key_of
 from support.driving import assignment, drain, engine_for, result_of, results_of, unpack
+from support.stack import Stack, free_port, wait_until
 from tests.cuda.requests import decoder_of, mixed_requests, outcomes
+from tests.delivery.scraping import scrape
 from tests.engine.test_same_bits import random_jobs
 from tokenspool.schemas.chunk import fold
 from tokenspool.schemas.settings import EngineSettings
@@ -224,3 +227,14 @@ def test_it_is_on_by_default_only_where_the_bits_are_the_same(tiny_folder, setti
     engine = load_text_engine(str(tiny_folder), "model", EngineSettings(device="cpu", **settings))
     assert (engine.core.speculator is not None) == on
     assert result_of(engine, prompt="a a a a", max_tokens=20).completion_tokens == 20
+
+
+def test_a_worker_exports_how_many_tokens_it_drafted_and_accepted(tiny_folder, tmp_path):
+    port, job = free_port(), {"prompt": "Say:", "regex": "One two three four five six seven"}
+    with Stack(tmp_path, tiny_folder, metrics_port=port, threads=1) as stack:
+        said = plain.result(stack.redis, plain.submit(stack.redis, stack.model, job))
+        wait_until(lambda: scrape(port)["tokenspool_finished_jobs_total", "stop"])
+        metrics = scrape(port)
+    assert said["text"] == job["regex"]
+    drafted, accepted = (metrics[f"tokenspool_{n}_tokens_total",] for n in ("drafted", "accepted"))
+    assert 0 < accepted == drafted < said["completion_tokens"]

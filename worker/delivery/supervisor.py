@@ -45,8 +45,8 @@ class Supervisor:
         if not self.ready:
             self._follow_start(chunks)
             return []
-        self._metrics.prompt_tokens.inc(engine.load.prompt_tokens - before.prompt_tokens)
-        self._metrics.generated_tokens.inc(engine.load.generated_tokens - before.generated_tokens)
+        for name, counter in self._metrics.tokens.items():
+            counter.inc(getattr(engine.load, name) - getattr(before, name))
         return chunks
 
     def _follow_start(self, chunks: list[EncodedChunk]) -> None:

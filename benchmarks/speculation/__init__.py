@@ -1,0 +1,1 @@
+"""What speculation gains, and what it can cost. See docs/performance.md."""
