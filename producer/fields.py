@@ -2,12 +2,13 @@
 
 import inspect
 import json
+from pathlib import Path
 from typing import Any
 
 import typer
 
 from tokenspool.producer.terminal import tell
-from tokenspool.schemas.errors import InvalidJob
+from tokenspool.schemas.errors import InvalidJob, SetupError
 from tokenspool.schemas.flags import Command, as_flags, flag
 from tokenspool.schemas.job import PROMPT_FIELDS, Job
 
@@ -63,11 +64,30 @@ def warn_of_typed_newlines(flag: str, *texts: object) -> None:
         tell(f"warning: {flag} holds a backslash and an n; for a newline, quote it as $'\\n'")
 
 
+def text_of_file(flag: str, path: Path) -> str:
+    try:
+        return path.expanduser().read_text("utf-8-sig")
+    except OSError as error:
+        raise SetupError(f"{flag}: cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SetupError(f"{flag}: {path} is not UTF-8; save it as that") from None
+
+
+def _schema_in(path: Path) -> Any:
+    """Only a flag may name a file. A cell that could would read files for a table's author."""
+    try:
+        return json.loads(text_of_file("--json-schema", path))
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"--json-schema: {path} is not JSON: {error}") from None
+
+
 def _gather(given: dict[str, Any]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, value in given.items():
         if isinstance(value, bool):
             fields[name] = value
+        elif name == "json_schema" and value and value.startswith("@"):
+            fields[name] = _schema_in(Path(value[1:]))
         elif value is not None:
             fields[name] = parse_field(name, *(value if name in _LISTS else [value]))
     warn_of_typed_newlines("--stop", *fields.get("stop", ()))
@@ -87,7 +107,7 @@ def _flag(name: str) -> inspect.Parameter:
     elif name in _TEXTS:
         metavar = "<str>"
     elif name in _OBJECTS:
-        metavar = "<json>"
+        metavar = "<json|@file>" if name == "json_schema" else "<json>"
     option = typer.Option(f"--{spelling}", help=help, metavar=metavar)
     return flag(name, kind | None, None, option)
 

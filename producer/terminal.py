@@ -13,11 +13,11 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNRULY = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
-def _base64(value: bytes) -> str:
+def as_base64(value: bytes) -> str:
     return base64.urlsafe_b64encode(value).decode()
 
 
-_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_base64)
+_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=as_base64)
 
 
 def harmless(text: str) -> str:
@@ -29,15 +29,19 @@ def one_line(text: str) -> str:
     return harmless(text).replace("\n", "\\n")
 
 
-def json_line(value: object) -> bytes:
+def json_text(value: object) -> str:
     try:
         text = _JSON.encode(value)
     except ValueError:  # A NaN in `meta`, as pandas writes them.
-        lax = json.dumps(value, default=_base64)
-        return json_line(json.loads(lax, parse_constant=lambda _: None))
+        lax = json.dumps(value, default=as_base64)
+        return json_text(json.loads(lax, parse_constant=lambda _: None))
     if not text.isascii() or "\x7f" in text:  # Much quicker than the search.
         text = _UNRULY.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
-    return text.encode() + b"\n"
+    return text
+
+
+def json_line(value: object) -> bytes:
+    return json_text(value).encode() + b"\n"
 
 
 def no_worker(model: str, served: Collection[str]) -> str:

@@ -33,6 +33,10 @@ class ArrowInput:
             if self.schema.names.count(column) > 1:
                 raise SetupError(f"{self.name}: two columns are named {column!r}")
 
+    @property
+    def columns(self) -> list[str]:
+        return list(self.schema.names)
+
     def records(self, check: ColumnCheck) -> Generator[Record, None, None]:
         names, number, last_file = self.schema.names, 0, ""
         for file, batch in self.batches():
@@ -43,6 +47,13 @@ class ArrowInput:
                 number += 1
                 cells = {name: column[index] for name, column in zip(names, columns, strict=True)}
                 yield Record(f"{file} row {number}".lstrip(), cells)
+
+
+def table_input(table: pa.Table, name: str) -> ArrowInput:
+    def batches() -> Batches:
+        return (("", batch) for batch in table.to_reader(BATCH_ROWS))
+
+    return ArrowInput(name, table.schema, batches)
 
 
 def parquet_input(

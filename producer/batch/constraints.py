@@ -1,24 +1,27 @@
 """Constrained rows: schemas that invite an endless output, and outputs that were cut short."""
 
-from collections.abc import Iterable, Iterator
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
-from tokenspool.producer.batch.rows import Row
+from tokenspool.producer.batch.rows import Answer, Row, endings, failure
 from tokenspool.producer.terminal import tell
+from tokenspool.schemas.job import Job
 from tokenspool.schemas.json_schema import Schema, subschemas
 
 _CLOSING = {"additionalProperties", "unevaluatedProperties", "maxProperties", "propertyNames"}
+_CUTS = {"length": "max_tokens or the context", "time_limit": "time_limit"}
 
 
-def warning_of_open_schemas(rows: Iterable[Row]) -> Iterator[Row]:
-    """The rows, with a warning at the first whose schema lets an object have any other key."""
-    rows, checked = iter(rows), None
+def watching_schemas(rows: Iterable[Row], *watchers: Callable[[Schema], None]) -> Iterator[Row]:
+    """The rows, with one warning if any schema is open. `watchers` get each schema as it comes."""
+    last, warned = None, False
     for row in rows:
-        schema = row.jobs[0].json_schema if row.jobs else None
-        warned = schema is not None and schema != checked and warn_if_open(checked := schema)
+        if row.jobs and (schema := row.jobs[0].json_schema) is not None and schema != last:
+            last, warned = schema, warned or warn_if_open(schema)
+            for watcher in watchers:
+                watcher(schema)
         yield row
-        if warned:
-            break
-    yield from rows
 
 
 def warn_if_open(schema: Schema) -> bool:
@@ -30,3 +33,51 @@ def warn_if_open(schema: Schema) -> bool:
             )
             return True
     return False
+
+
+def is_constrained(job: Job) -> bool:
+    return not (job.json_schema is None and job.regex is None and job.grammar is None)
+
+
+def is_cut_short(job: Job, answer: Answer) -> bool:
+    """Of a constrained job: whether any of its outputs ended before the constraint did."""
+    return not answer.get("error") and any(_cut_by(job, each) for each in endings(answer))
+
+
+def with_parsed(job: Job, answer: Answer) -> Answer:
+    """The answer with its JSON as `parsed`, or with the error `incomplete_output`."""
+    if not is_constrained(job) or "response" in answer:
+        return answer
+    if "samples" in answer:
+        samples = [with_parsed(job, sample) for sample in answer["samples"]]
+        errors = [{"error": sample["error"]} for sample in (answer, *samples) if "error" in sample]
+        return {"samples": samples, **(errors[0] if errors else {})}
+    if "error" in answer:
+        return answer
+    if cause := _cut_by(job, answer):
+        return answer | failure("incomplete_output", f"the output was cut short by {cause}")
+    if job.json_schema is None:
+        return answer
+    try:
+        return answer | {"parsed": json.loads(answer["text"])}
+    except (ValueError, RecursionError) as error:  # Such as an integer of 5,000 digits.
+        return answer | failure("incomplete_output", f"the output cannot be parsed: {error}")
+
+
+def _cut_by(job: Job, output: Mapping[str, Any]) -> str | None:
+    cause = _CUTS.get(output["finish_reason"])
+    if job.json_schema is None or "text" not in output:
+        return cause
+    if cause:  # The limit may have fallen just after the end. Only a number could have gone on.
+        return None if _is_json(output["text"]) and not output["text"][-1].isdigit() else cause
+    if (job.stop or job.stop_token_ids) and not _is_json(output["text"]):
+        return "a stop string or token"
+    return None
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True

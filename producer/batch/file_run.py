@@ -7,9 +7,10 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from tokenspool.producer.batch.constraints import is_constrained, is_cut_short, with_parsed
 from tokenspool.producer.batch.output import Output, other_results
 from tokenspool.producer.batch.progress import Progress
-from tokenspool.producer.batch.rows import Answer, Row, failure
+from tokenspool.producer.batch.rows import Answer, Row, endings, failure, with_limit
 from tokenspool.producer.terminal import no_worker, tell
 from tokenspool.producer.wire.bulk import Bulk
 from tokenspool.producer.wire.link import Link
@@ -34,7 +35,11 @@ class Todo(NamedTuple):
 
 
 class FileRun:
-    def __init__(self, output: Output, progress: Progress, window: int, retry_failed: bool) -> None:
+    def __init__(
+        self, output: Output, progress: Progress, window: int, retry_failed: bool, parse: bool
+    ) -> None:
+        """With `parse`, a constrained row gains `parsed`, or fails if it was cut short."""
+        self._parse = parse
         self._output = output
         self._journal = output.journal
         self._progress = progress
@@ -54,15 +59,35 @@ class FileRun:
                 yield None
                 continue
             key = self._journal.key(row.digest())
-            entry = self._journal.find(key)
-            if entry and not (entry.failed and self._retry_failed):
-                self._write(position, row, self._journal.read(entry), resumed=True)
+            offset = self._journal.find(key)
+            answer = self._journal.read(offset) if offset else None
+            if self._retry_failed:
+                answer = answer or self._stopped_sooner(row, key)
+                if answer and self._judged(row, answer).get("error"):
+                    answer = None
+            if answer:
+                self._write(position, row, answer, resumed=True)
                 yield None
             else:
                 # A retry needs new ids, or it could find the failed jobs.
-                stem = f"{self._journal.run}.{key}.{entry.offset if entry else 0}"
+                stem = f"{self._journal.run}.{key}.{offset or 0}"
                 ids = [f"{stem}.{i}" for i in range(len(row.jobs))]
                 yield Todo(position, row, key, ids, row.shrink())
+
+    def _stopped_sooner(self, row: Row, key: str) -> Answer | None:
+        """The row's answer under a smaller `max_tokens`, if it ended by itself within that."""
+        max_tokens = row.jobs[0].max_tokens
+        for limit in sorted(self._journal.limits, reverse=True):
+            if max_tokens is not None and limit >= max_tokens:
+                continue
+            if offset := self._journal.find_twin(key, with_limit(row, limit).digest()):
+                answer = self._journal.read(offset)
+                if all(each.get("finish_reason") == "stop" for each in endings(answer)):
+                    # Under its new key too, so that the next run finds it without --retry-failed.
+                    self._journal.note_limit(max_tokens)
+                    self._journal.append(key=key, answer=answer, jobs=[])
+                    return answer
+        return None
 
     async def run(self, todos: Iterable[Todo | None], link: Link, only_model: str | None) -> None:
         """`only_model` is that of a private worker; no other can ever be served."""
@@ -121,6 +146,7 @@ class FileRun:
         for result in results:
             if result.model:
                 self._keep_to(result.model)
+        self._journal.note_limit(todo.row.jobs[0].max_tokens)
         self._journal.append(key=todo.key, answer=answer, jobs=todo.ids)
         del self._flying[todo.position]
         self._jobs -= len(todo.ids)
@@ -152,8 +178,15 @@ class FileRun:
             )
 
     def _write(self, position: int, row: Row, answer: Answer, resumed: bool = False) -> None:
+        if row.jobs and is_constrained(row.jobs[0]):
+            self._progress.cut_short += is_cut_short(row.jobs[0], answer)
+            answer = self._judged(row, answer)
         self._output.put(position, row.line(answer))
         self._progress.count(row.place, answer, resumed)
+
+    def _judged(self, row: Row, answer: Answer) -> Answer:
+        """The journal keeps what the model wrote, so a run may resume with or without `parse`."""
+        return with_parsed(row.jobs[0], answer) if self._parse else answer
 
     async def _report(self, link: Link) -> None:
         lost = False

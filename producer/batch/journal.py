@@ -6,6 +6,8 @@ It is JSON Lines. The first is `{"tokenspool_journal": 1, "run": ...}`, and each
     {"model"}                   a model that has answered: its name, fingerprint and dtype
     {"released"}                the jobs of the rows before this offset are gone from Redis
     {"source"}, {"head"}        the input's name, and a first line that was written to RESULTS
+    {"tables"}                  the SHA-256 of each table that may stand at RESULTS
+    {"limit"}                   a `max_tokens` that some row has run with
     {"finished"}                every row had an answer when this was the last line
 
 A row's key is the digest of its jobs and how many rows before it had the same. So rows may be
@@ -19,7 +21,7 @@ import sqlite3
 from collections import deque
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokenspool.producer.batch.rows import Answer
 from tokenspool.schemas.errors import SetupError
@@ -29,18 +31,13 @@ _MAGIC = b'{"tokenspool_journal":'
 _JSON = json.JSONEncoder(separators=(",", ":"))
 
 
-class Entry(NamedTuple):
-    offset: int
-    failed: bool
-
-
 class Journal:
     """With no path, nothing is kept. The index lives in `scratch`, so that memory stays flat."""
 
     def __init__(self, path: Path | None, scratch: sqlite3.Connection) -> None:
         self.path = path
         self._index = scratch
-        scratch.execute("CREATE TABLE answers (key PRIMARY KEY, offset, failed) WITHOUT ROWID")
+        scratch.execute("CREATE TABLE answers (key PRIMARY KEY, offset) WITHOUT ROWID")
         scratch.execute("CREATE TABLE seen (digest PRIMARY KEY, count) WITHOUT ROWID")
         self._forget()
         self._file = self._reader = None
@@ -59,7 +56,8 @@ class Journal:
     def _forget(self) -> None:
         self.run = os.urandom(8).hex()
         self.size = 0
-        self.notes: dict[str, Any] = {}  # The latest "source" and "head".
+        self.notes: dict[str, Any] = {}  # The latest "source", "head" and "tables".
+        self.limits: set[int] = set()
         self.models: dict[str, dict[str, str]] = {}
         self.finished = False
         self.had_answers = False  # From earlier runs.
@@ -80,9 +78,12 @@ class Journal:
                 record = json.loads(line)
                 self._apply(record)
                 if "key" in record:  # A run meets each key once, so it indexes only earlier runs'.
-                    entry = record["key"], self.size, bool(record["answer"].get("error"))
-                    self._index.execute("REPLACE INTO answers VALUES (?, ?, ?)", entry)
+                    answer, entry = record["answer"], (record["key"], self.size)
+                    self._index.execute("REPLACE INTO answers VALUES (?, ?)", entry)
                     self.had_answers = True
+                    # Earlier releases noted no limits, but a row that reached its own tells of it.
+                    if answer.get("finish_reason") == "length":
+                        self.limits.add(answer["completion_tokens"])
             except (ValueError, KeyError, TypeError):
                 self.finished = False  # Damaged by a power cut. Its row runs again.
             self.size += len(line)
@@ -91,6 +92,8 @@ class Journal:
         self.finished = "finished" in record
         if "key" in record:
             self.unreleased.append((self.size, record["jobs"]))
+        elif "limit" in record:
+            self.limits.add(record["limit"])
         elif "released" in record:
             while self.unreleased and self.unreleased[0][0] < record["released"]:
                 self.unreleased.popleft()
@@ -134,6 +137,10 @@ class Journal:
                 if self.size == 0:
                     self.path.unlink()
 
+    def note_limit(self, max_tokens: int | None) -> None:
+        if max_tokens is not None and max_tokens not in self.limits:
+            self.append(limit=max_tokens)
+
     def key(self, digest: bytes) -> str:
         """Call once for each row, in the file's order."""
         count, execute = 1, self._index.execute
@@ -142,18 +149,23 @@ class Journal:
             execute("REPLACE INTO seen VALUES (?, ?)", (digest, count))
         return f"{digest.hex()}.{count}"
 
+    def find_twin(self, key: str, digest: bytes) -> int | None:
+        """As `find`, had the jobs of the row with this key had that digest."""
+        return self.find(f"{digest.hex()}.{key.partition('.')[2]}")
+
     def knows(self, digest: bytes) -> bool:
         return self.find(f"{digest.hex()}.1") is not None
 
-    def find(self, key: str) -> Entry | None:
+    def find(self, key: str) -> int | None:
+        """Where an earlier run put the answer for this key."""
         if not self.had_answers:
             return None
-        query = "SELECT offset, failed FROM answers WHERE key = ?"
+        query = "SELECT offset FROM answers WHERE key = ?"
         found = self._index.execute(query, (key,)).fetchone()
-        return Entry(*found) if found else None
+        return int(found[0]) if found else None
 
-    def read(self, entry: Entry) -> Answer:
+    def read(self, offset: int) -> Answer:
         assert self._reader
-        self._reader.seek(entry.offset)
+        self._reader.seek(offset)
         answer: Answer = json.loads(self._reader.readline())["answer"]
         return answer

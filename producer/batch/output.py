@@ -1,32 +1,52 @@
 """RESULTS: lines in the input's order, whatever the order in which rows finish."""
 
 import itertools
-import os
 import sqlite3
-import sys
-import zlib
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Protocol
 
 from tokenspool.producer.batch.journal import Journal
+from tokenspool.producer.batch.lines_file import LinesFile
 from tokenspool.producer.batch.rows import Row
+from tokenspool.producer.batch.table_file import SUFFIXES, Layout, TableFile
 from tokenspool.schemas.errors import SetupError
 
-_HEAD_BYTES = 4096
+
+class Sink(Protocol):
+    """Takes each row's result as a line of JSON, in order."""
+
+    def write(self, line: bytes) -> None: ...
+
+    def flush(self) -> None: ...
+
+    def finish(self) -> None:
+        """Every row has been written."""
+
+
+class Stream:
+    """Standard output, a pipe or a device."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def write(self, line: bytes) -> None:
+        self._file.write(line)
+
+    def flush(self) -> None:
+        self._file.flush()
+
+    def finish(self) -> None:
+        pass
 
 
 class Output:
-    """A file that is there already is changed only from the first line that differs."""
-
-    def __init__(self, file: IO[bytes], journal: Journal, scratch: sqlite3.Connection) -> None:
+    def __init__(self, sinks: list[Sink], journal: Journal, scratch: sqlite3.Connection) -> None:
         self.journal = journal
-        self.is_terminal = file.isatty()
-        self._file = file
-        self._comparing = journal.path is not None
+        self._sinks = sinks
         self._next = self._held = 0  # The next position to write, and the lines in `early`.
-        self._checksum = 0  # Of the lines so far.
         self._early = scratch  # On disk, since a slow row can keep any number of them waiting.
         scratch.execute("CREATE TABLE early (position INTEGER PRIMARY KEY, line)")
 
@@ -46,70 +66,57 @@ class Output:
             self._held -= 1
             self._early.execute("DELETE FROM early WHERE position = ?", (self._next,))
             self._write(found[0])
-        self._file.flush()
+        for sink in self._sinks:
+            sink.flush()
 
     def finish(self) -> None:
-        if self._comparing:
-            self._file.truncate()
-        if self.journal.path and not self._is_whole(self.journal.path.with_suffix("")):
-            raise SetupError(
-                f"{self._file.name} was changed during the run; run it again to mend it"
-            )
+        for sink in self._sinks:
+            sink.finish()
         if not self.journal.finished:
             self.journal.append(finished=True)
 
-    def _is_whole(self, path: Path) -> bool:
-        """An editor that saves the results puts a new file in their place, or cuts them short."""
-        if not (path.exists() and os.path.samestat(path.stat(), os.fstat(self._file.fileno()))):
-            return False
-        self._file.seek(0)
-        checksum = 0
-        while block := self._file.read(2**20):
-            checksum = zlib.crc32(block, checksum)
-        return checksum == self._checksum
-
     def _write(self, line: bytes) -> None:
         self._next += 1
-        self._checksum = zlib.crc32(line, self._checksum)
-        if self._comparing:
-            start = self._file.tell()
-            if self._file.read(len(line)) == line:
-                return
-            self._comparing = False
-            self._file.truncate(self._file.seek(start))
-            if start == 0:
-                self.journal.append(head=line[:_HEAD_BYTES].decode("latin-1"))
-        self._file.write(line)
+        for sink in self._sinks:
+            sink.write(line)
+
+
+def is_table(path: Path | None) -> bool:
+    return path is not None and path.suffix.lower() in SUFFIXES and not _is_stream(path)
+
+
+def _is_stream(path: Path) -> bool:
+    return path.exists() and not path.is_file()
 
 
 @contextmanager
-def open_output(path: Path | None) -> Iterator[Output]:
-    """A regular file gets a journal. Standard output, a pipe or a device cannot be resumed."""
+def open_output(path: Path | None, layout: Layout, others: Sequence[Sink]) -> Iterator[Output]:
+    """A regular file gets a journal. Output to anything else cannot be resumed."""
     with ExitStack() as stack:
-        scratch = stack.enter_context(closing(sqlite3.connect("")))
+        # `tokenspool.run` hands the run to another thread, and takes it back when that has ended.
+        scratch = stack.enter_context(closing(sqlite3.connect("", check_same_thread=False)))
         scratch.execute("PRAGMA journal_mode = OFF")
-        if path is None or (path.exists() and not path.is_file()):
-            file = stack.enter_context(path.open("wb")) if path else sys.stdout.buffer
-            yield Output(file, Journal(None, scratch), scratch)
+        if path is None or _is_stream(path):
+            streams = [Stream(stack.enter_context(path.open("wb")))] if path else []
+            yield Output([*streams, *others], Journal(None, scratch), scratch)
             return
-        if path.suffix in (".csv", ".tsv", ".parquet", ".gz", ".xlsx"):
-            raise SetupError(f"results are JSON Lines, not {path.suffix}; name the file .jsonl")
+        if (suffix := path.suffix.lower()) in (".gz", ".xlsx"):
+            raise SetupError(f"results cannot be {suffix}; name the file .jsonl, .parquet or .csv")
         target = path.resolve() if path.is_symlink() else path
         journal = Journal(target.with_name(f"{target.name}.journal"), scratch)
         stack.callback(journal.close)
-        if not path.exists():
-            if journal.finished:
-                journal.clear()  # Deleting a finished run's results is how people start over.
-            path.touch()
-            stack.callback(lambda: None if journal.size else path.unlink())
-        file = stack.enter_context(path.open("r+b"))
-        head = journal.notes.get("head", "").encode("latin-1")
-        if not head.startswith(file.readline(_HEAD_BYTES)):
-            raise SetupError(
-                f"{path} exists and is not from this run; move it or choose another -o"
-            )
-        file.seek(0)
-        yield Output(file, journal, scratch)
+        if journal.finished and not path.exists():
+            journal.clear()  # Deleting a finished run's results is how people start over.
+        sink: Sink
+        if is_table(path):
+            lines = stack.enter_context(tempfile.TemporaryFile(dir=target.parent))
+            sink = TableFile(target, suffix, journal, layout, lines)
+        else:
+            if not path.exists():
+                path.touch()
+                stack.callback(lambda: None if journal.size else path.unlink())
+            sink = LinesFile(path, stack.enter_context(path.open("r+b")), journal)
+        yield Output([sink, *others], journal, scratch)
 
 
 def check_resumable(journal: Journal, model: str | None, source: str, rows: Iterable[Row]) -> None:

@@ -1,6 +1,7 @@
 """How the command line turns an input file's records into rows."""
 
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,7 @@ class Recipe:
     chat: bool = False
     system: str | None = None
     n: int | None = None
+    keeps_meta: bool = True  # A table has the input's own columns in its place.
 
     def __post_init__(self) -> None:
         try:
@@ -38,13 +40,15 @@ class Recipe:
         """Count the rows, and refuse a file of which none could run for one and the same cause."""
         count, fault, fits = 0, None, False
         blanks, first_blank = 0, None
-        for record in source.records(self._check_columns):
+        for record in source.records(self.check_columns):
             count += 1
             if not (self.template and isinstance(record.value, dict)):
                 continue
             if not fits:
-                problem = self.template.check(record.value)
-                fault, fits = fault or problem, problem is None
+                try:
+                    fits = self.template.fits(record.value)
+                except InvalidJob as error:
+                    fault = fault or str(error)
             if self.template.is_blank(record.value):
                 blanks, first_blank = blanks + 1, first_blank or record.place
         if fault and not fits:
@@ -55,13 +59,10 @@ class Recipe:
         return count
 
     def rows(self, source: Input) -> Iterator[Row]:
-        values = (record.value for record in source.records(self._check_columns))
-        first = next((value for value in values if isinstance(value, dict)), None)
-        values.close()
-        openai = self._is_openai(first)
+        openai = self.is_openai(source)
         if openai and (self.chat or self.system is not None or self.n):
             raise SetupError("--chat, --system and --n do not apply to an OpenAI Batch file")
-        for number, record in enumerate(source.records(self._check_columns), 1):
+        for number, record in enumerate(source.records(self.check_columns), 1):
             row: Row
             if self._is_openai(record.value) or (openai and not isinstance(record.value, dict)):
                 row = OpenAIRow(place=record.place, value=record.value)
@@ -72,6 +73,12 @@ class Recipe:
             except (InvalidJob, ApiError) as error:
                 row.jobs, row.refusal = [], failure(error.code, str(error))
             yield row
+
+    def is_openai(self, source: Input) -> bool:
+        """Whether this is an OpenAI Batch file, by its first object."""
+        with closing(source.records(self.check_columns)) as records:
+            objects = (record.value for record in records if isinstance(record.value, dict))
+            return self._is_openai(next(objects, None))
 
     def _is_openai(self, value: object) -> bool:
         if self.template or not isinstance(value, dict) or not {"custom_id", "body"} & set(value):
@@ -98,14 +105,14 @@ class Recipe:
         if self.template:
             labels = (cell for name, cell in value.items() if column_key(name) == "id")
             row.label = next((label for label in labels if label not in (None, "")), row.label)
-            row.meta = json_line(value)
+            row.meta = json_line(value) if self.keeps_meta else b""
             return {"prompt": self.template.fill(value)}
         if cells == "text":
             value = {column_key(name): cell or None for name, cell in value.items()}
         fields = {name: item for name, item in value.items() if item is not None}
         row.label = fields.pop("id", row.label)
-        if "meta" in fields:
-            row.meta = json_line(fields.pop("meta"))
+        if (meta := fields.pop("meta", None)) is not None and self.keeps_meta:
+            row.meta = json_line(meta)
         if cells == "text":
             return {name: parse_field(name, cell) for name, cell in fields.items()}
         if cells == "binary":
@@ -116,7 +123,7 @@ class Recipe:
         fields = over_defaults(own, self.defaults)
         return as_chat(fields, self.system) if self.chat or self.system is not None else fields
 
-    def _check_columns(self, columns: Collection[str]) -> str | None:
+    def check_columns(self, columns: Collection[str]) -> str | None:
         if self.template:
             return self.template.check(columns)
         keys = {column_key(column) for column in columns if column}

@@ -26,6 +26,10 @@ class Input(Protocol):
     name: str
     cells: Cells
 
+    @property
+    def columns(self) -> list[str] | None:
+        """The columns' names, if they are known without reading the records."""
+
     def records(self, check: ColumnCheck) -> Generator[Record, None, None]:
         """From the start. `check` picks a text table's header from among its first rows."""
 

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from tokenspool.producer.terminal import json_line
@@ -67,7 +67,7 @@ class NativeRow(_Row):
         return size + len(self.meta) + (0 if type(self.label) is int else len(str(self.label)))
 
     def answer(self, results: Sequence[Result]) -> Answer:
-        outputs = [_output(job, result) for job, result in zip(self.jobs, results, strict=True)]
+        outputs = [output_of(job, result) for job, result in zip(self.jobs, results, strict=True)]
         if not self.sampled:
             return outputs[0]
         failed = [{"error": output["error"]} for output in outputs if "error" in output]
@@ -115,12 +115,24 @@ class OpenAIRow(_Row):
 Row = NativeRow | OpenAIRow
 
 
+def with_limit(row: Row, max_tokens: int) -> Row:
+    jobs = [job.model_copy(update={"max_tokens": max_tokens}) for job in row.jobs]
+    return replace(row, jobs=jobs, payloads=[payload(job) for job in jobs])
+
+
+def endings(answer: Answer) -> list[dict[str, Any]]:
+    """One for each of the row's jobs that ran, with its `finish_reason`."""
+    if "response" in answer:
+        return list(answer["response"]["body"]["choices"])
+    return list(answer.get("samples", [answer]))
+
+
 def payload(job: Job) -> bytes:
     """Every job reports its model, which is how a journal keeps to one."""
     return encode_job(job, include=sorted({*job.include, "model"}))
 
 
-def _output(job: Job, result: Result) -> Answer:
+def output_of(job: Job, result: Result) -> Answer:
     left_out = {"id"} if "model" in job.include else {"id", "model"}
     output = result.model_dump(mode="json", exclude=left_out, exclude_unset=True)
     if result.finish_reason == "cancelled":

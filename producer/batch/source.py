@@ -22,7 +22,7 @@ from tokenspool.producer.batch.table_records import read_table
 from tokenspool.producer.batch.unchanged import Checksums
 from tokenspool.schemas.errors import SetupError
 
-PARQUET_MAGIC = b"PAR1"
+_PARQUET_MAGIC = b"PAR1"
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _SPREADSHEET_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -47,6 +47,8 @@ class Spelling:
 
 class Source:
     """A text file: JSON, CSV or TSV, perhaps gzipped."""
+
+    columns = None
 
     def __init__(self, file: IO[bytes], name: str, spelling: Spelling) -> None:
         self.name = name
@@ -84,6 +86,12 @@ class Source:
 @contextmanager
 def open_source(path: Path, spelling: Spelling) -> Iterator[Input]:
     name = "standard input" if str(path) == "-" else str(path)
+    if str(path) != "-" and path.is_dir():
+        need_pyarrow(name)
+        from tokenspool.producer.batch.parquet_folder import folder_input
+
+        yield folder_input(path)
+        return
     with ExitStack() as stack:
         try:
             file = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
@@ -95,7 +103,7 @@ def open_source(path: Path, spelling: Spelling) -> Iterator[Input]:
             file = Checksums(file, name).reader(file)
         except OSError as error:
             raise SetupError(f"cannot read {name}: {error.strerror}") from None
-        if _start(file, name).startswith(PARQUET_MAGIC):
+        if _start(file, name).startswith(_PARQUET_MAGIC):
             need_pyarrow(name)
             from tokenspool.producer.batch.arrow_input import parquet_input
 

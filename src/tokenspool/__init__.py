@@ -19,6 +19,8 @@ from tokenspool.schemas.errors import (
 
 if TYPE_CHECKING:
     from tokenspool.producer.async_client import AsyncClient, AsyncHandle
+    from tokenspool.producer.batch.function import run
+    from tokenspool.producer.celery_task import celery_task
     from tokenspool.producer.client import Client, Handle
     from tokenspool.producer.private import local
     from tokenspool.schemas.chunk import Chunk, Result
@@ -43,7 +45,9 @@ __all__ = [
     "SetupError",
     "TokenspoolError",
     "UnknownJob",
+    "celery_task",
     "local",
+    "run",
 ]
 
 # Imported on first use, so that the engine runs on a host with neither pydantic nor redis.
@@ -55,7 +59,9 @@ _MODULES = {
     "Handle": "producer.client",
     "Job": "schemas.job",
     "Result": "schemas.chunk",
+    "celery_task": "producer.celery_task",
     "local": "producer.private",
+    "run": "producer.batch.function",
 }
 
 if not TYPE_CHECKING:  # Or a type checker would accept any name.

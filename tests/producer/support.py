@@ -36,3 +36,8 @@ def job_ids(redis):
 def queued(server, model="fast"):
     overview = server.overview().get(model)
     return sum(overview.queued.values()) if overview else 0
+
+
+def endings(server):
+    """How many jobs have run to their end: the ledger then sets two keys to expire."""
+    return server.redis.info("commandstats")["cmdstat_pexpireat"]["calls"] / 2

@@ -10,6 +10,8 @@ import subprocess
 import sys
 import zipfile
 
+import duckdb
+import pandas
 import pytest
 
 import tokenspool
@@ -54,7 +56,7 @@ def test_the_wheel_holds_every_file_that_is_not_python(tmp_path):
 
 
 def test_importing_the_package_imports_nothing_heavy_until_a_name_is_used():
-    heavy = "sorted({'pydantic', 'redis', 'torch', 'celery'} & set(sys.modules))"
+    heavy = "sorted({'pydantic', 'redis', 'torch', 'celery', 'pyarrow'} & set(sys.modules))"
     script = f"import sys, tokenspool; print({heavy}); from tokenspool import *; print({heavy})"
     assert output_of(sys.executable, "-c", script).stdout == "[]\n['pydantic', 'redis']\n"
 
@@ -70,6 +72,22 @@ def test_the_example_job_file_runs(cli, smol_stack):
 def test_the_classify_example_labels_its_reviews(smol_stack):
     shown = output_of(sys.executable, EXAMPLES / "classify.py", smol_stack.url, SMOL).stdout
     assert [line.split()[1] for line in shown.splitlines()] == ["positive", "negative"] * 2
+
+
+def test_the_pipeline_example_gives_a_table_that_pandas_and_duckdb_read_typed(smol_stack, tmp_path):
+    output_of(sys.executable, EXAMPLES / "pipeline.py", smol_stack.url, SMOL, cwd=tmp_path)
+    table = duckdb.read_parquet(str(tmp_path / "routed.parquet"))
+    types = dict(zip(table.columns, map(str, table.types), strict=True))
+    assert types["parsed"] == "STRUCT(product VARCHAR, quantity BIGINT)"
+    assert types["team_candidate_probs"] == "STRUCT(kitchen DOUBLE, clothing DOUBLE)"
+    assert (types["customer"], types["completion_tokens"]) == ("VARCHAR", "BIGINT")
+
+    frame = pandas.read_parquet(tmp_path / "routed.parquet")
+    assert list(frame["customer"]) == ["007", "012", "120", "341"]
+    assert [order["quantity"] for order in frame["parsed"]] == [3, 2, 12, 5]
+    teams = [max(shares, key=shares.get) for shares in frame["team_candidate_probs"]]
+    assert teams == ["kitchen", "clothing"] * 2
+    assert frame["completion_tokens"].dtype == "int64"
 
 
 def test_the_perplexity_example_agrees_with_transformers(smol_stack):

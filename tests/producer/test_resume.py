@@ -7,11 +7,12 @@ import shutil
 import signal
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 
 from support import standin
 from support.stack import wait_until
-from tests.producer.support import job_ids, queued, read_rows, spawn, write_rows
+from tests.producer.support import endings, job_ids, queued, read_rows, spawn, write_rows
 
 ROWS = [{"prompt": f"Row {n}", "max_tokens": 3, "seed": n} for n in range(6)]
 # Without a seed, a row that ran twice would show it.
@@ -33,40 +34,43 @@ def texts():
     return [line["text"] for line in read_rows(RESULTS)]
 
 
-def journal_size():
-    return JOURNAL.stat().st_size if JOURNAL.exists() else 0
+def journal_size(results):
+    journal = Path(f"{results}.journal")
+    return journal.stat().st_size if journal.exists() else 0
 
 
-def kill_once_the_journal_passes(size, process):
-    wait_until(lambda: journal_size() > size or process.poll() is not None, interval=0.001)
+def kill_once_the_journal_passes(size, command, results):
+    size, process = max(size, journal_size(results)), spawn(*command, results)
+    wait_until(lambda: journal_size(results) > size or process.poll() is not None, interval=0.001)
     process.kill()
     _, stderr = process.communicate()
     assert process.returncode == -signal.SIGKILL, stderr
 
 
-def endings(server):
-    """How many jobs have run to their end: the ledger then sets two keys to expire."""
-    return server.redis.info("commandstats")["cmdstat_pexpireat"]["calls"] / 2
-
-
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
 def test_a_run_killed_three_times_gives_the_same_file_and_generates_each_row_once(
-    cli, server, start_worker
+    cli, server, start_worker, suffix
 ):
+    calm, results = Path(f"calm{suffix}"), Path(f"out{suffix}")
     start_worker(server, max_jobs=16, step_seconds=0.002)
     draw = random.Random(6)
     rows = [{"prompt": "a", "seed": n, "max_tokens": draw.randint(1, 30)} for n in range(400)]
     write_rows("jobs.jsonl", rows)
     command = "run", "jobs.jsonl", "--redis", server.url, "--model", "fast", "--window", 32, "-o"
-    assert cli(*command, "calm.jsonl").status == 0
+    assert cli(*command, calm).status == 0
     assert endings(server) == len(rows)
 
-    whole = Path("calm.jsonl.journal").stat().st_size
+    whole = journal_size(calm)
     for point in sorted(draw.uniform(0.05, 0.7) * whole for _ in range(3)):
-        kill_once_the_journal_passes(max(point, journal_size()), spawn(*command, RESULTS))
-    assert cli(*command, RESULTS).status == 0
+        kill_once_the_journal_passes(point, command, results)
+        assert results.exists() == (suffix == ".jsonl")
+    assert cli(*command, results).status == 0
 
-    assert RESULTS.read_bytes() == Path("calm.jsonl").read_bytes()
-    assert texts() == [standin.text(row["seed"], row["max_tokens"]) for row in rows]
+    assert results.read_bytes() == calm.read_bytes()
+    found = (
+        texts() if suffix == ".jsonl" else pyarrow.parquet.read_table(results)["text"].to_pylist()
+    )
+    assert found == [standin.text(row["seed"], row["max_tokens"]) for row in rows]
     assert endings(server) == 2 * len(rows)
     assert not job_ids(server.redis)
 

@@ -1,0 +1,103 @@
+"""A run from its start to its end, the same for the command and for `tokenspool.run`."""
+
+import itertools
+import math
+import sqlite3
+from collections.abc import Coroutine, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tokenspool.producer.batch.constraints import watching_schemas
+from tokenspool.producer.batch.file_run import FileRun
+from tokenspool.producer.batch.output import Sink, check_resumable, is_table, open_output
+from tokenspool.producer.batch.progress import Progress
+from tokenspool.producer.batch.recipe import Recipe
+from tokenspool.producer.batch.record import Input
+from tokenspool.producer.batch.table_file import Layout
+from tokenspool.producer.options import redis_for, required
+from tokenspool.producer.wire.link import Link
+from tokenspool.schemas.errors import SetupError, TokenspoolError
+from tokenspool.schemas.settings import EngineSettings
+
+MAX_SAMPLES = 10_000
+
+Work = Coroutine[None, None, None]
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """Where the rows run, and where their results go."""
+
+    output: Path | None
+    redis: str | None
+    settings: EngineSettings
+    window: int
+    retry_failed: bool
+    parse_json: bool
+    prefix: str
+
+    @property
+    def parses(self) -> bool:
+        return self.parse_json or is_table(self.output)
+
+    def check(self, source: Input, recipe: Recipe) -> None:
+        if self.output and source.holds(self.output):
+            cause = "-o names the input file, or one in the input's folder"
+            raise SetupError(f"{cause}: {self.output}; choose another")
+        if self.prefix and not is_table(self.output):
+            raise SetupError("--prefix names a table's columns; give -o a .parquet or .csv file")
+        if self.parses and recipe.is_openai(source):
+            raise SetupError(
+                f"{source.name} is an OpenAI Batch file, which is answered in that format only: "
+                "as JSON Lines, without --parse-json"
+            )
+
+
+@contextmanager
+def running(
+    source: Input, recipe: Recipe, options: Options, progress: Progress, readers: Sequence[Sink]
+) -> Iterator[Work | None]:
+    """Gives the coroutine that runs the rows, or None if all have their answers already.
+
+    The caller runs it to its end, and the results are completed as the block ends. `readers` get
+    the results too, besides `options.output`.
+    """
+    layout = Layout(source, recipe.check_columns, options.prefix, sampled=recipe.n is not None)
+    watchers = []
+    if is_table(options.output):
+        recipe = replace(recipe, keeps_meta=bool(readers))
+        watchers.append(layout.expect)
+    with _writable(options.output), open_output(options.output, layout, readers) as results:
+        check_resumable(results.journal, recipe.model, source.name, recipe.rows(source))
+        file_run = FileRun(results, progress, options.window, options.retry_failed, options.parses)
+        todos = file_run.sift(watching_schemas(recipe.rows(source), *watchers))
+        # Neither Redis nor a model is needed until some row has to run.
+        if first := next(filter(None, todos), None):
+            model, redis = required(first.row.model), options.redis
+            with redis_for(redis, model, options.settings) as url, progress.live():
+                # A batch outlasts a laptop's sleep, but a private Redis never comes back.
+                link = Link(url, patience=math.inf if redis else 0)
+                results.begin(source.name)
+                yield file_run.run(itertools.chain([first], todos), link, None if redis else model)
+        else:
+            yield None
+        if layout.parsed is None and (schema := recipe.defaults.get("json_schema")) is not None:
+            layout.expect(schema)  # No row could run, and the table has its column all the same.
+        results.finish()
+
+
+@contextmanager
+def _writable(output: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except (BrokenPipeError, TokenspoolError):  # Some are OSErrors, but not of the disk.
+        raise
+    except sqlite3.OperationalError as error:
+        message = f"cannot write the index in the temporary folder (TMPDIR): {error}"
+        raise SetupError(message) from None
+    except OSError as error:
+        message = f"cannot write {output or 'the results'}: {error.strerror or error}"
+        if output and not error.filename:  # Opening a file names it in the error; writing does not.
+            message += "; mend that, and the same command resumes"
+        raise SetupError(message) from None
