@@ -78,13 +78,12 @@ class Planner:
         Once `cancelled` is set, any long piece of work ends with a `CancelledError`.
         """
         texts = [_caught(self._encode.text_of, job, each.submitted) for job, each in jobs]
+        by_special: dict[bool, dict[int, str]] = {False: {}, True: {}}
+        for index, text in enumerate(texts):
+            if isinstance(text, str):
+                by_special[adds_special_tokens(jobs[index][0])][index] = text
         ids: dict[int, list[int]] = {}
-        for special in False, True:
-            alike = {
-                index: text
-                for index, text in enumerate(texts)
-                if isinstance(text, str) and special == adds_special_tokens(jobs[index][0])
-            }
+        for special, alike in by_special.items():
             found = _caught(self._encode.tokenize, [*alike.values()], special) if alike else []
             if isinstance(found, list):  # If the tokenizer has failed, each job tries by itself.
                 ids.update(zip(alike, found, strict=True))

@@ -72,7 +72,7 @@ class Transcript:
 
     def close(self) -> tuple[int, str]:
         """Take all that is left. An unfinished character becomes U+FFFD."""
-        if not self.stopped:
+        if self._unfinished and not self.stopped:
             self._extend(self._unfinished.decode(errors="replace"))
         return len(self._ends), self._unmarked(self._text)
 
