@@ -31,7 +31,7 @@ def tokenspool(checkout, model, folder, outputs, **settings):
     """Each contender yields a function that runs a job, and returns its number of tokens."""
 
     def generate(job):
-        result = client.generate(Job(**job | {"id": None, "ids": None}))
+        result = client.submit(Job(**job | {"id": None, "ids": None})).result()
         outputs.setdefault(json.dumps(job), set()).add(result.text)
         return result.completion_tokens
 
@@ -64,18 +64,16 @@ def contenders_of(options, folder, log, warm_up, outputs):
     if options.against:
         checkout = export(options.against, Path(tempfile.mkdtemp(dir=folder), "against"))
         yield f"`{options.against}`", tokenspool(checkout, model, folder, outputs)
-    if options.vllm:
-        yield "vLLM", vllm(options.vllm, model, log, warm_up)
     if options.llama_cpp:
         yield "llama.cpp", llama_cpp(*options.llama_cpp, log, warm_up)
 
 
-def measure(options, jobs, warm_up, folder, log):
-    """Each contender's seconds and tokens. All start new, and remember no other task's outputs."""
+def measure(options, jobs, warm_up, folder, log, running):
+    """Each contender's seconds and tokens. All but those `running` start anew for each task."""
     outputs = {}
     with ExitStack() as stack:
         starting = contenders_of(options, folder, log, warm_up, outputs)
-        contenders = {name: stack.enter_context(each) for name, each in starting}
+        contenders = {name: stack.enter_context(each) for name, each in starting} | running
         totals = {name: [0.0, 0] for name in contenders}
         for generate in contenders.values():
             generate(warm_up[0] | {"json_schema": {"type": "boolean"}, "ignore_eos": False})
@@ -103,12 +101,16 @@ def main():
     warm_up = workloads.with_ids(workloads.warm_up_jobs(), tokenizer)
     folder = Path(tempfile.mkdtemp(prefix="tokenspool-speculation-"))
     print(f"Logs are in {folder}", file=sys.stderr)
-    with (folder / "contenders.log").open("w") as log:
+    with (folder / "contenders.log").open("w") as log, ExitStack() as stack:
+        running = {}
+        if options.vllm:  # It is slow to start, and drafts nothing from one job for the next.
+            running["vLLM"] = stack.enter_context(vllm(options.vllm, options.model, log, warm_up))
         for task in options.tasks:
             jobs = workloads.with_ids(tasks(options.jobs)[task], tokenizer)
-            totals = measure(options, jobs, warm_up, folder, log)
+            totals = measure(options, jobs, warm_up, folder, log, running)
             cells = [f"{1000 * s / tokens:.1f} ({s:.1f} s)" for s, tokens in totals.values()]
             rows.append([f"`{task}`, {len(jobs)} jobs", *cells])
+            print(*rows[-1], file=sys.stderr)
     print(f"{machine.describe()}\n\n{report.table(['Milliseconds a token', *totals], rows)}")
 
 
