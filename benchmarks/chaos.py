@@ -1,6 +1,6 @@
 """Faults of every kind, one after another, while a fleet works. No result may change.
 
-python -m benchmarks.chaos [--seed 0] [--jobs 1200] [--rounds 3]
+python -m benchmarks.chaos [--seed 0] [--jobs 1200] [--rounds 3] [--only address|sentinel]
 """
 
 import argparse
@@ -9,6 +9,9 @@ from pathlib import Path
 
 from support.chaos import FAULTS, run
 from support.checkpoints import tiny_model
+from support.failover import MovingAddress, WithSentinel
+
+KINDS = {"address": MovingAddress, "sentinel": WithSentinel}
 
 
 def main():
@@ -16,13 +19,16 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=1200)
     parser.add_argument("--rounds", type=int, default=3, help="of one fault of each kind")
+    parser.add_argument("--only", choices=KINDS, help="how programs find the primary")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as redis, tempfile.TemporaryDirectory() as model:
-        sizes = {"count": options.jobs, "rounds": options.rounds}
-        report = run(redis, tiny_model(Path(model)), seed=options.seed, **sizes)
-    print(f"{options.jobs:,} jobs and {options.rounds * len(FAULTS)} faults: every result the same")
-    for name, value in report.items():
-        print(f"{name}: {value}")
+    for name in [options.only] if options.only else KINDS:
+        with tempfile.TemporaryDirectory() as redis, tempfile.TemporaryDirectory() as model:
+            sizes = {"count": options.jobs, "rounds": options.rounds}
+            report = run(redis, tiny_model(Path(model)), KINDS[name], seed=options.seed, **sizes)
+        faults = options.rounds * len(FAULTS[KINDS[name]])
+        print(f"{name}: {options.jobs:,} jobs and {faults} faults, and every result the same")
+        for figure, value in report.items():
+            print(f"  {figure}: {value}", flush=True)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ from pathlib import Path
 from benchmarks.shapes import made_up_tokenizer
 from benchmarks.speed.turns import Side
 from support.checkpoints import random_model
+from support.releases import export
 from support.stack import ROOT, WORKER, Stack, clean_environment
 
 SHAPE = {
@@ -124,13 +125,6 @@ def measure(checkouts, folder):
             for name in ("warm-up", *WORKLOADS)
         }
     return [dict(zip(figures, own, strict=True)) for own in zip(*figures.values(), strict=True)]
-
-
-def export(revision, folder):
-    folder.mkdir()
-    archive = subprocess.check_output(["git", "archive", revision], cwd=ROOT)
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    return folder
 
 
 def busiest(seconds):

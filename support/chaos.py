@@ -1,5 +1,6 @@
-"""A seeded chaos run: real workers with the real engine, a durable Redis, and one fault after
-another, each while jobs are in mid-sentence. Every result must equal that of an undisturbed run."""
+"""A seeded chaos run: real workers with the real engine, a durable Redis with a replica, and one
+fault after another, each while jobs are in mid-sentence and `run`, both clients and the gateway are
+at work. Every result must equal that of an undisturbed run."""
 
 import collections
 import os
@@ -11,13 +12,22 @@ import time
 import msgpack
 from redis import RedisError
 
+from support.failover import MovingAddress, WithSentinel
+from support.network import TEN_MEGABITS
 from support.plain import fold, follow, stream
-from support.stack import DURABLE, RedisServer, Worker, wait_until
+from support.stack import DURABLE, Worker, wait_until
+from support.users import Users
 from tokenspool.schemas import keys, ledger
 
 MODEL = "tiny"
 LEASES = f"tokenspool:leases:{MODEL}"
 WORKERS = 2
+LARGE_JOB = {  # Its first chunk takes over 2 MB.
+    "prompt_token_ids": list(range(300, 1700)),
+    "prompt_top_logprobs": 100,
+    "max_tokens": 8,
+    "seed": 0,
+}
 
 
 def make_job(rng, max_tokens):
@@ -49,15 +59,15 @@ def persistently(action):
 class Reader(threading.Thread):
     """Follows streams while the faults happen, so that a chunk that is taken back shows."""
 
-    def __init__(self, redis):
+    def __init__(self, server):
         super().__init__(daemon=True)
-        self.redis, self.open, self.entries = redis, set(), collections.defaultdict(list)
+        self.server, self.open, self.entries = server, set(), collections.defaultdict(list)
         self.stopping = threading.Event()
 
     def run(self):
         while not self.stopping.wait(0.1):
             cursors = {stream(id): f"{len(self.entries[id])}-0" for id in self.open.copy()}
-            replies = cursors and persistently(lambda at=cursors: self.redis.xread(at))
+            replies = cursors and persistently(lambda at=cursors: self.server.redis.xread(at))
             for key, entries in replies:
                 id = key.decode().removeprefix(stream(""))
                 self.entries[id] += entries
@@ -70,7 +80,7 @@ class Fleet:
 
     def __init__(self, server, folder, rng):
         self.server, self.folder, self.rng = server, folder, rng
-        self.workers = []
+        self.workers, self.large_jobs = [], []
 
     def hire(self):
         settings = {"name": MODEL, "threads": 1, "max_jobs": 16, "kv_tokens": 2048}
@@ -129,12 +139,28 @@ class Fleet:
             time.sleep(self.rng.uniform(0, 0.05))
 
     def redis_restart(self, _):
-        self.server.stop()
+        self.server.primary.stop()
         time.sleep(self.rng.uniform(0, 2))
-        self.server.start()
+        self.server.primary.start()
+
+    def failover(self, _):
+        self.server.fail_over()
+
+    def refusal(self, _):
+        self.server.refuse_writes(3)
+
+    def slow_link(self, _):
+        """Everybody shares 10 Mbit/s, until a large chunk has crossed it."""
+        self.large_jobs.append(id := f"large-{len(self.large_jobs)}")
+        self.server.proxy.bytes_per_second = TEN_MEGABITS
+        submit(self.server.redis, {id: LARGE_JOB})
+        follow(self.server.redis, id)
+        self.server.proxy.bytes_per_second = None
 
 
-FAULTS = ("sigkill", "sigterm", "sigstop", "engine_kill", "cut_connections", "redis_restart")
+_ANYWHERE = "sigkill", "sigterm", "sigstop", "engine_kill", "cut_connections", "refusal", "failover"
+# By how programs find the primary. With Sentinel there is no proxy, and a restart is a failover.
+FAULTS = {MovingAddress: (*_ANYWHERE, "redis_restart", "slow_link"), WithSentinel: _ANYWHERE}
 
 
 def submit(redis, jobs):
@@ -145,11 +171,11 @@ def submit(redis, jobs):
 
 def disturb(fleet, reader, jobs, faults):
     """Returns, per kind of fault, the streams that were open on the worker that it struck."""
-    struck, redis = collections.Counter(), fleet.server.redis
+    struck = collections.Counter()
     for index, fault in enumerate(faults):
         wait_until(lambda: any((p := w.presence()) and p.ready for w in fleet.workers), 300)
         portion = dict(list(jobs.items())[index :: len(faults)])
-        submit(redis, portion)
+        submit(fleet.server.redis, portion)
         reader.open.update(portion)
         speaking = wait_until(fleet.in_full_swing)
         victim = fleet.rng.choice(list(speaking))
@@ -158,26 +184,34 @@ def disturb(fleet, reader, jobs, faults):
     return struck
 
 
-def run(folder, model_folder, *, seed, count, rounds, max_tokens=200):
+def run(folder, model_folder, kind, *, seed, count, rounds, max_tokens=200):
     """Raises AssertionError if a promise is broken, and returns what happened if none is."""
     rng = random.Random(seed)
     jobs = {str(number): make_job(rng, max_tokens) for number in range(count)}
-    faults = [fault for _ in range(rounds) for fault in rng.sample(FAULTS, len(FAULTS))]
-    with RedisServer(folder, *DURABLE) as server:
-        redis, fleet, reader = server.redis, Fleet(server, model_folder, rng), Reader(server.redis)
+    faults = [fault for _ in range(rounds) for fault in rng.sample(FAULTS[kind], len(FAULTS[kind]))]
+    with kind(folder, *DURABLE) as server:
+        redis, fleet, reader = server.redis, Fleet(server, model_folder, rng), Reader(server)
         try:
             for _ in range(WORKERS):
                 fleet.hire()
-            submit(redis, {f"calm-{id}": job for id, job in jobs.items()})
+            submit(redis, {f"calm-{id}": job for id, job in {**jobs, "large": LARGE_JOB}.items()})
             expected = {id: fold(follow(redis, f"calm-{id}")) for id in jobs}
+            expected_large = fold(follow(redis, "calm-large"))
             reader.start()
-            struck = disturb(fleet, reader, jobs, faults)
-            wait_until(lambda: not reader.open, timeout=900)
+            # The gateway answers 404 while one worker is struck and the other is still loading.
+            sizes = {"max_tokens": 60, "logprobs": True}
+            with Users(server.folder, server.url, MODEL, **sizes, resend_on=(404, 503)) as users:
+                struck = disturb(fleet, reader, jobs, faults)
+                wait_until(lambda: not reader.open, timeout=900)
+                users_results = users.check()
             for worker in fleet.workers:
                 assert worker.process.poll() is None, worker.log()
         finally:
             reader.stopping.set()
             fleet.close()
+        redis = server.redis
+        for id in fleet.large_jobs:
+            assert fold(follow(redis, id)) == expected_large, f"job {id} differs"
         for id in jobs:
             assert reader.entries[id] == redis.xrange(stream(id)), f"job {id} was rewritten"
             assert "error" not in expected[id], expected[id]
@@ -187,6 +221,8 @@ def run(folder, model_folder, *, seed, count, rounds, max_tokens=200):
             "jobs that lost an owner": sum(
                 redis.hexists(f"tokenspool:job:{id}", "losses") for id in jobs
             ),
+            "users' results": users_results,
+            "requests that the gateway turned away for a moment": users.resent,
             "chunks": sum(map(len, reader.entries.values())),
             "tokens": sum(result["completion_tokens"] for result in expected.values()),
         }

@@ -15,7 +15,9 @@ from tokenspool.schemas import ledger
 from tokenspool.schemas.overview import OVERVIEW, read_overview
 
 ROOT = Path(__file__).parents[1]
-WORKER = (sys.executable, "-m", "tokenspool", "worker")
+# scripts/test-versions runs clients on versions of redis-py that are too old for a worker.
+WORKER_PYTHON = os.environ.get("WORKER_PYTHON", sys.executable)
+WORKER = (WORKER_PYTHON, "-m", "tokenspool", "worker")
 DURABLE = ("--appendonly", "yes", "--appendfsync", "always")
 
 

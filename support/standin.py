@@ -19,6 +19,7 @@ from typing import Annotated
 import msgpack
 import typer
 
+from support.stack import WORKER_PYTHON
 from tokenspool.schemas.codec import encode_chunk
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.flags import settings_flags
@@ -27,7 +28,7 @@ from tokenspool.worker.delivery.host import host
 from tokenspool.worker.handoff import EncodedChunk, Load, Profile
 from tokenspool.worker.settings import WorkerSettings
 
-COMMAND = (sys.executable, "-m", "support.standin")
+COMMAND = (WORKER_PYTHON, "-m", "support.standin")
 
 
 def token(seed, position):

@@ -20,13 +20,13 @@ from tokenspool import AsyncClient, Client
 
 RUN = (sys.executable, "-m", "tokenspool", "run")
 JOBS = 4
-ROWS = 10_000  # More than `run` will get through.
+ROWS = 20_000  # More than `run` will get through.
 
 
 class Users(contextlib.ExitStack):
-    def __init__(self, folder, url, model, *, max_tokens, logprobs):
+    def __init__(self, folder, url, model, *, max_tokens, logprobs, resend_on=(503,)):
         super().__init__()
-        self._url, self._model, self._logprobs = url, model, logprobs
+        self._url, self._model, self._logprobs, self._resend_on = url, model, logprobs, resend_on
         self._jobs = [
             {"prompt": f"User's job {seed}:", "seed": seed, "max_tokens": max_tokens}
             for seed in range(JOBS)
@@ -127,11 +127,11 @@ class Users(contextlib.ExitStack):
             self._record("gateway", parts)
 
     def _request(self, request):
-        """None for a 503, which tells a caller to send the request again."""
+        """None if the gateway cannot take the request now, and it is to be sent again."""
         try:
             return self.gateway.openai.completions.create(**request)
-        except openai.InternalServerError as error:
-            if error.status_code != 503:
+        except openai.APIStatusError as error:
+            if error.status_code not in self._resend_on:
                 raise
             self.resent += 1
             return None

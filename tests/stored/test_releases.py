@@ -3,6 +3,8 @@
 It holds an eight-row run, killed after three rows, and its Redis: a fourth row that has ended, a
 fifth in mid-sentence, three queued, and a finished job named "story". The worker was the stand-in.
 The expiry of jobs and streams was taken off before the snapshot; nothing else is ever edited.
+
+Its folder `real` holds the same of a worker with a real model, and is made by snapshot.py.
 """
 
 import shutil
@@ -11,6 +13,8 @@ from pathlib import Path
 import pytest
 
 from support import standin
+from support.checkpoints import SMOL
+from support.plain import published
 from support.stack import RedisServer, Worker
 from tests.producer.support import job_ids, read_rows, spawn
 from tokenspool import Client
@@ -46,3 +50,20 @@ def test_an_interrupted_run_resumes_and_no_token_is_made_twice(server):
     assert job_ids(redis) == {"story"}
     # The stand-in sends a token a chunk, and a job that ends sends one notice.
     assert redis.info("commandstats")["cmdstat_xadd"]["calls"] == sum(owed) + len(owed)
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+def test_a_real_worker_ends_a_release_s_work_as_that_release_would_have(release, tmp_path):
+    shutil.copytree(release / "real", tmp_path, dirs_exist_ok=True)
+    *calm_rows, calm_story = read_rows(tmp_path / "calm.jsonl")
+    with RedisServer(tmp_path) as server, Client(server.url) as client:
+        begun = published(server.redis, "story")
+        assert 0 < len("".join(chunk["text"] for chunk in begun)) < len(calm_story["text"])
+        assert len(read_rows(tmp_path / "out.jsonl")) < len(calm_rows)
+        with Worker(server, SMOL, name="smol", dtype="float32"):
+            arguments = "jobs.jsonl", "-o", "out.jsonl", "--redis", server.url, "--model", "smol"
+            assert spawn("run", *arguments, cwd=tmp_path).wait(timeout=120) == 0
+            assert client.job("story").result(timeout=120).text == calm_story["text"]
+        assert published(server.redis, "story")[: len(begun)] == begun
+        assert job_ids(server.redis) == {"story"}
+    assert read_rows(tmp_path / "out.jsonl") == calm_rows
