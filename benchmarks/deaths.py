@@ -2,9 +2,9 @@
 
     python -m benchmarks.deaths [--model MODEL]
 
-The second death comes before the jobs have made progress, so that they all become suspects. The
-stand-in's steps take 10 ms whatever the batch, as on a GPU, where small groups cost the most. With
-it, the deaths can also come from a culprit among the jobs. The engine's restarts are not counted.
+The first death comes halfway, and the second as soon as the jobs are back, so that they all become
+suspects. The stand-in's steps take 10 ms whatever the batch, as on a GPU, where small groups cost
+the most. With it, the deaths can also come from a culprit among the jobs. Restarts are not counted.
 """
 
 import argparse
@@ -31,18 +31,22 @@ def restarts(log):
     stamps = re.findall(r"(?m)^(\S+ \S+) (?:ERROR the engine|INFO serving)", log)
     times = [datetime.datetime.fromisoformat(stamp) for stamp in stamps]
     return [
-        (end - start).total_seconds() for start, end in zip(times[::2], times[1::2], strict=True)
+        (end - start).total_seconds() for start, end in zip(times[::2], times[1::2], strict=False)
     ]
 
 
-def kill_twice(stack):
+def kill_twice(stack, delay):
+    def holds_all():
+        return stack.worker.presence().ready and stack.redis.zcard("tokenspool:leases:m") == JOBS
+
+    time.sleep(delay)
     for _ in range(2):
-        wait_until(lambda: stack.redis.zcard("tokenspool:leases:m") == JOBS, interval=0.002)
+        wait_until(holds_all, interval=0.002)
         os.kill(stack.worker.engine_pid(), signal.SIGKILL)
         wait_until(lambda: not stack.worker.presence().ready, interval=0.002)
 
 
-def trial(stack, name, tokens):
+def trial(stack, name, tokens, calm_seconds=0):
     """Returns the innocent jobs' texts, the seconds that they took, and how many engines died."""
     redis, ids = stack.redis, [f"{name}-{seed}" for seed in range(JOBS)]
     jobs = [
@@ -58,7 +62,7 @@ def trial(stack, name, tokens):
     logged, start = len(stack.worker.log()), time.perf_counter()
     ledger.execute(redis, calls)
     if name == "two deaths":
-        kill_twice(stack)
+        kill_twice(stack, calm_seconds / 2)
     wait_until(lambda: redis.xlen(keys.done_key(name)) == JOBS, timeout=3600)
     seconds, pauses = time.perf_counter() - start, restarts(stack.worker.log()[logged:])
     return [result(redis, id)["text"] for id in ids], seconds - sum(pauses), len(pauses)
@@ -72,7 +76,7 @@ def report(title, model, faults, tokens, **settings):
         expected, calm, _ = trial(stack, "calm", tokens)
         print(f"{title}, {tokens} tokens a job: {calm:.2f} s when calm", flush=True)
         for fault in faults:
-            texts, seconds, deaths = trial(stack, fault, tokens)
+            texts, seconds, deaths = trial(stack, fault, tokens, calm)
             assert texts == expected
             print(f"  {fault}: {seconds:.2f} s, {seconds / calm:.2f} times, {deaths} restarts")
 

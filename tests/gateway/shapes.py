@@ -8,14 +8,22 @@ import copy
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.shared import ErrorObject
+from pydantic import BaseModel
 
 from support.gateway import strict_json
 
 
 def check(shape, body):
     """Valid, and with no key that OpenAI does not have."""
-    shape.model_validate(body, strict=True, extra="forbid")
+    assert not unknown_keys(shape.model_validate(body, strict=True))
     return body
+
+
+def unknown_keys(value):
+    """`model_validate` can refuse them itself only from pydantic 2.12, and we allow 2.11."""
+    if isinstance(value, BaseModel):
+        return [*value.model_extra, *unknown_keys(list(vars(value).values()))]
+    return [key for item in value for key in unknown_keys(item)] if isinstance(value, list) else []
 
 
 def check_completion(body, streamed=False):
