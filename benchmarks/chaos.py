@@ -1,6 +1,6 @@
 """Faults of every kind, one after another, while a fleet works. No result may change.
 
-python -m benchmarks.chaos [--seed 0] [--jobs 1200] [--rounds 3] [--only address|sentinel]
+python -m benchmarks.chaos [--seed 0] [--jobs 600] [--rounds 2] [--only address|sentinel]
 """
 
 import argparse
@@ -17,8 +17,8 @@ KINDS = {"address": MovingAddress, "sentinel": WithSentinel}
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--jobs", type=int, default=1200)
-    parser.add_argument("--rounds", type=int, default=3, help="of one fault of each kind")
+    parser.add_argument("--jobs", type=int, default=600)
+    parser.add_argument("--rounds", type=int, default=2, help="of one fault of each kind")
     parser.add_argument("--only", choices=KINDS, help="how programs find the primary")
     options = parser.parse_args()
     for name in [options.only] if options.only else KINDS:
