@@ -33,6 +33,9 @@ def shop_worker(server):
 def app(server):
     with shop.build(server.url) as app:
         yield app
+        # Or a result that is collected later would unsubscribe, and retry while Redis is gone.
+        app.backend.result_consumer.stop()
+        app.backend.result_consumer._pubsub = None
 
 
 def test_a_chord_of_200_leaves_the_slot_free_and_outlasts_a_restart(app, server, start_worker):
