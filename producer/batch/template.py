@@ -64,7 +64,8 @@ def template_from(text: str | None, file: Path | None) -> Template | None:
     if text is not None:
         raise SetupError("give --template or --template-file, not both")
     # Editors end a file with a newline, which would change what a model writes next.
-    return Template(text_of_file("--template-file", file).removesuffix("\n"))
+    # The shell's $(cat FILE) drops them too.
+    return Template(text_of_file("--template-file", file).rstrip("\n"))
 
 
 def _cell(hole: str, row: Mapping[str, Any]) -> tuple[Any, str]:

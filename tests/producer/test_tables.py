@@ -136,7 +136,7 @@ def test_parsed_is_typed_from_the_schema_and_the_next_run_reaches_into_it(run_ti
     cities = [each["place"] and each["place"]["city"] for each in written]
     assert None in cities
     assert any(cities)
-    Path("next.txt").write_bytes(b"In\r\n{parsed.place.city}\r\n")
+    Path("next.txt").write_bytes(b"In\r\n{parsed.place.city}\r\n\r\n")
     for output in ("out.parquet", "out.csv", "out.jsonl"):
         lines = run_tiny(output, "--template-file", "next.txt", "--echo", *ONE).lines
         assert [line.get("prompt") for line in lines] == [c and f"In\n{c}" for c in cities]
