@@ -11,9 +11,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks import machine
-from benchmarks.host import Run, in_turns
+from benchmarks.host import Run
 from benchmarks.speculation.tasks import asking
 from benchmarks.speed import report, workloads
+from benchmarks.speed.turns import alternate
 from support.stack import ROOT, Stack
 
 
@@ -47,7 +48,9 @@ def extra_times(model, files, folder):
             for settings in ({}, {"speculate": 0})
         ]
         for name, file in files.items():
-            (on, with_it), (off, without) = in_turns([Run(ROOT, each, file) for each in stacks])
+            runs = [Run(ROOT, each, file) for each in stacks]
+            alternate(runs)
+            (on, with_it), (off, without) = (run.finish() for run in runs)
             if on != off:
                 sys.exit(f"{name}: speculation changed the results.")
             extras[name] = with_it["wall"] / without["wall"] - 1

@@ -41,6 +41,12 @@ class Side:
                 os.kill(pid, number)
 
 
+def alternate(sides):
+    while unfinished := [side for side in sides if not side.done]:
+        for side in unfinished:
+            side.take_turn()
+
+
 @contextmanager
 def engine_alone(model, jobs, warm_up, folder):
     with (
@@ -80,9 +86,7 @@ def extra_time(pair, model, jobs, warm_up):
         for side, workload in pair:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             sides.append(stack.enter_context(side(model, jobs[workload], warm_up, folder)))
-        while unfinished := [side for side in sides if not side.done]:
-            for side in unfinished:
-                side.take_turn()
+        alternate(sides)
     return sides[0].seconds / sides[1].seconds - 1
 
 
