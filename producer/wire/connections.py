@@ -13,6 +13,7 @@ from tokenspool.schemas.address import async_pool, close_async_pool
 
 SILENCE = 15  # Seconds in which no byte moves, after which a connection counts as dead.
 WRITE_BYTES = 256 * 1024
+SLOWEST_LINK = 1_000_000 / 8  # Bytes a second.
 
 
 class Connections:
@@ -43,6 +44,7 @@ class _Connection(AbstractConnection):
 
     current_generation = 0
     _generation = 0
+    _travel_seconds = 0.0  # How long what was just written may yet spend in buffers, unseen by us.
     _deadline: asyncio.Timeout | None = None  # While a reply is being read.
 
     async def connect(self) -> None:
@@ -58,8 +60,8 @@ class _Connection(AbstractConnection):
         feed_data = reader.feed_data
 
         def feed_and_extend_deadline(data: bytes) -> None:
-            if self._deadline and self.socket_timeout and not self._deadline.expired():
-                self._deadline.reschedule(asyncio.get_running_loop().time() + self.socket_timeout)
+            if self._deadline and (limit := self._silence()) and not self._deadline.expired():
+                self._deadline.reschedule(asyncio.get_running_loop().time() + limit)
             feed_data(data)
 
         reader.feed_data = feed_and_extend_deadline
@@ -69,6 +71,7 @@ class _Connection(AbstractConnection):
     ) -> None:
         assert not isinstance(command, bytes | str), "redis-py packs commands as lists"
         data = b"".join(command)
+        self._travel_seconds = len(data) / SLOWEST_LINK
         for start in range(0, len(data), WRITE_BYTES):
             part = data[start : start + WRITE_BYTES]
             await super().send_packed_command(part, check_health and not start)
@@ -76,9 +79,12 @@ class _Connection(AbstractConnection):
     async def read_response(self, *args: Any, **options: Any) -> Any:
         options["timeout"] = math.inf
         try:
-            async with asyncio.timeout(self.socket_timeout) as self._deadline:
+            async with asyncio.timeout(self._silence()) as self._deadline:
                 return await super().read_response(*args, **options)
         except TimeoutError:
             raise exceptions.TimeoutError(f"no answer for {self.socket_timeout:g} s") from None
         finally:
             self._deadline = None
+
+    def _silence(self) -> float | None:
+        return self.socket_timeout + self._travel_seconds if self.socket_timeout else None

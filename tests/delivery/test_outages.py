@@ -176,9 +176,12 @@ def test_the_backlog_of_an_outage_goes_in_small_calls(server, start_worker):
 def test_a_client_s_timeout_is_for_silence_and_not_for_a_whole_job_or_result(server, start_worker):
     start_worker()
     with (
-        Proxy(server.port, 6 * TEN_MEGABITS) as link,
+        Proxy(server.port) as link,
         Client(f"{link.url}?socket_timeout=1.5", "m", patience=0) as client,
     ):
+        link.bytes_per_second = TEN_MEGABITS
+        assert client.submit({"prompt": "x" * 2_500_000}, model="unserved").status() == "queued"
+        link.bytes_per_second = 6 * TEN_MEGABITS
         handle = client.submit({"prompt": "large", "max_tokens": 1})
         wait_until(lambda: handle.status() == "done")
         assert handle.result().prompt == standin.large_text()
