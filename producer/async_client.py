@@ -68,6 +68,8 @@ class AsyncClient:
         expires: float | None = None,
         notify: str | None = None,
         interval: float | None = None,
+        trace: str | None = None,
+        usage: bool = False,
     ) -> "AsyncHandle":
         """Queue a job. Submitting the same job under the same `id` again only finds the first."""
         handle = self.job(new_id() if id is None else id)
@@ -80,6 +82,8 @@ class AsyncClient:
             notify=notify,
             expires=None if expires is None else float(expires),
             interval=None if interval is None else float(interval),
+            trace=trace,
+            usage=usage,
         )
         await self._session().link.call(call)
         return handle

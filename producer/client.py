@@ -49,6 +49,8 @@ class Client:
         expires: float | None = None,
         notify: str | None = None,
         interval: float | None = None,
+        trace: str | None = None,
+        usage: bool = False,
     ) -> "Handle":
         """Queue a job. Submitting the same job under the same `id` again only finds the first."""
         submitting = self._async.submit(
@@ -59,6 +61,8 @@ class Client:
             expires=expires,
             notify=notify,
             interval=interval,
+            trace=trace,
+            usage=usage,
         )
         return Handle(_wait(submitting))
 

@@ -24,13 +24,14 @@
 --   workers, worker:<name>  zset, string   the live workers, and what each last said of itself
 --
 -- A record holds: format, model, payload, digest, state, submitted; if they were given: notify,
--- deadline, interval; while it waits: lane, popped; from its first claim: started, seed, weights,
--- seq, first_chunk; once it has lost an owner: losses, lost_at, crowd, strikes; while it is owned:
--- owner, strike_limit. A finished job keeps only format, model, digest, state, seq and losses.
+-- deadline, interval, trace, usage; while it waits: lane, popped; from its first claim: started,
+-- seed, weights, seq, first_chunk; once it has lost an owner: losses, lost_at, crowd, strikes;
+-- while it is owned: owner, strike_limit. A finished job keeps only format, model, digest, state,
+-- seq and losses.
 -- Times are milliseconds on Redis's clock. Chunks are opaque here, and so are jobs but for the
 -- names of their fields.
 
-local VERSION = 4
+local VERSION = 5
 local RECORD_FORMAT = 1
 
 local LEASE = 5000
@@ -363,6 +364,9 @@ local UTF8_CHARACTERS = {
 
 local NAME_RULE = ' must be 1 to ' .. MAX_NAME_BYTES .. ' bytes of UTF-8'
 
+-- A W3C trace context: version, trace id, parent span and flags. A later version may add to it.
+local TRACEPARENT = '^%x%x%-' .. ('%x'):rep(32) .. '%-' .. ('%x'):rep(16) .. '%-%x%x'
+
 local function is_name(text)
   if #text == 0 or #text > MAX_NAME_BYTES then return false end
   if text:find('^[%z\1-\127]*$') then return true end
@@ -377,13 +381,14 @@ end
 local function submit_options(args)
   if #args < 3 or #args % 2 == 0 then
     return nil, 'expected <model> <id> <job> [PRIORITY high|normal|low] [NOTIFY <name>] '
-      .. '[EXPIRES <seconds>] [INTERVAL <seconds>]'
+      .. '[EXPIRES <seconds>] [INTERVAL <seconds>] [TRACE <traceparent>] [USAGE yes|no]'
   end
-  local options = { PRIORITY = 'normal', NOTIFY = false, EXPIRES = false, INTERVAL = false }
+  local options = { PRIORITY = 'normal', NOTIFY = false, EXPIRES = false, INTERVAL = false,
+    TRACE = false, USAGE = 'no' }
   for index = 4, #args, 2 do
     local name = args[index]:upper()
     if options[name] == nil then
-      return nil, 'the options are PRIORITY, NOTIFY, EXPIRES and INTERVAL'
+      return nil, 'the options are PRIORITY, NOTIFY, EXPIRES, INTERVAL, TRACE and USAGE'
     end
     options[name] = args[index + 1]
   end
@@ -391,7 +396,11 @@ local function submit_options(args)
   if args[1]:find('[%z\1-\31]') then return nil, 'the model must hold no control character' end
   if not is_name(args[2]) then return nil, 'the id' .. NAME_RULE end
   if options.NOTIFY and not is_name(options.NOTIFY) then return nil, 'NOTIFY' .. NAME_RULE end
-  options.PRIORITY = options.PRIORITY:lower()
+  if options.TRACE and not (is_name(options.TRACE) and options.TRACE:find(TRACEPARENT)) then
+    return nil, 'TRACE must be a W3C traceparent'
+  end
+  options.PRIORITY, options.USAGE = options.PRIORITY:lower(), options.USAGE:lower()
+  if options.USAGE ~= 'yes' and options.USAGE ~= 'no' then return nil, 'USAGE must be yes or no' end
   if RANK_OF[options.PRIORITY] ~= options.PRIORITY or options.PRIORITY == 'takeover' then
     return nil, 'PRIORITY must be high, normal or low'
   end
@@ -431,7 +440,8 @@ local function submit(_, args)
   local fields = { 'format', RECORD_FORMAT, 'model', model, 'payload', payload,
     'digest', digest, 'state', 'queued', 'submitted', now }
   local deadline = options.EXPIRES and now + options.EXPIRES
-  local optional = { notify = options.NOTIFY, interval = options.INTERVAL, deadline = deadline }
+  local optional = { notify = options.NOTIFY, interval = options.INTERVAL, deadline = deadline,
+    trace = options.TRACE, usage = options.USAGE == 'yes' and 1 }
   for name, value in pairs(optional) do
     if value then fields[#fields + 1], fields[#fields + 2] = name, value end
   end
@@ -531,10 +541,12 @@ local function claim_one(request, now, id, owner, seed)
   end
   call('ZADD', key('leases', job.model), now + LEASE, id)
 
-  local payload, drawn, submitted, started, first_chunk, crowd, interval = unpack(call('HMGET',
-    job.record, 'payload', 'seed', 'submitted', 'started', 'first_chunk', 'crowd', 'interval'))
+  local payload, drawn, submitted, started, first_chunk, crowd, interval, trace, usage = unpack(
+    call('HMGET', job.record, 'payload', 'seed', 'submitted', 'started', 'first_chunk', 'crowd',
+      'interval', 'trace', 'usage'))
   local answer = {
     payload = payload, seed = drawn, seq = job.seq, interval = tonumber(interval),
+    trace = trace or nil, usage = usage or nil,
     tokens = job.seq > 0 and call('GET', key('tokens', id)) or '',
     submitted = tonumber(submitted), queued = started - submitted, elapsed = now - started,
     first_chunk = first_chunk and first_chunk - submitted or nil,

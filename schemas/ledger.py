@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 Priority = Literal["high", "normal", "low"]
 Status = Literal["queued", "running", "done", "unknown"]
 
-VERSION = 4
+VERSION = 5
 EDITION = 2  # Of the job fields that this release knows. ledger.lua says which fields came when.
 
 _GREETING: list[Call] = [("HELLO",), ("FCALL", "tokenspool_version", 0)]
@@ -48,12 +48,15 @@ def submit(
     notify: str | None = None,
     expires: float | None = None,
     interval: float | None = None,
+    trace: str | None = None,
+    usage: bool = False,
 ) -> Call:
     command = call("submit", model, id, payload, "PRIORITY", priority)
-    for name, value in {"NOTIFY": notify, "EXPIRES": expires, "INTERVAL": interval}.items():
+    options = {"NOTIFY": notify, "EXPIRES": expires, "INTERVAL": interval, "TRACE": trace}
+    for name, value in options.items():
         if value is not None:
             command += (name, value)
-    return command
+    return (*command, "USAGE", "yes") if usage else command
 
 
 @functools.cache

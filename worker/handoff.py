@@ -19,6 +19,8 @@ class Assignment(NamedTuple):
     token_ids: list[int]  # The tokens that the published chunks cover.
     interval: float = 0  # Seconds between its chunks, if it wants fewer than a reader would.
     submitted: float = 0  # When, in seconds since 1970 on Redis's clock. The same for every owner.
+    traceparent: str | None = None  # The W3C trace context in which it was submitted.
+    usage: bool = False  # Report the counts of OpenAI's `usage`, even if `include` lacks them.
 
 
 class EncodedChunk(NamedTuple):

@@ -106,6 +106,8 @@ def test_another_job_under_a_taken_id_is_a_conflict(redis, model, payload):
         ("m", "x", "job", "PRIORITY", "high@2"),
         ("m", "x", "job", "NOTIFY", ""),
         ("m", "x", "job", "COLOUR", "red"),
+        ("m", "x", "job", "TRACE", "00-abc-def-01"),
+        ("m", "x", "job", "USAGE", "maybe"),
         *(
             ("m", "x", "job", option, bad)
             for option in ("EXPIRES", "INTERVAL")
@@ -205,6 +207,16 @@ def test_a_new_owner_gets_the_first_seed_and_the_tokens_and_the_old_one_is_fence
     ask(redis, "hand_back", jobs=[(id, "a", True)])
     assert publish(redis, id, "b", 2, LAST)
     assert follow(redis, id) == [{"text": "x"}, LAST]
+
+
+def test_every_owner_gets_the_trace_and_the_request_for_usage(redis):
+    trace = f"00-{'1a' * 16}-{'2b' * 8}-01"
+    ledger.execute(redis, [ledger.submit("m", "x", b"job", trace=trace, usage=True)])
+    for owner in "ab":
+        answer = claim(redis, "x", owner)
+        assert (answer[b"trace"].decode(), b"usage" in answer) == (trace, True)
+        ask(redis, "hand_back", jobs=[("x", owner, False)])
+    assert not claim(redis, submit(redis, "m", {}), "c").keys() & {b"trace", b"usage"}
 
 
 def test_a_lapsed_lease_can_be_renewed_until_it_is_reaped(redis):

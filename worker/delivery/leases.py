@@ -103,6 +103,8 @@ class Leases:
             # Only chunks can clear a suspect, so it must not hold them back.
             interval=0 if suspicion else answer.get(b"interval", 0) / 1000,
             submitted=answer.get(b"submitted", 0) / 1000,
+            traceparent=answer[b"trace"].decode() if b"trace" in answer else None,
+            usage=b"usage" in answer,
         )
         submitted = time.monotonic() - assignment.queued - assignment.elapsed
         self.held[key] = Lease(id, answer[b"seq"], submitted)
