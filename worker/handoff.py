@@ -1,10 +1,13 @@
 """What passes between delivery and the engine. Every field is plain enough for msgpack."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 # A guess at a job that is not tokenized yet. An id takes three bytes of msgpack, and a token of
 # English text about four.
 BYTES_PER_TOKEN = 3
+
+LOW, NORMAL, HIGH = PRIORITIES = range(3)
 
 
 class Assignment(NamedTuple):
@@ -21,6 +24,7 @@ class Assignment(NamedTuple):
     submitted: float = 0  # When, in seconds since 1970 on Redis's clock. The same for every owner.
     traceparent: str | None = None  # The W3C trace context in which it was submitted.
     usage: bool = False  # Report the counts of OpenAI's `usage`, even if `include` lacks them.
+    priority: int = NORMAL
 
 
 class EncodedChunk(NamedTuple):
@@ -51,9 +55,16 @@ class Load(NamedTuple):
     starved: bool  # A sequence is waiting for pages, so another job would only wait too.
     free_tokens: int  # How many more prompt tokens would find pages, once the waiting have theirs.
     waiting: int  # Sequences that no step has had room for yet.
-    stalled: list[str]  # While it is starved: the keys of the jobs that wait, in their order.
+    stalled: list[str]  # While any lacks pages or a slot: the keys of the jobs that wait, in order.
     started: int  # Jobs. Those that were sent after this many are in none of the figures above.
     prompt_tokens: int
     generated_tokens: int
     drafted_tokens: int = 0
     accepted_tokens: int = 0  # The drafted ones that were right.
+    cache_queried_tokens: int = 0  # Prompt tokens that were looked up in the prefix cache,
+    cached_tokens: int = 0  # and those that were found there.
+    preemptions: int = 0
+    # By priority: how many tokens a new job would gain over `free_tokens`, by pausing the jobs of
+    # lower priorities and going ahead of them.
+    pausable_tokens: Sequence[int] = (0, 0, 0)
+    starved_priority: int = LOW  # While it is starved: that of the sequence that lacks pages.

@@ -12,7 +12,7 @@ from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.job import Job
 from tokenspool.worker.engine.engine import Engine
 from tokenspool.worker.engine.sequence import Fault, Sequence
-from tokenspool.worker.handoff import BYTES_PER_TOKEN, Assignment, EncodedChunk, Load, Profile
+from tokenspool.worker.handoff import BYTES_PER_TOKEN, LOW, Assignment, EncodedChunk, Load, Profile
 from tokenspool.worker.kernels.resources import background_threads
 from tokenspool.worker.text.constraints import constraint_field
 from tokenspool.worker.text.generation import Generation, failure
@@ -127,12 +127,17 @@ class TextEngine:
             starved=starved,
             free_tokens=scheduler.pool.room_for_prompts() - wanted,
             waiting=len(scheduler.waiting),
-            stalled=self._stalled() if starved else [],
+            stalled=self._stalled() if scheduler.stalled else [],
             started=self._started,
             prompt_tokens=core.prompt_tokens,
             generated_tokens=core.generated_tokens,
             drafted_tokens=core.drafted_tokens,
             accepted_tokens=core.accepted_tokens,
+            cache_queried_tokens=scheduler.cache_queried_tokens,
+            cached_tokens=scheduler.cached_tokens,
+            preemptions=scheduler.preemptions,
+            pausable_tokens=scheduler.pausable_tokens(),
+            starved_priority=next((each.priority for each in scheduler.waiting), LOW),
         )
 
     def _worth_gathering(self) -> int:
@@ -170,7 +175,7 @@ class TextEngine:
         if generation.deadline < math.inf:
             self._timed[generation.key] = generation
         for sequence in generation.sequences:
-            self._owners[sequence] = generation
+            self._owners[sequence], sequence.priority = generation, assignment.priority
             self.core.add(sequence)
         if not generation.sequences:
             self._end(generation)

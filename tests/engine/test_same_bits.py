@@ -6,6 +6,7 @@ import pytest
 
 from support.driving import assignment, drain, engine_for, result_of, results_of, unpack
 from tokenspool.schemas.chunk import fold
+from tokenspool.worker.handoff import PRIORITIES
 from tokenspool.worker.kernels.cuda.backend import TritonKernels
 
 DTYPES = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -97,3 +98,23 @@ def test_a_takeover_after_any_chunk_gives_the_undisturbed_result(tiny_folder, mo
             assert fold("job", unpack(encoded[: int(kept)] + rest)) == fold("job", unpack(encoded))
             takeovers += 1
     assert takeovers > 50
+
+
+@pytest.mark.parametrize("loop", [(), (True, [8, 64])], ids=["plain", "as on a GPU"])
+def test_pausing_for_higher_priorities_changes_nothing(tiny_folder, loop):
+    jobs, rng = random_jobs(40, seed=4), random.Random(4)
+    jobs += [{"prompt_token_ids": [7] * 20, "candidates": [[8, id] for id in range(9)]}] * 3
+    calm = results_of(engine_for(tiny_folder), *jobs)
+    for max_jobs, kv_tokens, step_tokens in (3, 8192, 61), (16, 192, 61), (8, 256, 5):
+        limits = {"max_jobs": max_jobs, "kv_tokens": kv_tokens, "step_tokens": step_tokens}
+        engine, encoded = engine_for(tiny_folder, loop=loop, **limits), []
+        for key in rng.sample(range(len(jobs)), len(jobs)):
+            engine.start(assignment(key, jobs[key], priority=rng.choice(PRIORITIES)))
+            for _ in range(rng.randrange(12)):
+                encoded += engine.step()
+        while not engine.idle:
+            encoded += engine.step()
+        for key, expected in enumerate(calm):
+            assert fold("job", unpack(each for each in encoded if each.key == str(key))) == expected
+        assert engine.load().preemptions > 0
+        assert engine.load().kv_use == 0

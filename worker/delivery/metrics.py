@@ -17,11 +17,14 @@ from tokenspool.schemas.overview import OVERVIEW, ModelOverview, read_overview
 from tokenspool.worker.delivery.connection import CALL_ERRORS
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
-_TOKEN_COUNTS = {  # Each is a field of the engine's `Load`.
+_ENGINE_COUNTS = {  # Each is a field of the engine's `Load`.
     "prompt_tokens": "Prompt tokens processed.",
     "generated_tokens": "Tokens generated.",
     "drafted_tokens": "Guessed tokens that a step checked.",
     "accepted_tokens": "Drafted tokens that were right.",
+    "cache_queried_tokens": "Prompt tokens that were looked up in the prefix cache.",
+    "cached_tokens": "Prompt tokens that came from the prefix cache.",
+    "preemptions": "Sequences that were paused, for a higher priority or for lack of pages.",
 }
 
 
@@ -38,7 +41,7 @@ class Metrics:
             return Gauge(f"tokenspool_{name}", help, registry=registry)
 
         self.finished = counter("finished_jobs", "Jobs that ended here.", "finish_reason")
-        self.tokens = {name: counter(name, help) for name, help in _TOKEN_COUNTS.items()}
+        self.engine = {name: counter(name, help) for name, help in _ENGINE_COUNTS.items()}
         self.takeovers = counter("takeovers", "Started jobs that this worker went on with.")
         self.engine_restarts = counter("engine_restarts", "Engine processes that died or hung.")
         self.running = gauge("running_jobs", "Jobs that this worker owns.")

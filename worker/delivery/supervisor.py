@@ -45,7 +45,7 @@ class Supervisor:
         if not self.ready:
             self._follow_start(chunks)
             return []
-        for name, counter in self._metrics.tokens.items():
+        for name, counter in self._metrics.engine.items():
             counter.inc(getattr(engine.load, name) - getattr(before, name))
         return chunks
 

@@ -33,13 +33,15 @@ class PagePool:
         """In tokens, if they share as much with running sequences as the last ones did."""
         return int(self.free * PAGE_TOKENS / max(self._unshared, 1 / 16))
 
+    def demand(self, sequence: Sequence) -> tuple[int, int]:
+        """If it were admitted now: the free pages that it would take, and the tokens to compute."""
+        cached, tokens = self._cached_prefix(sequence), len(sequence.tokens)
+        shared = sum(self._holders[page] > 0 for page in cached)
+        return pages_for(tokens) - shared, tokens - len(cached) * PAGE_TOKENS
+
     def admit(self, sequence: Sequence) -> bool:
         """Give a sequence pages for all its tokens, starting with its cached prefix."""
-        cached, most, holders = [], sequence.first_logit_row // PAGE_TOKENS, self._holders
-        for page in map(self._page_of.get, sequence.hashes(most)[1 : most + 1]):
-            if page is None:
-                break
-            cached.append(page)
+        cached, holders = self._cached_prefix(sequence), self._holders
         unheld = [page for page in cached if not holders[page]]
         pages = pages_for(len(sequence.tokens))
         if (needed := pages - len(cached) + len(unheld)) > self.free:
@@ -104,6 +106,14 @@ class PagePool:
         self._page_of.clear()
         self._hash_of.clear()
         self._partial = PartialPages()
+
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        cached, most = [], sequence.first_logit_row // PAGE_TOKENS
+        for page in map(self._page_of.get, sequence.hashes(most)[1 : most + 1]):
+            if page is None:
+                break
+            cached.append(page)
+        return cached
 
     def _offer_full_pages(self, sequence: Sequence) -> None:
         full = min(sequence.computed, len(sequence.tokens)) // PAGE_TOKENS

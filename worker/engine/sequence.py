@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tokenspool.worker.engine.request import Request, Score
+from tokenspool.worker.handoff import NORMAL
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
 from tokenspool.worker.kernels.slots import PADDING_SLOT
 
@@ -21,6 +22,7 @@ class Sequence:
     __slots__ = (
         "_hashes",
         "alone_until",
+        "cached",
         "check_at",
         "computed",
         "fault",
@@ -28,6 +30,7 @@ class Sequence:
         "offered",
         "page_to_copy",
         "pages",
+        "priority",
         "prompt_scores",
         "request",
         "scores",
@@ -42,12 +45,14 @@ class Sequence:
         # Until it has this many tokens, or one of these, a new one needs only to be appended.
         self.check_at, self.stop_ids = 0, request.stop_ids
 
+        self.priority = NORMAL  # It may be changed until the sequence is added to an engine.
         self.slot = PADDING_SLOT  # It has one of its own only while it runs.
         # Tokens whose K and V are in `pages`. While it decodes, the scheduler has a later count.
         self.computed = 0
         self.alone_until = 0  # After a failed step, it runs alone up to here.
 
         self.pages: list[int] = []
+        self.cached: int | None = None  # Prompt tokens that it found cached, when it first ran.
         self.offered = 0  # How many of `pages` the prefix cache has been offered, when full.
         # A cached page that starts with the same tokens as this sequence's first uncached one.
         # Copying it, at admission, saves computing those tokens.
