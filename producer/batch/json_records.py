@@ -12,11 +12,11 @@ from tokenspool.schemas.errors import SetupError
 _DOCUMENT_START = re.compile(r"\s*(\{\s*$|\[\s*($|[{\]]))")
 _SPACE = re.compile(r"\s*")
 # Files that were joined with `cat` hold a byte-order mark at the start of each part.
-_PADDING = "\ufeff \t\n\x1a"
+PADDING = "\ufeff \t\n\x1a"
 
 
 def read_json(text: TextIO, name: str) -> Iterator[Record]:
-    lines = ((number, line) for number, line in enumerate(text, 1) if line.strip(_PADDING))
+    lines = ((number, line) for number, line in enumerate(text, 1) if line.strip(PADDING))
     first = next(lines, None)
     if first is None:
         return
@@ -24,10 +24,10 @@ def read_json(text: TextIO, name: str) -> Iterator[Record]:
         yield from _documents("\n" * (first[0] - 1) + first[1] + text.read(), text.encoding, name)
         return
     for number, line in itertools.chain([first], lines):
-        yield _line(f"line {number}", line.strip(_PADDING), text.encoding)
+        yield parse_line(f"line {number}", line.strip(PADDING), text.encoding)
 
 
-def _line(place: str, line: str, encoding: str) -> Record:
+def parse_line(place: str, line: str, encoding: str) -> Record:
     if fault := encoding_fault(line, encoding):
         return Record(place, fault=fault)
     try:

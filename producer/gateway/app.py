@@ -8,6 +8,8 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse
 from starlette.exceptions import HTTPException
 
+from tokenspool.producer.gateway.batches.feeder import Feeder
+from tokenspool.producer.gateway.batches.routes import batch_routes, file_routes
 from tokenspool.producer.gateway.failures import as_api_error
 from tokenspool.producer.gateway.guard import Guard
 from tokenspool.producer.gateway.job_routes import job_routes
@@ -17,10 +19,16 @@ from tokenspool.producer.gateway.transport import error_response, json_response,
 from tokenspool.schemas.errors import TokenspoolError
 
 
-def create_app(spool: Spool, api_key: str | None, origins: Sequence[str]) -> FastAPI:
+def create_app(
+    spool: Spool, api_key: str | None, origins: Sequence[str], *, feeder: Feeder | None = None
+) -> FastAPI:
+    """With no `feeder`, it has no routes for files and batches."""
     app = FastAPI(openapi_url=None)
     app.include_router(openai_routes(spool))
     app.include_router(job_routes(spool, api_key))
+    if feeder:
+        app.include_router(file_routes(feeder))
+        app.include_router(batch_routes(feeder))
     page = Path(__file__).with_name("playground.html").read_bytes()
 
     @app.get("/")

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from tokenspool.producer.gateway.batches.settings import BatchSettings
 from tokenspool.producer.options import ModelOption, RedisOption
 from tokenspool.producer.private import private_stack
 from tokenspool.producer.terminal import tell
@@ -33,8 +34,10 @@ OriginsOption = Annotated[
 
 
 @settings_flags("engine", EngineSettings)
+@settings_flags("batches", BatchSettings)
 def serve(
     engine: EngineSettings,
+    batches: BatchSettings,
     model: ModelOption = None,
     redis: RedisOption = None,
     host: HostOption = "127.0.0.1",
@@ -62,4 +65,6 @@ def serve(
             tell(f"warning: with no --api-key, anyone who can reach {host} can run and read jobs")
         origins = [origin.rstrip("/") for origin in allow_origin or ()]
         with stack as url:
-            asyncio.run(server.run(bound, url, api_key, origins, private=redis is None))
+            asyncio.run(
+                server.run(bound, url, api_key, origins, private=redis is None, batches=batches)
+            )

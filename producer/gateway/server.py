@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import uvicorn
 
 from tokenspool.producer.gateway.app import create_app
+from tokenspool.producer.gateway.batches.feeder import Feeder
+from tokenspool.producer.gateway.batches.settings import BatchSettings
 from tokenspool.producer.gateway.spool import Spool
 from tokenspool.producer.terminal import tell
 from tokenspool.schemas.errors import RedisUnreachable, SetupError
@@ -30,16 +32,22 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 async def run(
-    bound: socket.socket, url: str, api_key: str | None, origins: Sequence[str], *, private: bool
+    bound: socket.socket,
+    url: str,
+    api_key: str | None,
+    origins: Sequence[str],
+    *,
+    private: bool,
+    batches: BatchSettings | None = None,
 ) -> None:
     """Serve until a signal comes or, if it is `private`, until Redis is gone."""
-    async with Spool(url) as spool:
+    async with Spool(url) as spool, Feeder(url, spool, batches or BatchSettings()) as feeder:
         try:
             await spool.models()
         except RedisUnreachable as error:
             tell(f"warning: {error}; requests get a 503 until it answers")
         config = uvicorn.Config(
-            create_app(spool, api_key, origins),
+            create_app(spool, api_key, origins, feeder=feeder),
             lifespan="off",
             ws="none",
             log_level="warning",

@@ -20,30 +20,35 @@ MAX_BODY_BYTES = MAX_JOB_BYTES
 HEARTBEAT_SECONDS = 15  # Proxies close a connection that is silent while its job waits.
 
 
+async def limited_body(http: Request, limit: int, too_large: ApiError) -> AsyncGenerator[bytes]:
+    """A body that says its length is refused before any of it is read."""
+    if int(http.headers.get("content-length", 0)) > limit:
+        raise too_large
+    async for part in http.stream():
+        limit -= len(part)
+        if limit < 0:
+            raise too_large
+        yield part
+
+
 async def read_json(http: Request) -> Any:
     too_large = ApiError(
         f"the body is over the limit of {MAX_BODY_BYTES:,} bytes", "body_too_large"
     )
-    if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    async for part in http.stream():
-        body += part
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
+    body = b"".join([part async for part in limited_body(http, MAX_BODY_BYTES, too_large)])
     try:
         return json.loads(body)
     except (ValueError, RecursionError) as error:
         raise ApiError(f"the body is not valid JSON: {error}") from None
 
 
-def _strict_json(value: object) -> bytes:
+def strict_json(value: object) -> bytes:
     # All ASCII, since some readers of events break lines at U+2028 and the like.
     return json.dumps(value, allow_nan=False, separators=(",", ":")).encode()
 
 
 def json_response(value: object, status: int = 200) -> Response:
-    return Response(_strict_json(value), status, media_type="application/json")
+    return Response(strict_json(value), status, media_type="application/json")
 
 
 def error_response(error: ApiError) -> Response:
@@ -56,7 +61,7 @@ def error_response(error: ApiError) -> Response:
 
 
 def event(data: object, id: str | None = None) -> bytes:
-    return (f"id: {id}\n".encode() if id else b"") + b"data: " + _strict_json(data) + b"\n\n"
+    return (f"id: {id}\n".encode() if id else b"") + b"data: " + strict_json(data) + b"\n\n"
 
 
 async def unless_left(receive: Receive, work: Awaitable[T]) -> T:

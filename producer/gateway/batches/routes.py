@@ -1,0 +1,168 @@
+"""The routes under /v1/files and /v1/batches."""
+
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import StreamingResponse
+from starlette.datastructures import FormData, UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import ClientDisconnect
+
+from tokenspool.producer.gateway.batches.feeder import Feeder
+from tokenspool.producer.gateway.batches.parameters import (
+    FilePage,
+    NewBatch,
+    Page,
+    Upload,
+    read_parameters,
+    retention,
+)
+from tokenspool.producer.gateway.batches.records import File
+from tokenspool.producer.gateway.batches.store import Kind, Store
+from tokenspool.producer.gateway.transport import json_response, limited_body, read_json
+from tokenspool.producer.openai.errors import refusal
+from tokenspool.schemas.errors import ApiError, TokenspoolError
+
+log = logging.getLogger(__name__)
+
+_FORM_BYTES = 16 * 1024  # What an upload's body may hold besides its file.
+
+
+def file_routes(feeder: Feeder) -> APIRouter:
+    router = APIRouter(prefix="/v1/files")
+    store, settings = feeder.store, feeder.settings
+
+    @router.post("")
+    async def upload(http: Request) -> Response:
+        limit = f"{settings.max_file_bytes:,} bytes (--max-file-bytes)"
+        too_large = ApiError(f"the file is over {limit}; split it", "body_too_large", "file")
+        async with _form(http, settings.max_file_bytes + _FORM_BYTES, too_large) as form:
+            if not isinstance(sent := form.get("file"), UploadFile):
+                raise refusal('"file" must be a file, as curl sends with -F file=@batch.jsonl')
+            if (size := sent.size or 0) > settings.max_file_bytes:
+                raise too_large
+            given = read_parameters(Upload, _nested(form) | {"filename": sent.filename})
+            seconds = retention(given.expires_after, settings.file_retention)
+            file = await store.upload(
+                sent.file, size, given.filename, seconds, settings.max_stored_bytes
+            )
+        return json_response(file.as_openai())
+
+    @router.get("")
+    async def list_files(http: Request) -> Response:
+        page = read_parameters(FilePage, dict(http.query_params))
+        return await _list(store, "file", page, page.purpose)
+
+    @router.get("/{id}")
+    async def retrieve(id: str) -> Response:
+        return json_response((await store.file(id)).as_openai())
+
+    @router.get("/{id}/content")
+    async def download(id: str) -> Response:
+        file = await store.file(id)
+        headers = {
+            "Content-Length": str(file.bytes),
+            # Whatever it holds, a browser must not take it for a page of ours.
+            "Content-Disposition": f'attachment; filename="{file.id}.jsonl"',
+            "X-Content-Type-Options": "nosniff",
+        }
+        return StreamingResponse(_content(store, file), 200, headers, "application/octet-stream")
+
+    @router.delete("/{id}")
+    async def delete(id: str) -> Response:
+        await store.delete_file((await store.file(id)).id)
+        return json_response({"id": id, "object": "file", "deleted": True})
+
+    return router
+
+
+def batch_routes(feeder: Feeder) -> APIRouter:
+    router = APIRouter(prefix="/v1/batches")
+    store, settings = feeder.store, feeder.settings
+
+    @router.post("")
+    async def create(http: Request) -> Response:
+        given = read_parameters(NewBatch, await read_json(http))
+        limits = {"window": settings.batch_window, "max_lines": settings.max_batch_lines}
+        kept = settings.file_retention
+        batch = await store.create(
+            given.fields() | limits,
+            given.lifetime,
+            retention=kept,
+            output_retention=retention(given.output_expires_after, kept),
+        )
+        feeder.wake()
+        return json_response(batch.as_openai())
+
+    @router.get("")
+    async def list_batches(http: Request) -> Response:
+        return await _list(store, "batch", read_parameters(Page, dict(http.query_params)))
+
+    @router.get("/{id}")
+    async def retrieve(id: str) -> Response:
+        return json_response((await store.batch(id)).as_openai())
+
+    @router.post("/{id}/cancel")
+    async def cancel(id: str) -> Response:
+        batch = await store.cancel(id)
+        if batch.status not in ("cancelling", "cancelled"):
+            raise ApiError(f"the batch has ended already, as {batch.status}", "batch_ended")
+        feeder.wake()
+        return json_response(batch.as_openai())
+
+    return router
+
+
+@asynccontextmanager
+async def _form(http: Request, limit: int, too_large: ApiError) -> AsyncIterator[FormData]:
+    """Starlette keeps a large file on disk while it arrives."""
+    if not http.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise refusal("send the file as multipart/form-data, with the fields file and purpose")
+    body = limited_body(http, limit, too_large)
+    try:
+        form = await MultiPartParser(http.headers, body, max_files=1, max_fields=8).parse()
+    except MultiPartException as error:
+        raise refusal(f"the form cannot be read: {error.message}") from None
+    try:
+        yield form
+    finally:
+        await form.close()
+
+
+def _nested(form: FormData) -> dict[str, Any]:
+    """The fields beside the file. A form spells one inside another as `expires_after[seconds]`."""
+    fields: dict[str, Any] = {name: form[name] for name in form if name != "file"}
+    inner = {
+        name: fields.pop(f"expires_after[{name}]")
+        for name in ("anchor", "seconds")
+        if f"expires_after[{name}]" in fields
+    }
+    return fields | {"expires_after": inner} if inner else fields
+
+
+async def _list(store: Store, kind: Kind, page: Page, purpose: str | None = None) -> Response:
+    found: list[dict[str, Any]] = []
+    async with aclosing(store.records(kind, page.after or None, page.order == "desc")) as records:
+        async for record in records:
+            shown = record.as_openai()
+            if purpose in (None, shown.get("purpose")):
+                found.append(shown)
+            if len(found) > page.limit:
+                break
+    data = found[: page.limit]
+    first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
+    edges = {"first_id": first, "last_id": last, "has_more": len(found) > page.limit}
+    return json_response({"object": "list", "data": data} | edges)
+
+
+async def _content(store: Store, file: File) -> AsyncGenerator[bytes]:
+    try:
+        async for part in store.content(file.id, file.bytes):
+            yield part
+    except TokenspoolError as error:
+        # The headers have gone. Closing short of their length tells the caller that it is cut.
+        log.warning("the download of %s was cut short: %s", file.id, error)
+        raise ClientDisconnect from None

@@ -1,0 +1,36 @@
+"""The limits on files and batches. This file must import without the `gateway` extra."""
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from tokenspool.producer.wire.bulk import DEFAULT_WINDOW
+
+
+class BatchSettings(BaseModel):
+    """Each is a flag and a variable: `--batch-window`, `TOKENSPOOL_BATCH_WINDOW`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    max_file_bytes: int = Field(
+        default=200 * 2**20, ge=1, description="The largest upload to /v1/files."
+    )
+    max_stored_bytes: int = Field(
+        default=2 * 2**30,
+        ge=0,
+        lt=2**53,
+        description="Refuse an upload that would bring all files in Redis past this size.",
+    )
+    file_retention: int = Field(
+        default=30 * 86_400,
+        ge=1,
+        le=10**9,
+        description="Seconds that a file, or a batch that has ended, is kept.",
+    )
+    max_batch_lines: int = Field(
+        default=50_000, ge=1, le=10**8, description="The most requests in one batch."
+    )
+    batch_window: int = Field(
+        default=DEFAULT_WINDOW,
+        ge=1,
+        le=10**6,
+        description="Jobs of one batch that are queued or running at once.",
+    )

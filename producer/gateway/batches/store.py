@@ -1,0 +1,164 @@
+"""Calling store.lua. Durations are seconds here, and milliseconds there."""
+
+import hashlib
+import json
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from pathlib import Path
+from typing import IO, Any, Literal, NamedTuple
+
+import msgpack
+
+from tokenspool.producer.gateway.batches.records import Batch, File, new_id
+from tokenspool.producer.wire.link import Link
+from tokenspool.schemas import keys, ledger
+from tokenspool.schemas.errors import ApiError, LedgerError
+
+PART_BYTES = 256 * 1024
+_LISTED_AT_ONCE = 200  # Redis serves nobody else meanwhile.
+
+Kind = Literal["file", "batch"]
+
+
+class _Script:
+    def __init__(self, flags: str) -> None:
+        source = Path(__file__).with_suffix(".lua").read_text(encoding="utf-8")
+        self.text = f"#!lua flags={flags}\n{source}"
+        self.digest = hashlib.sha1(self.text.encode(), usedforsecurity=False).hexdigest()
+
+
+# A Redis at maxmemory refuses new files and batches. All else goes on, since it leads to room.
+_ADDING, _MAINTAINING = _Script(""), _Script("allow-oom")
+_ADDS = ("begin_upload", "upload_part", "create")
+
+
+class Answer(NamedTuple):
+    """What is written for one line of a batch."""
+
+    line: int  # Counted from 0, and without blank lines.
+    file: Literal["output", "error"]
+    text: bytes
+    counts: dict[str, int]  # To add to the batch's fields of these names.
+
+
+class Store:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+
+    # Files
+
+    async def upload(
+        self, source: IO[bytes], size: int, filename: str, retention: int, max_stored_bytes: int
+    ) -> File:
+        id = new_id("file-")
+        fields = {"id": id, "filename": filename, "purpose": "batch", "bytes": size}
+        stored = await self._call("begin_upload", **fields, max_stored_bytes=max_stored_bytes)
+        if stored is not False:
+            raise ApiError(
+                f"files take {stored:,} bytes, and this one of {size:,} would pass the limit of "
+                f"{max_stored_bytes:,} (--max-stored-bytes); delete some by DELETE /v1/files/<id>",
+                "storage_full",
+                "file",
+            )
+        for offset in range(0, max(size, 1), PART_BYTES):
+            part = source.read(PART_BYTES)
+            record = await self._call(
+                "upload_part", id=id, offset=offset, part=part, retention=retention * 1000
+            )
+            if not record:
+                raise ApiError("Redis lost a part of the file; send it again", "redis_unavailable")
+        return File(**record)
+
+    async def file(self, id: str) -> File:
+        return File(**_found("file", id, await self._call("get", kind="file", id=id)))
+
+    async def content(self, id: str, size: int) -> AsyncGenerator[bytes]:
+        """A file's `size` bytes, in parts."""
+        index = 0
+        while size > 0:
+            part = await self.link.call(("LINDEX", f"{keys.PREFIX}content:{id}", index))
+            yield _found("file", id, part)
+            index, size = index + 1, size - len(part)
+
+    async def delete_file(self, id: str) -> None:
+        await self._call("delete_file", id=id)
+
+    async def records(
+        self, kind: Kind, after: str | None, descending: bool
+    ) -> AsyncGenerator[File | Batch]:
+        while True:
+            records, after = await self._call(
+                "list", kind=kind, after=after, descending=descending, count=_LISTED_AT_ONCE
+            )
+            for record in records:
+                yield File(**record) if kind == "file" else Batch(**record)
+            if not after:
+                return
+
+    # Batches
+
+    async def create(
+        self, fields: dict[str, Any], lifetime: int, retention: int, output_retention: int
+    ) -> Batch:
+        """`fields` are those of `Batch` that the caller and the settings decide."""
+        batch = fields | {
+            "id": new_id("batch_"),
+            "metadata": json.dumps(fields["metadata"]),
+            "retention": retention * 1000,
+            "output_retention": output_retention * 1000,
+        }
+        record = await self._call("create", batch=batch, lifetime=lifetime * 1000)
+        return Batch(**_found("file", fields["input_file_id"], record))
+
+    async def batch(self, id: str) -> Batch:
+        return Batch(**_found("batch", id, await self._call("get", kind="batch", id=id)))
+
+    async def cancel(self, id: str) -> Batch:
+        return Batch(**_found("batch", id, await self._call("cancel", id=id)))
+
+    async def unfinished(self) -> list[Batch]:
+        return [Batch(**record) for record in await self._call("unfinished")]
+
+    # Feeding
+
+    async def renew(self, owner: str, ids: Iterable[str], room: int) -> list[Batch]:
+        records = await self._call("renew", owner=owner, ids=[*ids], room=room)
+        return [Batch(**record) for record in records]
+
+    async def hand_back(self, owner: str, ids: Iterable[str]) -> None:
+        await self._call("hand_back", owner=owner, ids=[*ids])
+
+    async def start(self, id: str, total: int, models: Iterable[str]) -> Batch | None:
+        """None if the batch has ended meanwhile."""
+        record = await self._call("start", id=id, total=total, models=json.dumps(sorted(models)))
+        return Batch(**record) if record else None
+
+    async def answered(self, id: str) -> bytes:
+        """A bit for each line, from the first byte's highest. Those past the end are 0."""
+        bits: bytes | None = await self.link.call(("GET", f"{keys.PREFIX}answered:{id}"))
+        return bits or b""
+
+    async def record(self, id: str, answers: Sequence[Answer], job_ids: Iterable[str]) -> None:
+        """The lines' jobs are released in the same write, so a killed gateway leaves none."""
+        releases = [ledger.call("release", job_id) for job_id in job_ids]
+        await self._call("record", *releases, id=id, answers=answers)
+
+    async def finish(self, id: str, errors: list[dict[str, Any]] | None = None) -> None:
+        file_ids = {"output": new_id("file-"), "error": new_id("file-")}
+        await self._call("finish", id=id, file_ids=file_ids, errors=errors and json.dumps(errors))
+
+    async def _call(self, function: str, *followed_by: ledger.Call, **request: Any) -> Any:
+        script = _ADDING if function in _ADDS else _MAINTAINING
+        # The msgpack in Redis predates `bin`.
+        packed = msgpack.packb(request, use_bin_type=False, unicode_errors="surrogatepass")
+        call = ("EVALSHA", script.digest, 0, function, packed)
+        reply, *_ = await self.link.send(call, *followed_by)
+        if isinstance(reply, LedgerError):  # As a rule, this Redis has not seen the script yet.
+            [reply] = await self.link.send(("EVAL", script.text, 0, function, packed))
+        return msgpack.unpackb(ledger.accepted(reply))
+
+
+def _found(kind: Kind, id: str, value: Any) -> Any:
+    if not value:
+        message = f"there is no {kind} {id!r:.100}: never made, deleted, or past its retention"
+        raise ApiError(message, f"{kind}_not_found")
+    return value
