@@ -20,11 +20,18 @@ SHAPES = {
     "qwen3-0.6b": ("qwen3", 1024, 3072, 28, 16, 8, 128, 151936, True),
     "llama-3.1-8b": ("llama", 4096, 14336, 32, 32, 8, 128, 128256, False),
     "tiny": ("qwen3", 64, 96, 2, 4, 2, 16, 512, True),
+    "qwen3-moe-1gb": ("qwen3_moe", 768, 2048, 12, 8, 2, 128, 49152, True),
+    "gemma-3-270m": ("gemma3_text", 640, 2048, 18, 4, 1, 256, 262144, True),
+}
+MORE_FIELDS = {
+    "qwen3-moe-1gb": {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 256}
+    | {"norm_topk_prob": True},
+    "gemma-3-270m": {"sliding_window": 512},
 }
 
 
 def config_of(shape):
-    fields = dict(zip(FIELDS, SHAPES[shape], strict=True))
+    fields = dict(zip(FIELDS, SHAPES[shape], strict=True)) | MORE_FIELDS.get(shape, {})
     return AutoConfig.for_model(**fields, max_position_embeddings=40_960, eos_token_id=2)
 
 
@@ -46,9 +53,11 @@ def made_up_tokenizer(vocabulary):
 
 
 def layer_weights(config):
-    """How many weights the layers' matrices hold, all together."""
-    heads = config.num_attention_heads + config.num_key_value_heads
-    per_input = 2 * heads * config.head_dim + 3 * config.intermediate_size
+    """How many weights of the layers' matrices one token meets."""
+    heads, inner = config.num_attention_heads + config.num_key_value_heads, config.intermediate_size
+    if hasattr(config, "moe_intermediate_size"):
+        inner = config.num_experts_per_tok * config.moe_intermediate_size
+    per_input = 2 * heads * config.head_dim + 3 * inner
     return config.num_hidden_layers * config.hidden_size * per_input
 
 

@@ -719,7 +719,10 @@ local function reap_parked(model, now)
     if not job then
       call('HDEL', key('parked', model), parked[index])
     elseif not served[weights] then
-      fail(job, now, 'model_changed', 'the job started on ' .. weights .. ', which no worker has')
+      local message = 'the job started on ' .. weights .. ', which no worker has'
+      local dtype = weights:match(' in (%w+)$')
+      if dtype then message = message .. '; such jobs need those weights and --dtype ' .. dtype end
+      fail(job, now, 'model_changed', message)
     end
   end
 end

@@ -1,11 +1,13 @@
-"""The models that tests run: two real ones, and small random ones of any architecture."""
+"""The models that tests run: three real ones, and small random ones of any architecture."""
 
+import copy
 import math
 import shutil
 from pathlib import Path
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+GRANITE = "ibm-granite/granite-4.0-350m"
 POISON = 666
 
 SMALL = {
@@ -24,15 +26,21 @@ SMALL = {
 
 
 def random_model(model_type="llama", **changes):
-    """Gains and biases are random too: left at 1 and 0, they would hide a kernel's omission."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SMALL | changes))
+    config = AutoConfig.for_model(model_type, **copy.deepcopy(SMALL | changes))
+    return with_random_gains(AutoModelForCausalLM.from_config(config))
+
+
+def with_random_gains(model):
+    """And biases, and routers: left at 1 and 0, they would hide a kernel's omission."""
+    import torch
+
     with torch.no_grad():
         for parameter in model.parameters():
-            if parameter.ndim == 1:
+            if parameter.ndim == 1 or not parameter.any():
                 parameter += 0.2 * torch.randn_like(parameter)
     return model.eval()
 

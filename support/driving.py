@@ -46,9 +46,9 @@ class Tampered:
     def __getattr__(self, name):
         return getattr(self._model, name)
 
-    def forward(self, batch, logit_rows):
-        self._batch = batch
-        self._model.forward(batch, logit_rows)
+    def forward(self, batches, logit_rows):
+        self._batch = batches[0]
+        self._model.forward(batches, logit_rows)
 
     def logits(self, rows):
         logits, batch = self._model.logits(rows), self._batch

@@ -3,7 +3,6 @@
 import gc
 import json
 import sys
-from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -18,8 +17,8 @@ from tokenspool.worker.engine.limits import choose_limits
 from tokenspool.worker.engine.request import Request, Sampling
 from tokenspool.worker.engine.sequence import Sequence
 from tokenspool.worker.kernels.choose import choose_device, choose_kernels
+from tokenspool.worker.models.families import build_decoder
 from tokenspool.worker.models.interface import Model
-from tokenspool.worker.models.llama import build_decoder
 from tokenspool.worker.models.load import checked
 
 PROMPTS, NEW_TOKENS = (5, 47, 300, 700), 24
@@ -37,7 +36,7 @@ def check(shape: str, exact: bool) -> None:
     name, device = "--exact" if exact else "default", choose_device("auto")
     peer = random_weights(config_of(shape), device)
     kernels = choose_kernels("auto", device, "auto", peer.dtype, exact=exact)
-    model = build_decoder(peer.config, partial(_tensor_of, peer), kernels)
+    model = build_decoder(peer.config, peer.state_dict(), kernels)
     kernels.tune(model.products, model.attentions)
     problem = "the back end fell back to the reference" if kernels.name == "reference" else None
     try:
@@ -127,12 +126,6 @@ def _run_and_return(step: Any) -> Any:
     """A capture whose replay is the step itself, kernel by kernel."""
     step()
     return step
-
-
-def _tensor_of(peer: Any, name: str, shape: tuple[int, ...]) -> Tensor | None:
-    module, _, attribute = name.rpartition(".")
-    tensor = getattr(peer.get_submodule(module), attribute)
-    return None if tensor is None else tensor.detach()
 
 
 def _convert(module: torch.nn.Module, dtype: torch.dtype) -> None:

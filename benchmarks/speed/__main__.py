@@ -11,6 +11,7 @@ from statistics import median
 from transformers import AutoConfig
 
 from benchmarks import machine
+from benchmarks.host import export
 from benchmarks.speed import report, workloads
 from benchmarks.speed.contenders import Library, LlamaCpp, Tokenspool, vllm_environment
 
@@ -21,6 +22,7 @@ def parse_arguments():
     add("workloads", nargs="*", default=workloads.NAMES, help="also `long`; by default, the five")
     workloads.add_flags(parser)
     add("--transformers-rounds", type=int, default=1, help="it is slow, and never the closest")
+    add("--against", metavar="REVISION", help="also time this commit's worker")
     add("--vllm", type=Path, help="a virtual environment that has vLLM")
     add("--llama-cpp", nargs=2, metavar=("SERVER", "GGUF"))
     add("--interval", type=float, default=0, help="also offer 24 `chat` jobs this many s apart")
@@ -36,6 +38,9 @@ def start_contenders(options, folder, warm_up, stack):
         return stack.enter_context(Library(name, options.model, dtype, log, warm_up, **environment))
 
     contenders = {"tokenspool": Tokenspool(options.model, folder, warm_up)}
+    if options.against:
+        older = export(options.against, folder / "against")
+        contenders[options.against] = Tokenspool(options.model, folder, warm_up, older)
     if "chat" in options.workloads:
         contenders["engine alone"] = library("engine")
     if options.vllm:

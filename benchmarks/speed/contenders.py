@@ -14,7 +14,7 @@ from pathlib import Path
 from urllib.request import Request, urlopen
 
 from benchmarks.machine import CORES
-from support.stack import Stack, clean_environment, free_port, wait_until
+from support.stack import WORKER, Stack, clean_environment, free_port, wait_until
 from tokenspool import Client, Job
 
 
@@ -54,8 +54,12 @@ class Tokenspool:
     It does not speculate: these jobs ignore EOS, so they repeat themselves, and would flatter it.
     """
 
-    def __init__(self, model, folder, warm_up):
+    def __init__(self, model, folder, warm_up, checkout=None):
+        """With `checkout`, the worker is that of an older commit, on its defaults."""
         self._model, self._folder, self._warm_up = model, folder, warm_up
+        self._settings = {"speculate": 0}
+        if checkout:
+            self._settings = {"command": ("env", f"PYTHONPATH={checkout / 'src'}", *WORKER)}
 
     def run(self, jobs, interval=0):
         with self.warm_stack() as stack:
@@ -68,7 +72,7 @@ class Tokenspool:
 
     @contextlib.contextmanager
     def warm_stack(self):
-        with Stack(self._folder / "redis", self._model, device="cpu", speculate=0) as stack:
+        with Stack(self._folder / "redis", self._model, device="cpu", **self._settings) as stack:
             self._time(stack, self._warm_up)
             yield stack
 

@@ -171,11 +171,13 @@ class FileRun:
             self._journal.append(model=found)
         elif known != found:
             self._resumable = False  # What is in flight may be the wrong model's too.
-            raise other_results(
-                self._journal,
+            whose = (
                 f"of {model.name!r} with fingerprint {known['fingerprint']} in {known['dtype']}, "
-                f"but a worker has {model.fingerprint} in {model.dtype}",
+                f"but a worker has {model.fingerprint} in {model.dtype}"
             )
+            if known["fingerprint"] == model.fingerprint:
+                whose += f" (with --dtype {known['dtype']}, it resumes them)"
+            raise other_results(self._journal, whose)
 
     def _write(self, position: int, row: Row, answer: Answer, resumed: bool = False) -> None:
         if row.jobs and is_constrained(row.jobs[0]):

@@ -7,13 +7,14 @@ no values, so any read that would make the host wait for a GPU raises an error h
 
 import json
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import torch
 import triton
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 
 from tests.cuda.requests import mixed_requests, outcomes
@@ -22,9 +23,10 @@ from tokenspool.worker.engine.request import Request
 from tokenspool.worker.engine.step import Limits
 from tokenspool.worker.kernels.cuda import backend
 from tokenspool.worker.kernels.cuda.product import TILES, product
-from tokenspool.worker.kernels.interface import Attention
+from tokenspool.worker.kernels.interface import StateRows
+from tokenspool.worker.kernels.layers import Attention
 from tokenspool.worker.kernels.synthetic import batch_of
-from tokenspool.worker.models.llama import build_decoder
+from tokenspool.worker.models.families import build_decoder
 
 META = torch.device("meta")
 QWEN3 = {
@@ -36,6 +38,23 @@ QWEN3 = {
     "num_key_value_heads": 8,
     "head_dim": 128,
     "max_position_embeddings": 2048,
+}
+
+
+def sizes(hidden, heads, kv_heads, head_size, **more):
+    shape = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_size}
+    return {"hidden_size": hidden, **shape, **more}
+
+
+# As in Qwen3-30B-A3B, Mixtral 8x7B, Gemma 3 4B, Granite 3.3 8B, gpt-oss-20b and Qwen3.5-35B-A3B.
+FAMILIES = {
+    "qwen3_moe": sizes(2048, 32, 4, 128, num_experts=128, moe_intermediate_size=768),
+    "mixtral": sizes(4096, 32, 8, 128, num_local_experts=8, intermediate_size=14336),
+    "gemma3_text": sizes(2560, 8, 4, 256, intermediate_size=10240, sliding_window=1024),
+    "granite": sizes(4096, 32, 8, 128, intermediate_size=12800, residual_multiplier=0.22),
+    "gpt_oss": sizes(2880, 64, 8, 64, num_local_experts=32, intermediate_size=2880),
+    "qwen3_5_moe_text": sizes(2048, 16, 2, 256, num_experts=256, moe_intermediate_size=512)
+    | {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 32},
 }
 OTHER_HEADS = [
     Attention(9, 3, 64, 0.125),
@@ -85,13 +104,27 @@ class Zeros:
         self.wait = lambda: [np.zeros(each.shape, kinds[each.dtype]) for each in tensors]
 
 
+def decoder_for(kernels, model_type, settings):
+    config = AutoConfig.for_model(model_type, **QWEN3 | settings, tie_word_embeddings=False)
+    with META:
+        peer = AutoModelForCausalLM.from_config(config, dtype=kernels.dtype)
+    return build_decoder(config, peer.state_dict(), kernels)
+
+
+def run_layers(kernels, model_type, settings):
+    """A long prompt, and then a token, which between them take each kernel's tiles."""
+    model = decoder_for(kernels, model_type, settings)
+    model.reserve(pages=256, tokens=2048, logit_rows=1, states=2)
+    for span in range(2048), range(2048, 2049):
+        batch = batch_of(kernels, model.attentions, [span], [[*range(256)]])
+        batch = replace(batch, states=StateRows(batch.page_starts, batch.tokens))
+        model.forward([batch] * len(model.layout.windows), batch.page_starts)
+        model.logits(batch.page_starts)
+
+
 def engine_for(kernels):
     """The engine as a GPU has it: overlapped, and with every shape captured at the start."""
-
-    def read(name, shape):
-        return None if name.endswith("bias") else torch.empty(shape, device=META)
-
-    model = build_decoder(AutoConfig.for_model("qwen3", **QWEN3), read, kernels)
+    model = decoder_for(kernels, "qwen3", {})
     engine = Engine(model, Limits(128, step_tokens=1024, logit_rows=128, pages=2048), overlap=True)
     engine.runner.capture_all()
     return engine
@@ -128,6 +161,10 @@ def main(capability):
             outcomes(engine, crowd(120) + mixed_requests(vocabulary) + crowd(97))
     report["compiled_late"] = gpu.take()
     report["steps"] = [(each.runner.steps, each.runner.replayed_steps) for each in engines]
+
+    for model_type, settings in FAMILIES.items():
+        run_layers(usual, model_type, settings)
+    report["families"] = gpu.take()
 
     for tile in TILES:
         product(x, exact.pack(matrix, None), x.new_empty(64, 64), tile)

@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenspool.worker.engine.request import Request, Sampling
 from tokenspool.worker.engine.sequence import Sequence
-from tokenspool.worker.models.llama import build_decoder
+from tokenspool.worker.models.families import build_decoder
 
 
 class Alternating:
@@ -59,8 +59,7 @@ def mixed_requests(vocabulary, seed=0, tokens=12):
 
 
 def decoder_of(peer, kernels):
-    tensors = peer.state_dict()
-    return build_decoder(peer.config, lambda name, shape: tensors.get(name), kernels)
+    return build_decoder(peer.config, peer.state_dict(), kernels)
 
 
 def outcomes(engine, requests):

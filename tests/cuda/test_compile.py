@@ -44,6 +44,15 @@ def test_products_and_attention_use_the_matrix_units(build):
         assert kernel["matrix_units"] == (kernel["name"] in {"_product", "_attend"})
 
 
+def test_each_family_compiles_at_its_real_sizes(build):
+    own = {"_choose", "_sort", "_grouped_product", "_mix"}
+    own |= {"_convolve", "_delta_rule", "_sigmoid_gate"}
+    assert {kernel["name"] for kernel in build["families"]} - KERNELS == own
+    for kernel in build["families"]:
+        assert kernel["shared"] <= SHARED_BYTES
+        assert kernel["matrix_units"] == kernel["name"].endswith(("_product", "_attend"))
+
+
 def test_float32_is_never_rounded_to_tf32(build):
     assert {kernel["name"] for kernel in build["float32"]} >= {"_product", "_attend"}
     for kernel in build["float32"]:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from support.checkpoints import random_model
+from support.families import FAMILIES
 from tests.cuda.requests import decoder_of
 from tokenspool.worker.engine.limits import gpu_defaults
 from tokenspool.worker.engine.memory import HEADROOM, room_for_cache, spare_memory
@@ -48,13 +49,20 @@ def test_the_measured_step_is_as_large_as_the_limits_and_the_context_allow(
 ):
     sizes, forward = [], model.forward
 
-    def measured(batch, logit_rows):
-        sizes.append((len(batch.tokens), len(logit_rows)))
-        forward(batch, logit_rows)
+    def measured(batches, logit_rows):
+        sizes.append((len(batches[0].tokens), len(logit_rows)))
+        forward(batches, logit_rows)
 
     monkeypatch.setattr(model, "forward", measured)
     room_for_cache(model, *limits, 0.9)
     assert sizes == [size]
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_moe_text"])
+def test_the_step_is_measured_with_windows_and_with_states_too(gpu, family):
+    peer = random_model(family, vocab_size=300, **FAMILIES[family])
+    model = decoder_of(peer, CKernels(torch.float32, 1))
+    assert room_for_cache(model, 4, 100, 30, 0.9) == 52 * GIB - HEADROOM
 
 
 def test_a_step_that_does_not_fit_leaves_no_room(model, gpu, monkeypatch):

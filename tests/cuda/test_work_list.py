@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tokenspool.worker.kernels.cuda import work_list
 from tokenspool.worker.kernels.cuda.attention import plan
-from tokenspool.worker.kernels.interface import Attention
+from tokenspool.worker.kernels.layers import Attention
 
 PROCESSORS = 132
 

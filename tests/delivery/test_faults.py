@@ -134,6 +134,7 @@ def test_a_started_job_goes_on_only_with_the_same_weights_and_dtype(server, star
     before = published(redis, id)[: int(record(redis, id, "seq"))]
     *after, last = follow(redis, id)
     assert (after, last["error"]["code"]) == (before, "model_changed")
+    assert last["error"]["message"].endswith("--dtype float32")
 
 
 def test_a_redis_outage_longer_than_a_lease_costs_no_job_its_owner(tmp_path, start_worker):

@@ -39,11 +39,9 @@ FUSED = {
 GEMMA = {"head_dim": 32, "sliding_window": 11, "query_pre_attn_scalar": 20}
 ADAPTED = {
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
-    "gemma3": ("gemma3_text", GEMMA | {"layer_types": ["sliding_attention", "full_attention"]}),
     "phi": ("phi", {}),
     "phi3": ("phi3", LONGROPE | ORIGINAL | {"sliding_window": 20}),
-    "mixtral": ("mixtral", {"num_local_experts": 4}),
-    "granite": ("granite", {"logits_scaling": 4.0, "attention_multiplier": 0.4}),
+    "qwen2-moe": ("qwen2_moe", {"num_experts": 4, "moe_intermediate_size": 24}),
     "gelu-llama": ("llama", {"hidden_act": "gelu"}),
 }
 
@@ -85,7 +83,7 @@ def test_a_long_and_a_short_job_each_match_transformers(tmp_path, name, backend)
     [
         ("mamba", {}, "MambaForCausalLM"),
         ("bloom", {}, "BloomForCausalLM"),
-        ("gpt_oss", {"num_local_experts": 4, "head_dim": 16}, "GptOssForCausalLM"),
+        ("granitemoehybrid", {"mamba_n_heads": 4}, "GraniteMoeHybridForCausalLM"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "Lfm2ForCausalLM"),
         ("bert", {}, "BertLMHeadModel"),
     ],

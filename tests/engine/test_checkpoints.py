@@ -25,7 +25,7 @@ from tokenspool.worker.engine.request import Request
 from tokenspool.worker.engine.sequence import Sequence
 from tokenspool.worker.loading import load_text_engine
 from tokenspool.worker.models.checkpoint import open_checkpoint
-from tokenspool.worker.models.llama import FAMILY, is_llama_family
+from tokenspool.worker.models.families import families, family_of
 from tokenspool.worker.models.load import load_model
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -134,10 +134,11 @@ def test_a_setting_that_transformers_gains_is_left_to_transformers():
 
     config = LlamaConfig()
     config.__class__, config.logit_scale = LaterConfig, 1.0
-    assert is_llama_family(config)
+    assert family_of(config)
     config.logit_scale = 0.5
-    assert not is_llama_family(config)
-    assert all(is_llama_family(AutoConfig.for_model(each)) for each in FAMILY)
+    assert not family_of(config)
+    usual = set(families()) - {"granitemoehybrid"}  # By default, its layers are Mamba's.
+    assert [each for each in usual if not family_of(AutoConfig.for_model(each))] == []
 
 
 def test_a_model_with_only_a_sentencepiece_file_is_tokenized_as_sentencepiece_does(tmp_path):

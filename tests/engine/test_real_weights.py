@@ -1,4 +1,4 @@
-"""SmolLM2 and GPT-2, number by number against transformers."""
+"""SmolLM2, GPT-2 and Granite 4, number by number against transformers."""
 
 import functools
 
@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from support import oracle
-from support.checkpoints import GPT2, SMOL
+from support.checkpoints import GPT2, GRANITE, SMOL
 from support.driving import engine_for, result_of, results_of
+from tokenspool.worker.models.decoder import Decoder
 
 STORY = (
     "The lighthouse keeper climbed the stairs each evening to trim the wick, wind the clockwork and"
@@ -60,6 +61,14 @@ def test_a_job_alone_has_transformers_tokens_and_scores(model, backend):
     assert result.prompt_logprobs[0] is result.prompt_ranks[0] is None
     assert result.prompt_top_logprobs[0] is None
     assert_scores_match(model, result)
+
+
+def test_granite_4_is_fused_and_has_transformers_tokens_and_scores():
+    engine = engine_for(GRANITE, "c")
+    assert isinstance(engine.core.runner.model, Decoder)
+    result = result_of(engine, prompt=STORY, max_tokens=12, **EVERYTHING)
+    assert result.token_ids == greedy(GRANITE, STORY, 12)
+    assert_scores_match(GRANITE, result)
 
 
 @BACKENDS

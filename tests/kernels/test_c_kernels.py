@@ -15,7 +15,7 @@ from tokenspool.worker.kernels.check import SelfCheck
 from tokenspool.worker.kernels.choose import choose_kernels
 from tokenspool.worker.kernels.cpu import build
 from tokenspool.worker.kernels.cpu.backend import CKernels
-from tokenspool.worker.kernels.interface import Attention, Rotation
+from tokenspool.worker.kernels.layers import Attention, Rotation
 from tokenspool.worker.kernels.paging import pages_for
 from tokenspool.worker.kernels.reference import ReferenceKernels
 from tokenspool.worker.kernels.synthetic import batch_of

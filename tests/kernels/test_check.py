@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from support.checkpoints import random_model
+from support.families import FAMILIES
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.kernels.cpu.backend import CKernels
 from tokenspool.worker.models.checkpoint import open_checkpoint
@@ -108,3 +109,49 @@ def test_rounding_that_follows_the_batch_is_refused_only_with_exact(
     load_model(checkpoint, "cpu")
     with pytest.raises(SetupError, match="other bits in another batch"):
         load_model(checkpoint, "cpu", exact=True)
+
+
+def forgets_the_sinks(sound, self, qkv, attention, *rest):
+    sound(self, qkv, replace(attention, sinks=None), *rest)
+
+
+def forgets_the_experts_bias(sound, self, x, weight, *rest):
+    sound(self, x, replace(weight, bias=None), *rest)
+
+
+def leaves_the_weights_unnormalised(sound, self, scores, routing, routes):
+    sound(self, scores, routing._replace(normalised=False), routes)
+
+
+def forgets_the_shared_expert(sound, self, parts, routes, shared, out):
+    sound(self, parts, routes, None, out)
+
+
+def saves_no_state(sound, self, x, layer, states, batch, out):
+    moves = batch.states._replace(targets=batch.states.targets * 0)
+    sound(self, x, layer, states, replace(batch, states=moves), out)
+
+
+def gates_the_wrong_way(sound, self, x, gates):
+    sound(self, x, -gates)
+
+
+@pytest.mark.parametrize(
+    ("family", "kernel", "fault", "finding"),
+    [
+        ("gpt_oss", "attend", forgets_the_sinks, "attention"),
+        ("gpt_oss", "grouped_linear", forgets_the_experts_bias, "a mixture of 5 experts"),
+        ("mixtral", "route", leaves_the_weights_unnormalised, "a mixture of 5 experts"),
+        ("qwen3_5_moe_text", "mix_experts", forgets_the_shared_expert, "a mixture of 7 experts"),
+        ("qwen3_5_text", "recur", saves_no_state, "a recurrence"),
+        ("qwen3_5_text", "sigmoid_gate", gates_the_wrong_way, "a sigmoid gate"),
+    ],
+)
+def test_so_is_one_that_only_some_families_use(
+    tmp_path, monkeypatch, family, kernel, fault, finding
+):
+    random_model(family, vocab_size=300, **FAMILIES[family]).save_pretrained(tmp_path)
+    sound = getattr(CKernels, kernel)
+    monkeypatch.setattr(CKernels, kernel, lambda *arguments: fault(sound, *arguments))
+    with pytest.raises(SetupError, match=f"the c kernels failed their check on cpu: {finding}"):
+        load_model(open_checkpoint(str(tmp_path)), "cpu", "bfloat16")

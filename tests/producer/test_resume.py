@@ -216,6 +216,13 @@ def test_another_model_s_results_are_never_mixed_in(resume):
     assert RESULTS.read_bytes() == before
 
 
+def test_a_run_that_began_in_another_dtype_is_told_the_flag_that_resumes_it(resume):
+    resume(ROWS[:3])
+    JOURNAL.write_text(JOURNAL.read_text().replace('"dtype":"float32"', '"dtype":"bfloat16"'))
+    outcome = resume(ROWS)
+    assert (outcome.status, "--dtype bfloat16, it resumes them" in outcome.stderr) == (2, True)
+
+
 def test_a_journal_from_a_later_release_is_refused(resume):
     JOURNAL.write_text('{"tokenspool_journal":2,"run":"x"}\n')
     assert "newer tokenspool" in resume(ROWS).stderr

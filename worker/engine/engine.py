@@ -15,9 +15,10 @@ from tokenspool.worker.engine.sampler import PendingOutcome
 from tokenspool.worker.engine.scheduler import Scheduler
 from tokenspool.worker.engine.sequence import Fault, Sequence
 from tokenspool.worker.engine.speculation.speculator import Speculator
+from tokenspool.worker.engine.states import StatePool
 from tokenspool.worker.engine.step import Limits, Masks, Outcome
 from tokenspool.worker.engine.step_builder import Scheduled
-from tokenspool.worker.kernels.paging import PAGE_TOKENS
+from tokenspool.worker.engine.windows import Windows
 from tokenspool.worker.models.interface import Model
 
 NOT_FINITE = Fault("engine_failed", "the model's logits for this job are not finite numbers")
@@ -40,8 +41,11 @@ class Engine:
         if buckets is None:
             buckets = model.kernels.buckets(limits.step_tokens) if model.capturable else []
         gpu = model.kernels.device.type == "cuda"
+        windows = Windows(model.layout.windows, limits.step_tokens)
+        states = StatePool(limits.states) if model.recurrences else None
         # On a GPU, copying pages would take four launches a layer, to spare it a few tokens.
-        pool = PagePool(limits.pages, copying=model.kernels.device.type == "cpu")
+        copying = model.kernels.device.type == "cpu"
+        pool = PagePool(limits.pages * windows.tables, windows, states, copying)
         self.scheduler = Scheduler(pool, limits, model.vocabulary)
         self.runner = Runner(model, limits, buckets)
         if gpu:
@@ -51,7 +55,7 @@ class Engine:
         self.speculator: Speculator | None = None
         self._draws, self._collected_at = limits.draws, 0.0
         self._overlap = gpu if overlap is None else overlap
-        self._room = limits.pages * PAGE_TOKENS
+        self._room = pool.longest
         self._in_flight: tuple[Scheduled, PendingOutcome] | None = None
         self._constrained: set[Sequence] = set()
         self._masker = Masker()
@@ -123,7 +127,7 @@ class Engine:
         except (MemoryError, RuntimeError) as error:
             if not _is_out_of_memory(error):
                 raise
-            uncomputed = scheduled.pages_written()
+            uncomputed = scheduled.pages_written(self.scheduler.pool.tables)
             self._collect()
             self.scheduler.isolate(scheduled.sequences)
             self.scheduler.pool.forget(uncomputed)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tokenspool.worker.engine.step import Limits, Step
 from tokenspool.worker.engine.transfer import upload_into
-from tokenspool.worker.kernels.interface import Batch, DrawRows
+from tokenspool.worker.kernels.interface import Batch, DrawRows, StateRows
 from tokenspool.worker.kernels.ragged import Ints, places_within
 from tokenspool.worker.kernels.slots import SKIP
 from tokenspool.worker.models.interface import Model
@@ -26,12 +26,13 @@ class ForwardShape(NamedTuple):
 class ForwardInputs:
     """Zeros are padding: token 0 at position 0 of the padding slot, on the scratch page."""
 
-    def __init__(self, model: Model, limits: Limits, page_table: Tensor) -> None:
-        self._model, self._page_table = model, page_table
+    def __init__(self, model: Model, limits: Limits, page_tables: Tensor) -> None:
+        """`page_tables` is [tables, slots, the most pages of one sequence]."""
+        self._model, self._page_tables = model, page_tables
         kernels, rows = model.kernels, limits.step_tokens
         size = sum(self._sizes(rows)) + kernels.plan_size(rows)
         self._buffer = torch.zeros(size, dtype=torch.int32, device=kernels.device)
-        self._locations = self._buffer.new_zeros(rows)
+        self._locations = self._buffer.new_zeros(len(page_tables), rows)
 
     def write(self, step: Step, shape: ForwardShape) -> None:
         model, lengths = self._model, step.lengths
@@ -47,9 +48,11 @@ class ForwardInputs:
         *edges, end = accumulate(self._sizes(shape.rows))
         host = np.zeros(end + len(work), np.int32)
         host[: 3 * shape.rows].reshape(3, -1)[:, :rows] = slots, step.tokens, positions
-        starts, page_starts = host[edges[2] : edges[3]], host[edges[3] : end]
+        starts, page_starts = host[edges[2] : edges[3]], host[edges[3] : edges[4]]
         starts[1 : spans + 1], starts[spans + 1 :] = lengths.cumsum(), rows
-        page_starts[:spans] = step.slots * self._page_table.shape[1]
+        page_starts[:spans] = step.slots * self._page_tables.shape[2]
+        if step.states:
+            host[edges[4] :][:spans], host[edges[5] :][:rows] = step.states
         host[end:] = work
         upload_into(self._buffer, host)
 
@@ -57,18 +60,21 @@ class ForwardInputs:
         """Leave only padding, in any shape."""
         self._buffer.zero_()
 
-    def read(self, shape: ForwardShape) -> tuple[Tensor, Batch]:
-        """Each row's slot, and the batch. `Kernels.look_up` has yet to complete that."""
+    def read(self, shape: ForwardShape) -> tuple[Tensor, list[Batch]]:
+        """Each row's slot, and each page table's batch, which `look_up` has yet to complete."""
         views = self._buffer.tensor_split([*accumulate(self._sizes(shape.rows))])
-        slots, tokens, positions, starts, page_starts, work = views
-        locations, pages = self._locations[: shape.rows], self._page_table.view(-1)
-        fields = tokens, positions, locations, starts, page_starts, pages, work
-        return slots, Batch(*fields, shape.decoding)
+        slots, tokens, positions, starts, page_starts, sources, targets, work = views
+        rest = work, shape.decoding, StateRows(sources, targets)
+        return slots, [
+            Batch(tokens, positions, own[: shape.rows], starts, page_starts, pages.view(-1), *rest)
+            for own, pages in zip(self._locations, self._page_tables, strict=True)
+        ]
 
     def _sizes(self, rows: int) -> tuple[int, ...]:
         """Of each input but the work list, which comes last since its length varies."""
-        spans = min(rows, len(self._page_table))
-        return rows, rows, rows, spans + 1, spans
+        spans = min(rows, self._page_tables.shape[1])
+        states = (spans, rows) if self._model.recurrences else (0, 0)
+        return rows, rows, rows, spans + 1, spans, *states
 
 
 class LogitInputs:

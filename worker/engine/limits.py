@@ -32,24 +32,31 @@ def choose_limits(
     memory_fraction: float = 0.9,
 ) -> Limits:
     gpu = model.kernels.device.type == "cuda"
-    token_bytes = sum(2 * each.kv_heads * each.head_size for each in model.attentions)
-    token_bytes *= model.kernels.dtype.itemsize
-    defaults = CPU_DEFAULTS
+    token_bytes = model.layout.token_bytes(model.kernels.dtype.itemsize)
     if gpu:
-        spare = spare_memory(model.kernels.device, memory_fraction)
-        defaults = gpu_defaults(spare - (kv_tokens or 0) * token_bytes)
-    max_jobs, step_tokens = max_jobs or defaults[0], step_tokens or defaults[1]
+        spare = spare_memory(model.kernels.device, memory_fraction) - (kv_tokens or 0) * token_bytes
+        default_jobs, default_tokens = gpu_defaults(spare)
+    else:
+        spare, (default_jobs, default_tokens) = usable_memory() // 4, CPU_DEFAULTS
+    states = 0
+    if state_bytes := sum(each.state_bytes for each in model.recurrences):
+        # Half of the spare memory at most, with a quarter of that for snapshots and drafts.
+        affordable = max(spare // 2 // state_bytes, 4)
+        max_jobs = max_jobs or min(default_jobs, affordable * 3 // 4)
+        states = max(min(affordable, 2 * max_jobs + 32), max_jobs + 1)
+    max_jobs, step_tokens = max_jobs or default_jobs, step_tokens or default_tokens
     logit_bytes = min(step_tokens * 2**17, GIB) if gpu else 80 * 2**20
     logit_rows = min(step_tokens, max(max_jobs, logit_bytes // (4 * model.vocabulary)))
     if kv_tokens is not None:
-        return Limits(max_jobs, step_tokens, logit_rows, pages_for(kv_tokens))
+        return Limits(max_jobs, step_tokens, logit_rows, pages_for(kv_tokens), states)
 
     if gpu:
         room = room_for_cache(model, max_jobs, step_tokens, logit_rows, memory_fraction)
+        room -= states * state_bytes
     else:
-        room = min(max(2 * GIB, model.context * token_bytes), usable_memory() // 4)
+        room = min(max(2 * GIB, model.context * token_bytes), spare)
     pages = min(room // (token_bytes * PAGE_TOKENS), 4 * max_jobs * pages_for(model.context))
     if pages < 1:
         advice = "raise --memory-fraction, or lower --step-tokens or --max-jobs"
         raise SetupError(f"the model and one full step leave no memory for a KV cache; {advice}")
-    return Limits(max_jobs, step_tokens, logit_rows, pages)
+    return Limits(max_jobs, step_tokens, logit_rows, pages, states)

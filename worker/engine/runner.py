@@ -7,6 +7,7 @@ rows. Between the two, the host has time to compute the masks of constrained job
 
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -31,15 +32,20 @@ class Runner:
         """A step is padded to the next of `buckets`. One past the last runs kernel by kernel."""
         self.steps = 0
         self.replayed_steps = 0  # Those that called no model code, not even to capture.
-        self._model, self._limits, self._buckets = model, limits, buckets
+        self.model, self._limits, self._buckets = model, limits, buckets
         kernels, drawing_slots = model.kernels, limits.drawing_slots.stop
-        self._pages = limits.pages + 1  # With the scratch page.
-        model.reserve(self._pages, limits.step_tokens, limits.logit_rows)
-        longest = min(limits.pages, pages_for(model.context))
-        rows = limits.scoring_slots.stop, drawing_slots, limits.draws
-        self._tables = SlotTables.empty(*rows, longest, model.vocabulary, kernels.device)
+        windows = model.layout.windows
+        self._pages = limits.pages * len(windows) + 1  # With the scratch page.
+        model.reserve(self._pages, limits.step_tokens, limits.logit_rows, limits.states + 1)
+        longest = pages_for(model.context)
+        if not all(windows):
+            longest = min(longest, limits.pages * len(windows))
+        slots = limits.scoring_slots.stop
+        rows = slots, drawing_slots, limits.draws
+        self._tables = SlotTables.empty(*rows, 0, model.vocabulary, kernels.device)
+        self._page_tables = self._tables.pages.new_zeros(len(windows), slots, longest)
         self._tops = np.zeros(drawing_slots, np.int32)  # The host needs these to size a download.
-        self._inputs = ForwardInputs(model, limits, self._tables.pages)
+        self._inputs = ForwardInputs(model, limits, self._page_tables)
         self._logit_inputs = LogitInputs(limits.logit_rows, kernels.device)
         self._sampler = Sampler(kernels, self._tables, limits.logit_rows)
 
@@ -87,7 +93,7 @@ class Runner:
 
     def not_finite(self, pages: list[int]) -> list[int]:
         """Those of `pages` that hold an infinity or a NaN in some layer."""
-        halves = [half.view(self._pages, -1) for cache in self._model.caches for half in cache]
+        halves = [half.view(self._pages, -1) for cache in self.model.caches for half in cache]
         finite = torch.stack([half[pages].isfinite().all(1) for half in halves]).all(0)
         return [page for page, sound in zip(pages, finite.tolist(), strict=True) if not sound]
 
@@ -98,9 +104,9 @@ class Runner:
         if step.draft_masks:
             slot_writes.write_masks(self._tables, step.draft_masks)
         if step.new_pages:
-            slot_writes.write_cells(self._tables.pages, step.new_pages)
+            slot_writes.write_pages(self._page_tables, step.new_pages)
         if step.page_copies is not None:
-            slot_writes.copy_pages(self._model.caches, self._pages, step.page_copies)
+            slot_writes.copy_pages(self.model.caches, self._pages, step.page_copies)
 
     def _padded(self, rows: int, most: int) -> int:
         index = bisect_left(self._buckets, rows)
@@ -115,7 +121,7 @@ class Runner:
         # A capture may run its kernels, and padding is all that they can safely run on.
         self._inputs.clear()
         self._logit_inputs.clear()
-        capture = self._model.kernels.capture
+        capture = self.model.kernels.capture
         if new_forward:
             self._forward_replays[shape] = capture(partial(self._run_forward, shape, size))
         if new_sampling:
@@ -125,12 +131,13 @@ class Runner:
         return True
 
     def _run_forward(self, shape: ForwardShape, size: int) -> None:
-        slots, batch = self._inputs.read(shape)
-        self._model.kernels.look_up(slots, self._tables, batch)
-        self._model.forward(batch, self._logit_inputs.read(size)[0])
+        slots, batches = self._inputs.read(shape)
+        for pages, batch in zip(self._page_tables, batches, strict=True):
+            self.model.kernels.look_up(slots, replace(self._tables, pages=pages), batch)
+        self.model.forward(batches, self._logit_inputs.read(size)[0])
 
     def _run_sampling(self, size: int) -> Tensor:
         rows, drawing, tops = self._logit_inputs.read(size)
-        logits = self._model.logits(rows)
+        logits = self.model.logits(rows)
         self._sampler.draw(logits, drawing, tops)
         return logits

@@ -67,7 +67,7 @@ class Scheduler:
         """For each priority: the tokens that lower ones have pages for, or are waiting with."""
         tokens = [0 for _ in PRIORITIES]
         for each in self.running:
-            tokens[each.priority] += len(each.pages) * PAGE_TOKENS
+            tokens[each.priority] += self.pool.held_by(each) * PAGE_TOKENS // self.pool.tables
         for each in self.waiting:
             tokens[each.priority] += len(each.tokens)
         return [sum(tokens[:priority]) for priority in PRIORITIES]
@@ -83,19 +83,23 @@ class Scheduler:
         step = StepBuilder(self._limits.step_tokens, self._limits.logit_rows, self._vocabulary)
         self._preempted.clear()
         self.starved = False
+        if states := self.pool.states:
+            states.begin_step()
         if suspect := next((each for each in self._prefilling if each.alone_until), None):
-            self._go_on_with(suspect, step)
+            self._prefill(suspect, step)
         else:
             self._decode(step, self._clear_the_way(step))
             if drafts and not self._preempted:
                 self._add_drafts(drafts, step)
             self._add_prompts(step)
         self.pool.end_step()
-        return step.build() if step.sequences else None
+        return step.build(states) if step.sequences else None
 
     def accept_draft(self, sequence: Sequence, tokens: int) -> None:
         """This many drafted tokens were right. Later steps write over what the others left."""
         self._positions[sequence.slot] += tokens
+        if self.pool.states:
+            self.pool.states.accept_draft(sequence, tokens)
 
     def decode_until(self, sequence: Sequence, position: int | None) -> None:
         """It sits out the steps once it has run the tokens before `position`, if there is one."""
@@ -138,6 +142,7 @@ class Scheduler:
 
         # Decodes are scheduled first, so those at the end of a page will each take a free one.
         pages = np.count_nonzero(self._positions[self._runnable()] % PAGE_TOKENS == 0)
+        pages *= self.pool.tables
         slots: Counter[bool] = Counter()  # That are spoken for, by whether they draw.
         youngest_first = reversed(self.running)
         victims = sorted(youngest_first, key=_priority)
@@ -162,7 +167,7 @@ class Scheduler:
             return pages + self.pool.demand(sequence)[0] - self.pool.free
 
         lower = [v for v in victims if v.priority < sequence.priority and v in self.running]
-        if lacking_pages() - pages > sum(len(each.pages) for each in lower):
+        if lacking_pages() - pages > sum(map(self.pool.held_by, lower)):
             return False  # Sequences that it may not pause are in its way, so the others go on.
         if len(self._free_slots(sequence)) < slots:
             if not (alike := next((v for v in lower if _draws(v) == _draws(sequence)), None)):
@@ -182,7 +187,8 @@ class Scheduler:
         if not len(slots):
             return
         for sequence in self._decoding[slots[self._positions[slots] % PAGE_TOKENS == 0]]:
-            self._make_room(sequence, int(self._positions[sequence.slot]) + 1, step)
+            position = int(self._positions[sequence.slot])
+            self._make_room(sequence, position, position + 1, step)
         if self.preemptions > preemptions:
             slots = np.intersect1d(slots, self._runnable())
         step.add_decodes(self._decoding[slots].tolist(), slots, self._positions[slots])
@@ -203,9 +209,11 @@ class Scheduler:
         fitting = {}
         for sequence, (tokens, masks) in drafts.items():
             length, held = len(sequence.tokens), len(sequence.pages)
-            self.pool.grow(sequence, length + len(tokens))
+            self.pool.grow(sequence, length - 1, length + len(tokens))
             step.add_pages(sequence, held)
-            room = len(sequence.pages) * PAGE_TOKENS - length
+            room = min(self.pool.room_of(sequence) - length, len(tokens))
+            if self.pool.states:
+                room = self.pool.states.lend_for_draft(sequence, room)
             fitting[sequence] = Draft(tokens[:room], masks[:room])
         step.add_drafts(fitting, first_mask=self._limits.drawing_slots.stop)
 
@@ -216,7 +224,7 @@ class Scheduler:
         while step.room:
             new = self.waiting.first if admitting else None
             if begun and not (new and new.priority > begun[0].priority):
-                self._go_on_with(begun.pop(0), step)
+                self._prefill(begun.pop(0), step)
             elif not new:
                 return
             elif admitting := self._admit(new, step):
@@ -224,10 +232,6 @@ class Scheduler:
                 self._prefill(new, step)
                 if alone:
                     return
-
-    def _go_on_with(self, sequence: Sequence, step: StepBuilder) -> None:
-        if self._make_room(sequence, len(sequence.tokens), step):
-            self._prefill(sequence, step)
 
     def _lowest_priority(self) -> int:
         """Of the running sequences. With none, nothing is urgent."""
@@ -260,6 +264,9 @@ class Scheduler:
         request, length = sequence.request, len(sequence.tokens)
         within_rows = max(sequence.first_logit_row, sequence.computed) + step.logit_rows
         end = min(length, sequence.computed + step.tokens, within_rows)
+        fits = end <= self.pool.room_of(sequence)
+        if not (fits or self._make_room(sequence, sequence.computed, end, step)):
+            return
         step.add_span(sequence, end)
         sequence.computed = end
         self.pool.offer_planned(sequence)
@@ -272,10 +279,10 @@ class Scheduler:
                 self._decoding[slot], self._positions[slot] = sequence, end
                 self._ends[slot], self._priorities[slot] = request.max_length - 1, sequence.priority
 
-    def _make_room(self, sequence: Sequence, tokens: int, step: StepBuilder) -> bool:
+    def _make_room(self, sequence: Sequence, start: int, end: int, step: StepBuilder) -> bool:
         """Preempt the youngest of the lowest priority until it has its pages, or is that one."""
         held = len(sequence.pages)
-        while sequence.slot != PADDING_SLOT and not self.pool.grow(sequence, tokens):
+        while sequence.slot != PADDING_SLOT and not self.pool.grow(sequence, start, end):
             # One that is in this step already has to stay.
             staying = set(step.sequences)
             others = (each for each in reversed(self.running) if each not in staying)

@@ -51,9 +51,9 @@ class Sequence:
         self.computed = 0
         self.alone_until = 0  # After a failed step, it runs alone up to here.
 
-        self.pages: list[int] = []
+        self.pages: list[int] = []  # With several page tables, theirs in turns; see windows.py.
         self.cached: int | None = None  # Prompt tokens that it found cached, when it first ran.
-        self.offered = 0  # How many of `pages` the prefix cache has been offered, when full.
+        self.offered = 0  # How many pages of its tokens the prefix cache has been offered.
         # A cached page that starts with the same tokens as this sequence's first uncached one.
         # Copying it, at admission, saves computing those tokens.
         self.page_to_copy: int | None = None

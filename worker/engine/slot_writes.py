@@ -9,7 +9,8 @@ from torch import Tensor
 
 from tokenspool.worker.engine.step import Admissions, Cells, Masks
 from tokenspool.worker.engine.transfer import upload, upload_rows
-from tokenspool.worker.kernels.interface import Cache, SlotTables
+from tokenspool.worker.kernels.interface import SlotTables
+from tokenspool.worker.kernels.layers import Cache
 from tokenspool.worker.kernels.ragged import Ints
 
 
@@ -26,6 +27,15 @@ def write_admissions(tables: SlotTables, admissions: Admissions) -> None:
 
 def write_masks(tables: SlotTables, masks: Masks) -> None:
     upload_rows(tables.masks, masks.rows, masks.words)
+
+
+def write_pages(page_tables: Tensor, cells: Cells) -> None:
+    """`page_tables` is [tables, slots, pages], and the columns of `cells` go to them in turns."""
+    tables, slots, _ = page_tables.shape
+    columns, table = np.divmod(cells.columns, tables)
+    write_cells(
+        page_tables.flatten(0, 1), Cells(table * slots + cells.slots, columns, cells.values)
+    )
 
 
 def write_cells(table: Tensor, cells: Cells) -> None:

@@ -26,7 +26,8 @@ class Limits:
     max_jobs: int
     step_tokens: int
     logit_rows: int
-    pages: int
+    pages: int  # Of each page table, were every layer to see all of a sequence.
+    states: int = 0  # For a model with recurrent layers.
 
     @property
     def drawing_slots(self) -> range:
@@ -79,6 +80,13 @@ class Targets(NamedTuple):
     tops: Ints  # [targets] how many alternatives
 
 
+class StateMoves(NamedTuple):
+    """As the kernels' `StateRows`."""
+
+    sources: Ints  # [spans]
+    targets: Ints  # [rows]
+
+
 @dataclass(frozen=True, slots=True)
 class Step:
     """A span is a run of one sequence's tokens. The step's rows are its spans, end to end."""
@@ -98,8 +106,9 @@ class Step:
     targets: Targets | None
 
     admissions: Admissions | None
-    new_pages: Cells | None
+    new_pages: Cells | None  # A column is an index into `Sequence.pages`.
     page_copies: Ints | None  # [2, copies] from which page, and to which, before anything runs
+    states: StateMoves | None
 
 
 class Logprobs(NamedTuple):

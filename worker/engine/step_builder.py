@@ -7,6 +7,7 @@ import numpy as np
 
 from tokenspool.worker.engine.admissions import admissions_of, masks_of
 from tokenspool.worker.engine.sequence import Sequence
+from tokenspool.worker.engine.states import StatePool
 from tokenspool.worker.engine.step import Cells, Step, Targets
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
 from tokenspool.worker.kernels.ragged import Ints, first_of_each, places_within
@@ -33,9 +34,9 @@ class Scheduled:
     prompt_tokens: int
     drafted_tokens: int
 
-    def pages_written(self) -> list[int]:
+    def pages_written(self, tables: int) -> list[int]:
         """With any that its sequences hold for later steps."""
-        firsts = (self.step.positions // PAGE_TOKENS).tolist()
+        firsts = (self.step.positions // PAGE_TOKENS * tables).tolist()
         spans = zip(self.sequences, firsts, strict=True)
         copied = [] if self.step.page_copies is None else self.step.page_copies[1].tolist()
         return [page for sequence, first in spans for page in sequence.pages[first:]] + copied
@@ -145,7 +146,7 @@ class StepBuilder:
             column += more
         self._scoring.append((sequence, len(tokens)))
 
-    def build(self) -> Scheduled:
+    def build(self, states: StatePool | None = None) -> Scheduled:
         spans = _joined(self._decodes, self._spans)
         step = Step(
             slots=spans[0],
@@ -160,6 +161,7 @@ class StepBuilder:
             admissions=admissions_of(self._admitted, self._vocabulary) if self._admitted else None,
             new_pages=Cells(*np.array(self._pages, np.int32)) if self._pages[0] else None,
             page_copies=np.array(self._copies, np.int32).T if self._copies else None,
+            states=states.plan(self.sequences, spans[1], spans[2]) if states else None,
         )
         counts = self._prompt_tokens, len(self._decode_tokens) - self._decodes.shape[1]
         return Scheduled(step, self.sequences, self._drawing, self._scoring, *counts)

@@ -16,14 +16,22 @@ from torch import Tensor
 
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.kernels.interface import (
-    Attention,
     DrawRows,
     Draws,
     Kernels,
-    Product,
-    Rotation,
     Scores,
     SlotTables,
+    StateRows,
+)
+from tokenspool.worker.kernels.layers import (
+    Attention,
+    Product,
+    Recurrence,
+    Rotation,
+    Routes,
+    Routing,
+    States,
+    Weight,
 )
 from tokenspool.worker.kernels.paging import pages_for
 from tokenspool.worker.kernels.reference import ReferenceKernels
@@ -72,6 +80,7 @@ class SelfCheck:
         gpu = kernels.device.type == "cuda"
         self._rows, self._outputs, self._context = (1100, 2**15, 4500) if gpu else (9, 80, 70)
         self._crowds = (4, 16, 64, 256) if gpu else ()
+        self._expert = 512 if gpu else 40
 
     def linear(self, product: Product) -> None:
         inputs, like, gated, logits = product
@@ -80,7 +89,7 @@ class SelfCheck:
         bias = None if like.bias is None else self._random(len(matrix), scale=0.5)
         x, results = self._random(self._rows, inputs), []
         for each in kernels, self._reference:
-            weight = (each.pack_gated if gated else each.pack)(matrix, bias)
+            weight = _packed_like(like, each, matrix, bias, gated)
             multiply = each.gated_linear if gated else each.linear
             for rows in x, x[-1:].clone():
                 out = self._blank(len(rows), outputs, torch.float32 if logits else each.activations)
@@ -117,8 +126,10 @@ class SelfCheck:
         qkvs = [self._random(span.stop, attention.qkv_size) for span in decode]
         if rotation is not None:
             size, normed = attention.head_size, rotation.q_gain is not None
-            angles = self._random(max(long, 33), size // 2, scale=3)
+            angles = self._random(max(long, 33), rotation.table.shape[1] // 2, scale=3)
             rotation = replace(rotation, table=torch.cat([angles.cos(), angles.sin()], dim=1))
+            if rotation.q_scales is not None:
+                rotation = replace(rotation, q_scales=self._gain(len(angles)).float())
             if normed:  # Some models' own gains would magnify rounding into a mismatch.
                 rotation = replace(rotation, q_gain=self._gain(size), k_gain=self._gain(size))
         attention = replace(attention, scale=min(attention.scale, attention.head_size**-0.5))
@@ -143,6 +154,60 @@ class SelfCheck:
         # From the decode step on, every step has the long sequence's last token.
         for out in outs[1:-1]:
             self._same_bits(what, out[:1], outs[-1][-1:])
+
+    def experts(self, routing: Routing, gate_up: Weight, down: Weight) -> None:
+        """The choice, both grouped products and the sum, with experts of few inputs and outputs."""
+        count, chosen, _ = routing
+        hidden, inner = min(down.outputs, self._expert), min(gate_up.outputs, self._expert)
+        shapes = (count, 2 * inner, hidden), (count, hidden, inner)
+        matrices = [self._random(*shape, scale=shape[2] ** -0.5) for shape in shapes]
+        biases = [None if down.bias is None else self._random(*shape[:2]) for shape in shapes]
+        x, scores = self._random(self._rows, hidden), self._random(self._rows, count)
+
+        def run(each: Kernels, rows: slice) -> Tensor:
+            own, kind = x[rows].to(each.activations, copy=True), each.activations
+            routes = Routes.empty(len(own), routing, self._device)
+            each.route(scores[rows].clone(), routing, routes)
+            last = own
+            for index, (like, width) in enumerate([(gate_up, inner), (down, hidden)]):
+                weight = _packed_like(like, each, matrices[index], biases[index], not index)
+                out = self._blank(len(own) * chosen, width, kind)
+                each.grouped_linear(last, weight, routes, not index, out)
+                last = out
+            each.mix_experts(last, routes, own, out := self._blank(len(own), hidden, kind))
+            return out
+
+        together, what = run(self._kernels, slice(None)), f"a mixture of {count} experts"
+        self._close(what, together, run(self._reference, slice(None)))
+        self._same_bits(what, run(self._kernels, slice(-1, None)), together[-1:])
+
+    def recurrence(self, layer: Recurrence) -> None:
+        """One sequence's rows are run whole, and again from the state that its third row saved."""
+        x, results = self._random(7, layer.inputs), []
+        for each in self._kernels, self._reference:
+            states, outs = States.empty(4, layer, self._device), []
+            steps = [
+                ([range(5), range(2)], x, [0, 0], [0, 0, 1, 0, 2, 0, 3]),
+                ([range(3, 5), range(2, 3)], x[3:6], [1, 3], [0, 1, 3]),
+            ]
+            for spans, rows, *moves in steps:
+                batch = batch_of(each, [], spans, cycle([[0]]))
+                batch = replace(batch, states=StateRows(*map(batch.starts.new_tensor, moves)))
+                outs.append(self._blank(len(rows), layer.outputs, each.activations))
+                each.recur(rows.to(each.activations, copy=True), layer, states, batch, outs[-1])
+            results.append(torch.cat(outs))
+        what = f"a recurrence with heads of size {layer.value_size}"
+        self._close(what, *results)
+        self._same_bits(what, results[0][7:9], results[0][3:5])
+
+    def sigmoid_gate(self, width: int) -> None:
+        for columns in width, 1:
+            inputs, results = (self._random(3, width), self._random(3, columns, scale=2)), []
+            for each in self._kernels, self._reference:
+                x, gates = (own.to(each.activations, copy=True) for own in inputs)
+                each.sigmoid_gate(x, gates)
+                results.append(x)
+            self._close(f"a sigmoid gate of size {width}", *results)
 
     def logits(self, vocabulary: int) -> None:
         # A few peaks hold all the weight, so that no rounding can decide a draw.
@@ -223,6 +288,13 @@ class SelfCheck:
     def _mismatch(self, finding: str) -> SetupError:
         where = f"the {self._kernels.name} kernels failed their check on {self._device}"
         return SetupError(f"{where}: {finding}; --backend reference does without them")
+
+
+def _packed_like(
+    like: Weight, kernels: Kernels, matrix: Tensor, bias: Tensor | None, gated: bool
+) -> Weight:
+    packed = (kernels.pack_gated if gated else kernels.pack)(matrix, bias)
+    return replace(packed, gate=like.gate, scale=like.scale)
 
 
 def _slot_settings() -> npt.NDArray[np.void]:

@@ -1,4 +1,4 @@
-"""What a back end provides, and the data that its kernels take."""
+"""What a back end provides, and a step's data as its kernels take it."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -9,8 +9,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenspool.worker.kernels.layers import (
+    Attention,
+    Cache,
+    Product,
+    Recurrence,
+    Rotation,
+    Routes,
+    Routing,
+    States,
+    Weight,
+)
 from tokenspool.worker.kernels.ragged import Ints
 from tokenspool.worker.kernels.slots import SETTINGS, SKIP, mask_words
+
+
+class StateRows(NamedTuple):
+    """Which recurrent states a step reads and writes.
+
+    A state that a sequence writes is read by no other sequence of the step.
+    """
+
+    sources: Tensor  # [sequences] int32: the state before each one's first row
+    targets: Tensor  # [tokens] int32: where to save the state after each row, or 0 for nowhere
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +49,7 @@ class Batch:
     pages: Tensor  # every sequence's pages, in order
     work: Tensor  # what `plan_attention` gave for this step
     decoding: bool  # A promise that no sequence has more than one row.
+    states: StateRows | None = None  # For a model with recurrent layers.
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,53 +104,6 @@ class DrawRows(NamedTuple):
     masks: Tensor  # [rows] int32: its row of `SlotTables.masks`
 
 
-@dataclass(frozen=True, slots=True)
-class Weight:
-    """A linear layer, laid out as its back end likes."""
-
-    matrix: Tensor
-    bias: Tensor | None
-    outputs: int
-
-
-@dataclass(frozen=True, slots=True)
-class Attention:
-    """The shape of one layer's causal attention."""
-
-    heads: int
-    kv_heads: int
-    head_size: int
-    scale: float
-    window: int = 0  # A token sees this many positions, its own included; 0 for all.
-    soft_cap: float = 0.0  # Scores become cap * tanh(score / cap); 0 for none.
-
-    @property
-    def group(self) -> int:
-        """How many heads share a KV head."""
-        return self.heads // self.kv_heads
-
-    @property
-    def qkv_size(self) -> int:
-        return (self.heads + 2 * self.kv_heads) * self.head_size
-
-
-@dataclass(frozen=True, slots=True)
-class Rotation:
-    """What is done to each Q and K head before attention: an optional RMSNorm, then RoPE."""
-
-    table: Tensor  # [context, head_size] float32: each position's cosines, then its sines
-    q_gain: Tensor | None = None  # [head_size]
-    k_gain: Tensor | None = None
-    eps: float = 0.0
-
-
-class Cache(NamedTuple):
-    """One layer's pages, in order, each as its back end likes. What is unwritten may be NaN."""
-
-    keys: Tensor
-    values: Tensor
-
-
 class Draws(NamedTuple):
     tokens: Tensor  # [rows] int32; -1 where the logits hold NaN or have no finite maximum
     floors: Tensor  # [rows] float32; only logits at or above it could be drawn
@@ -157,15 +132,6 @@ class Scores(NamedTuple):
         )
 
 
-class Product(NamedTuple):
-    """One of a model's matrix products."""
-
-    inputs: int
-    weight: Weight
-    gated: bool = False
-    logits: bool = False  # Its results are float32, whatever the activations are.
-
-
 class Kernels(Protocol):
     """Matrices are contiguous, with a row per token. Results go to `out`, which the caller owns."""
 
@@ -175,7 +141,10 @@ class Kernels(Protocol):
     activations: torch.dtype  # Of every matrix between kernels, and of norm gains.
 
     def pack(self, matrix: Tensor, bias: Tensor | None) -> Weight:
-        """Lay out `matrix` [outputs, inputs] for `linear` and `embed`."""
+        """Lay out `matrix` [outputs, inputs] for `linear` and `embed`.
+
+        Experts' matrices and biases have one more axis in front, and are for `grouped_linear`.
+        """
 
     def pack_gated(self, matrix: Tensor, bias: Tensor | None) -> Weight:
         """Lay out `matrix` [2 * outputs, inputs], gate above up, for `gated_linear`."""
@@ -196,7 +165,33 @@ class Kernels(Protocol):
         """`out` may be float32 whatever the activations are: logits are not rounded."""
 
     def gated_linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        """SiLU(gate) * up."""
+        """The two halves of the product, joined by `weight.gate`."""
+
+    def route(self, scores: Tensor, routing: Routing, out: Routes) -> None:
+        """Choose experts by float32 `scores` [rows, experts]. A row with NaN gets NaN shares."""
+
+    def grouped_linear(
+        self, x: Tensor, weight: Weight, routes: Routes, gated: bool, out: Tensor
+    ) -> None:
+        """At each place of `out`, the product with the matrix of that place's expert.
+
+        A gated product comes first, so its `x` has a row for each token. The other's has one for
+        each place.
+        """
+
+    def mix_experts(self, x: Tensor, routes: Routes, shared: Tensor | None, out: Tensor) -> None:
+        """Add up each row's places in `x` by their shares, best expert first, and then `shared`."""
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> None:
+        """Multiply `x` in place by the sigmoid of `gates`, which has its shape or one column."""
+
+    def recur(
+        self, x: Tensor, recurrence: Recurrence, states: States, batch: Batch, out: Tensor
+    ) -> None:
+        """Run the recurrence token by token, so that it does not matter where a step ends.
+
+        `x` [tokens, recurrence.inputs] is overwritten.
+        """
 
     def add_rms_norm(
         self, residual: Tensor, delta: Tensor | None, gain: Tensor, eps: float, out: Tensor

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -9,16 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenspool.worker.kernels import reference_draws
-from tokenspool.worker.kernels.interface import (
-    Attention,
-    Batch,
-    Cache,
-    Product,
-    Rotation,
-    SlotTables,
-    Weight,
-)
+from tokenspool.worker.kernels import reference_draws, reference_experts, reference_recurrence
+from tokenspool.worker.kernels.interface import Batch, SlotTables
+from tokenspool.worker.kernels.layers import Attention, Cache, Product, Rotation, Routes, Weight
 from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
 from tokenspool.worker.kernels.ragged import Ints
 from tokenspool.worker.kernels.slots import LAST_DRAWN
@@ -31,6 +25,9 @@ class ReferenceKernels:
     name = "reference"
     activations = torch.float32
 
+    route = staticmethod(reference_experts.route)
+    mix_experts = staticmethod(reference_experts.mix_experts)
+    recur = staticmethod(reference_recurrence.recur)
     process_logits = staticmethod(reference_draws.process_logits)
     sample = staticmethod(reference_draws.sample)
     record_draws = staticmethod(reference_draws.record_draws)
@@ -42,7 +39,7 @@ class ReferenceKernels:
 
     def pack(self, matrix: Tensor, bias: Tensor | None) -> Weight:
         bias = None if bias is None else bias.to(self.device, self.activations)
-        return Weight(matrix.to(self.device, self.dtype), bias, len(matrix))
+        return Weight(matrix.to(self.device, self.dtype), bias, matrix.shape[-2])
 
     def pack_gated(self, matrix: Tensor, bias: Tensor | None) -> Weight:
         both = self.pack(matrix, bias)
@@ -65,14 +62,29 @@ class ReferenceKernels:
         torch.index_select(x, 0, rows, out=out)
 
     def embed(self, tokens: Tensor, weight: Weight, out: Tensor) -> None:
-        out.copy_(weight.matrix.index_select(0, tokens))
+        out.copy_(weight.matrix.index_select(0, tokens).float() * weight.scale)
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        out.copy_(functional.linear(x, weight.matrix.float(), weight.bias))
+        out.copy_(functional.linear(x, weight.matrix.float(), weight.bias) * weight.scale)
 
     def gated_linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
         gate, up = functional.linear(x, weight.matrix.float(), weight.bias).chunk(2, dim=-1)
-        out.copy_(functional.silu(gate) * up)
+        slope, cubic, limit, shift = weight.gate
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + shift
+        out.copy_(gate * torch.sigmoid(slope * gate + cubic * gate**3) * up)
+
+    def grouped_linear(
+        self, x: Tensor, weight: Weight, routes: Routes, gated: bool, out: Tensor
+    ) -> None:
+        multiply, by_place = (self.gated_linear, x[routes.rows]) if gated else (self.linear, x)
+        for expert, (start, end) in enumerate(pairwise(routes.starts.tolist())):
+            if start < end:
+                bias = None if weight.bias is None else weight.bias[expert]
+                own = replace(weight, matrix=weight.matrix[expert], bias=bias)
+                multiply(by_place[start:end], own, out[start:end])
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> None:
+        x *= gates.sigmoid()
 
     def add_rms_norm(
         self, residual: Tensor, delta: Tensor | None, gain: Tensor, eps: float, out: Tensor
@@ -91,11 +103,15 @@ class ReferenceKernels:
     ) -> None:
         q, k, v = _split(qkv, attention)
         if rotation is not None:
-            cos, sin = rotation.table[batch.positions, None].chunk(2, dim=-1)  # [tokens, 1, size/2]
+            cos, sin = rotation.table[batch.positions, None].chunk(2, dim=-1)  # [tokens, 1, half]
             for heads, gain in (q, rotation.q_gain), (k, rotation.k_gain):
-                normed = heads if gain is None else _rms_norm(heads, gain, rotation.eps)
-                low, high = normed.chunk(2, dim=-1)
-                heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+                if gain is not None:
+                    heads.copy_(_rms_norm(heads, gain, rotation.eps))
+                turned = heads[..., : rotation.table.shape[1]]
+                low, high = turned.chunk(2, dim=-1)
+                turned.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+            if rotation.q_scales is not None:
+                q *= rotation.q_scales[batch.positions, None, None]
         cache.keys[batch.locations] = k.to(self.dtype)
         cache.values[batch.locations] = v.to(self.dtype)
 
@@ -119,7 +135,9 @@ class ReferenceKernels:
                 continue
             length = positions[end - 1] + 1
             pages = batch.pages[first : first + pages_for(length), None]
-            locations = (pages * PAGE_TOKENS + offsets).flatten()[:length]
+            # Pages before the window may have been given back.
+            oldest = max(positions[start] + 1 - (attention.window or length), 0)
+            locations = (pages * PAGE_TOKENS + offsets).flatten()[oldest:length]
             keys, values = cache.keys[locations].float(), cache.values[locations].float()
             if end - start > 1:
                 # A mask hides a bad key, but not a bad value. So the fault moves to the key.
@@ -127,7 +145,8 @@ class ReferenceKernels:
                 values.nan_to_num_(0, 0, 0)
             for block in range(start, end, QUERY_BLOCK):
                 rows = slice(block, min(block + QUERY_BLOCK, end))
-                out[rows] = _attend(q[rows], batch.positions[rows], keys, values, attention)
+                at = batch.positions[rows] - oldest
+                out[rows] = _attend(q[rows], at, keys, values, attention)
 
     def buckets(self, most: int) -> list[int]:
         return []
@@ -155,4 +174,8 @@ def _attend(q: Tensor, at: Tensor, keys: Tensor, values: Tensor, attention: Atte
         scores = torch.tanh(scores / attention.soft_cap) * attention.soft_cap
     age = at[:, None] - torch.arange(len(keys), device=at.device)  # [queries, keys]
     scores.masked_fill_((age < 0) | (age >= (attention.window or len(keys))), -math.inf)
-    return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values).flatten(1)
+    if attention.sinks is not None:
+        sinks = attention.sinks.view(attention.kv_heads, -1, 1, 1).expand(-1, -1, len(q), 1)
+        scores = torch.cat([scores, sinks], dim=-1)
+    weights = scores.softmax(-1)[..., : len(keys)]
+    return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)

@@ -6,7 +6,8 @@ from itertools import accumulate, chain
 import numpy as np
 import torch
 
-from tokenspool.worker.kernels.interface import Attention, Batch, Kernels
+from tokenspool.worker.kernels.interface import Batch, Kernels
+from tokenspool.worker.kernels.layers import Attention
 from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
 
 
@@ -38,4 +39,4 @@ def batch_of(
     # Views of one buffer, and so unaligned, as in the engine.
     buffer = torch.tensor([*chain(*parts.values())], dtype=torch.int32, device=kernels.device)
     views = buffer.split_with_sizes([len(part) for part in parts.values()])
-    return Batch(**dict(zip(parts, views, strict=True)), decoding=decoding)
+    return Batch(**dict(zip(parts, views, strict=True)), decoding=decoding, states=None)

@@ -1,5 +1,6 @@
 """Any other causal model, run by its transformers class with our paged attention inside."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,30 +11,35 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from tokenspool.schemas.errors import SetupError, first_line
-from tokenspool.worker.kernels.interface import Attention, Batch, Cache, Kernels
+from tokenspool.worker.kernels.interface import Batch, Kernels
+from tokenspool.worker.kernels.layers import Attention, Cache, Recurrence
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
 from tokenspool.worker.kernels.synthetic import batch_of
+from tokenspool.worker.models.cache_layout import Place, cache_layout
 from tokenspool.worker.models.checkpoint import LAYER_KINDS, Checkpoint, context_of, window_of
 from tokenspool.worker.models.tensors import refuse_unused
 
 
 @dataclass(slots=True)
 class PagedStep:
-    """Travels down the model as a keyword argument. Each attention call takes the next cache."""
+    """Travels down the model as a keyword argument. Each attention call takes the next place."""
 
-    batch: Batch
+    batches: Sequence[Batch]
     kernels: Kernels
     attentions: list[Attention]
     caches: list[Cache]
+    places: list[Place]
     calls: int = 0
 
-    def next_cache(self, attention: Attention) -> Cache:
+    def next_layer(self, attention: Attention) -> tuple[Cache, Batch]:
         """The first step ever finds no caches. It records each layer's shape, and makes a page."""
-        if self.calls == len(self.caches):
+        if self.calls == len(self.places):
             self.attentions.append(attention)
             self.caches.append(self.kernels.new_cache(attention, 1))
+            self.places.append(Place(table=0, cache=self.calls))
+        table, cache = self.places[self.calls]
         self.calls += 1
-        return self.caches[self.calls - 1]
+        return self.caches[cache], self.batches[table]
 
 
 class Adapter:
@@ -44,7 +50,9 @@ class Adapter:
     ) -> None:
         self.kernels = kernels
         self.attentions: list[Attention] = []
+        self.recurrences: list[Recurrence] = []
         self.caches: list[Cache] = []
+        self._places: list[Place] = []
         config = checkpoint.config.get_text_config()
         name = (checkpoint.config.architectures or [config.model_type])[0]
         try:
@@ -56,18 +64,20 @@ class Adapter:
         except Exception as error:  # A foreign architecture can fail in any way.
             raise SetupError(f"{name} is not supported: {first_line(error)}") from error
         self.context = context_of(config, context)
+        self.layout = cache_layout(self.attentions, self.context)
+        self._places = self.layout.places
 
-    def reserve(self, pages: int, tokens: int, logit_rows: int) -> None:
-        self.caches = [self.kernels.new_cache(each, pages) for each in self.attentions]
+    def reserve(self, pages: int, tokens: int, logit_rows: int, states: int = 1) -> None:
+        self.caches = [self.kernels.new_cache(each, pages) for each in self.layout.caches]
 
-    def forward(self, batch: Batch, logit_rows: Tensor) -> None:
+    def forward(self, batches: Sequence[Batch], logit_rows: Tensor) -> None:
         # Some models scale or cap their logits after the head, so the model picks the rows.
         output = self._model(
-            input_ids=batch.tokens[None].long(),
-            position_ids=batch.positions[None].long(),
+            input_ids=batches[0].tokens[None].long(),
+            position_ids=batches[0].positions[None].long(),
             logits_to_keep=logit_rows.long(),
             use_cache=False,
-            paged_step=PagedStep(batch, self.kernels, self.attentions, self.caches),
+            paged_step=PagedStep(batches, self.kernels, self.attentions, self.caches, self._places),
         )
         self._logits: Tensor = output.logits[0].float().contiguous()
 
@@ -90,7 +100,7 @@ class Adapter:
 
         def part(start: int, end: int) -> Tensor:
             batch = batch_of(self.kernels, self.attentions, [range(start, end)], [[0]])
-            self.forward(replace(batch, tokens=tokens[start:end]), ids[: end - start])
+            self.forward([replace(batch, tokens=tokens[start:end])], ids[: end - start])
             return self._logits
 
         part(0, 1)  # Attention is planned from the layers' shapes, which this step finds.
@@ -147,7 +157,7 @@ def _paged_attention(
     _, heads, tokens, size = query.shape
     window = more.get("sliding_window") or window_of(module.config, module.layer_idx)
     attention = Attention(heads, key.shape[1], size, scaling or size**-0.5, window, softcap or 0.0)
-    kernels, batch, cache = paged_step.kernels, paged_step.batch, paged_step.next_cache(attention)
+    kernels, (cache, batch) = paged_step.kernels, paged_step.next_layer(attention)
 
     value_size = value.shape[-1]  # Latent attention has smaller values than keys.
     qkv = torch.cat([query, key, functional.pad(value, (0, size - value_size))], dim=1)

@@ -1,31 +1,28 @@
-"""The fused decoder for the Llama family. A step is kernel calls and nothing else."""
+"""The fused decoder, which every family fills with its own layers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from tokenspool.worker.kernels.interface import (
-    Attention,
-    Batch,
-    Cache,
-    Kernels,
-    Product,
-    Rotation,
-    Weight,
-)
+from tokenspool.worker.kernels.interface import Batch, Kernels
+from tokenspool.worker.kernels.layers import Cache, Product, States, Weight
+from tokenspool.worker.models.blocks import DeltaNet, FeedForward, Mixer, SelfAttention, Workspace
+from tokenspool.worker.models.cache_layout import cache_layout
 
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    attention_gain: Tensor
-    qkv: Weight
-    rotation: Rotation
-    attention: Attention
-    output: Weight
-    mlp_gain: Tensor
-    gate_up: Weight
-    down: Weight
+    """Each block reads an RMSNorm of the residual stream, and adds its output to that stream."""
+
+    mixer_gain: Tensor
+    mixer: Mixer
+    feed_forward_gain: Tensor
+    feed_forward: FeedForward
+    # With these, each block's output goes through an RMSNorm too.
+    mixer_output_gain: Tensor | None = None
+    feed_forward_output_gain: Tensor | None = None
 
 
 @dataclass
@@ -39,71 +36,73 @@ class Decoder:
     context: int
 
     def __post_init__(self) -> None:
-        self.vocabulary = self.head.outputs
-        self.attentions = [layer.attention for layer in self.layers]
+        mixers = [layer.mixer for layer in self.layers]
+        self._attending = [each for each in mixers if isinstance(each, SelfAttention)]
+        self._recurrent = [each for each in mixers if isinstance(each, DeltaNet)]
+        self.attentions = [each.attention for each in self._attending]
+        self.recurrences = [each.recurrence for each in self._recurrent]
+        self.layout = cache_layout(self.attentions, self.context)
+        self.vocabulary, self.hidden = self.head.outputs, len(self.final_gain)
         self.capturable = True
 
     @property
     def products(self) -> list[Product]:
         """One of each shape."""
-        layer = self.layers[0]
-        hidden = layer.down.outputs
-        return [
-            Product(hidden, layer.qkv),
-            Product(layer.attention.heads * layer.attention.head_size, layer.output),
-            Product(hidden, layer.gate_up, gated=True),
-            Product(layer.gate_up.outputs, layer.down),
-            Product(hidden, self.head, logits=True),
-        ]
+        blocks = [block for layer in self.layers for block in (layer.mixer, layer.feed_forward)]
+        every = [product for block in blocks for product in block.products(self.hidden)]
+        every.append(Product(self.hidden, self.head, logits=True))
+        return [*{(p.inputs, p.weight.outputs, p.gated, p.logits): p for p in every}.values()]
 
-    def reserve(self, pages: int, tokens: int, logit_rows: int) -> None:
-        kernels, layer = self.kernels, self.layers[0]
-        hidden, attention = layer.down.outputs, layer.attention
-        mixed = attention.heads * attention.head_size
+    def reserve(self, pages: int, tokens: int, logit_rows: int, states: int = 1) -> None:
+        kernels, layout = self.kernels, self.layout
+        self.caches: list[Cache] = [kernels.new_cache(each, pages) for each in layout.caches]
+        for attending, (table, cache) in zip(self._attending, layout.places, strict=True):
+            attending.table, attending.cache = table, self.caches[cache]
+        for recurrent in self._recurrent:
+            recurrent.states = States.empty(states, recurrent.recurrence, kernels.device)
+        self._space, self._wanted = Workspace(kernels, tokens), Workspace(kernels, logit_rows)
 
-        def matrix(rows: int, columns: int, dtype: torch.dtype = kernels.activations) -> Tensor:
-            return torch.empty(rows, columns, dtype=dtype, device=kernels.device)
+    def forward(self, batches: Sequence[Batch], logit_rows: Tensor) -> None:
+        """Stops inside the last layer's mixer: the rest is only for rows that need logits."""
+        kernels, space, tokens = self.kernels, self._space, batches[0].tokens
+        residual = space.matrix("residual", len(tokens), self.hidden)
+        normed, delta = space.matrix("normed", len(tokens), self.hidden), None
 
-        self.caches: list[Cache] = [kernels.new_cache(each, pages) for each in self.attentions]
-        self._residual, self._normed, self._delta = (matrix(tokens, hidden) for _ in range(3))
-        self._qkv, self._mixed = matrix(tokens, attention.qkv_size), matrix(tokens, mixed)
-        self._gated = matrix(tokens, layer.gate_up.outputs)
-        self._wanted = matrix(logit_rows, hidden), matrix(logit_rows, mixed)
-        self._logits = matrix(logit_rows, self.vocabulary, torch.float32)
-
-    def forward(self, batch: Batch, logit_rows: Tensor) -> None:
-        """Stops after the last layer's attention: the rest is only for rows that need logits."""
-        kernels, tokens = self.kernels, len(batch.tokens)
-        residual, normed = self._residual[:tokens], self._normed[:tokens]  # [tokens, hidden]
-        qkv, mixed, delta = self._qkv[:tokens], self._mixed[:tokens], None
-
-        kernels.embed(batch.tokens, self.embedding, residual)
-        for layer, cache in zip(self.layers, self.caches, strict=True):
-            kernels.add_rms_norm(residual, delta, layer.attention_gain, self.eps, normed)
-            kernels.linear(normed, layer.qkv, qkv)
-            kernels.rotate_and_store(qkv, layer.attention, layer.rotation, cache, batch)
-            kernels.attend(qkv, layer.attention, cache, batch, mixed)
+        kernels.embed(tokens, self.embedding, residual)
+        for layer in self.layers:
+            mixed = space.matrix("mixed", len(tokens), layer.mixer.width)
+            kernels.add_rms_norm(residual, delta, layer.mixer_gain, self.eps, normed)
+            layer.mixer.mix(space, normed, batches[layer.mixer.table], mixed)
             if layer is not self.layers[-1]:
                 delta = self._finish_layer(layer, residual, mixed)
 
     def logits(self, logit_rows: Tensor) -> Tensor:
-        kernels, rows = self.kernels, len(logit_rows)
-        residual, mixed = (each[:rows] for each in self._wanted)
-        normed, logits = self._normed[:rows], self._logits[:rows]
+        kernels, rows, last = self.kernels, len(logit_rows), self.layers[-1]
+        normed = self._space.matrix("normed", rows, self.hidden)
+        logits = self._wanted.matrix("logits", rows, self.vocabulary, dtype=torch.float32)
 
-        kernels.gather(self._residual, logit_rows, residual)  # [rows, hidden]
-        kernels.gather(self._mixed, logit_rows, mixed)
-        delta = self._finish_layer(self.layers[-1], residual, mixed)
+        residual = self._rows_of("residual", self.hidden, logit_rows)
+        mixed = self._rows_of("mixed", last.mixer.width, logit_rows)
+        delta = self._finish_layer(last, residual, mixed)
         kernels.add_rms_norm(residual, delta, self.final_gain, self.eps, normed)
-        kernels.linear(normed, self.head, logits)  # [rows, vocabulary]
+        kernels.linear(normed, self.head, logits)
         return logits
 
+    def _rows_of(self, name: str, width: int, rows: Tensor) -> Tensor:
+        wanted = self._wanted.matrix(name, len(rows), width)
+        self.kernels.gather(self._space.matrix(name, self._space.tokens, width), rows, wanted)
+        return wanted
+
     def _finish_layer(self, layer: Layer, residual: Tensor, mixed: Tensor) -> Tensor:
-        """What follows attention. Returns the MLP's output, for the next norm to add."""
-        kernels, rows = self.kernels, len(residual)
-        normed, gated, delta = self._normed[:rows], self._gated[:rows], self._delta[:rows]
-        kernels.linear(mixed, layer.output, delta)
-        kernels.add_rms_norm(residual, delta, layer.mlp_gain, self.eps, normed)
-        kernels.gated_linear(normed, layer.gate_up, gated)
-        kernels.linear(gated, layer.down, delta)
+        """Returns the feed-forward block's output, for the next norm to add."""
+        space, normed = self._space, self._space.matrix("normed", len(residual), self.hidden)
+        delta = space.linear("delta", mixed, layer.mixer.output)
+        self._normalise(delta, layer.mixer_output_gain)
+        self.kernels.add_rms_norm(residual, delta, layer.feed_forward_gain, self.eps, normed)
+        layer.feed_forward.feed(space, normed, delta)
+        self._normalise(delta, layer.feed_forward_output_gain)
         return delta
+
+    def _normalise(self, x: Tensor, gain: Tensor | None) -> None:
+        if gain is not None:
+            self.kernels.add_rms_norm(x, None, gain, self.eps, x)

@@ -5,11 +5,12 @@ import torch
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.kernels.check import SelfCheck
 from tokenspool.worker.kernels.choose import choose_device, choose_kernels
+from tokenspool.worker.models.blocks import Experts, SelfAttention
 from tokenspool.worker.models.checkpoint import Checkpoint
 from tokenspool.worker.models.decoder import Decoder
+from tokenspool.worker.models.families import build_decoder, family_of
 from tokenspool.worker.models.interface import Model
-from tokenspool.worker.models.llama import build_decoder, is_llama_family
-from tokenspool.worker.models.tensors import Tensors, refuse_unused
+from tokenspool.worker.models.tensors import Tensors
 
 
 def load_model(
@@ -21,21 +22,19 @@ def load_model(
     exact: bool = False,
     context: int | None = None,
 ) -> Model:
-    where, fused = choose_device(device), is_llama_family(checkpoint.config)
+    where, fused = choose_device(device), family_of(checkpoint.config) is not None
     # A transformers class does its own matrix products, which on a CPU are quickest in float32.
     natural = checkpoint.dtype if fused or where.type == "cuda" else torch.float32
     kernels = choose_kernels(backend, where, dtype, natural, threads, exact)
     if not fused:
         if exact:
-            raise SetupError("--exact needs a Llama, SmolLM, Mistral, Qwen2 or Qwen3 model")
+            raise SetupError("--exact needs a model of a fused family; see docs/models.md")
         from tokenspool.worker.models.adapter import Adapter  # Slow to import.
 
         adapter = Adapter(checkpoint, kernels, context)
         kernels.tune([], adapter.attentions)
         return checked(adapter, exact)
-    tensors = Tensors(checkpoint.shards, where)
-    decoder = build_decoder(checkpoint.config, tensors, kernels, context)
-    refuse_unused(tensors.unused)
+    decoder = build_decoder(checkpoint.config, Tensors(checkpoint.shards, where), kernels, context)
     if kernels.name == "c":
         torch.set_num_threads(1)  # Its idle threads would spin on the cores that ours need.
     kernels.tune(decoder.products, decoder.attentions)
@@ -47,14 +46,28 @@ def checked(model: Model, exact: bool) -> Model:
     """Raises SetupError unless the model's kernels agree with the reference on its shapes."""
     if model.kernels.name == "reference":
         return model
-    check, rotation = SelfCheck(model.kernels, exact), None
+    check = SelfCheck(model.kernels, exact)
     if isinstance(model, Decoder):
-        rotation = model.layers[0].rotation
-        check.norm(len(model.final_gain))
-        for product in model.products:
-            check.linear(product)
-    for attention in dict.fromkeys(model.attentions):
-        check.attention(attention, rotation)
+        _check_blocks(model, check)
+    else:
+        for attention in dict.fromkeys(model.attentions):
+            check.attention(attention)
     check.logits(model.vocabulary)
     check.slots(model.vocabulary)
     return model
+
+
+def _check_blocks(model: Decoder, check: SelfCheck) -> None:
+    """Layers of one shape are checked once."""
+    blocks = [block for layer in model.layers for block in (layer.mixer, layer.feed_forward)]
+    check.norm(model.hidden)
+    for product in model.products:
+        check.linear(product)
+    for each in {b.attention: b for b in blocks if isinstance(b, SelfAttention)}.values():
+        check.attention(each.attention, each.rotation)
+    for experts in {b.routing: b for b in blocks if isinstance(b, Experts)}.values():
+        check.experts(experts.routing, experts.gate_up, experts.down)
+    for recurrence in dict.fromkeys(model.recurrences):
+        check.recurrence(recurrence)
+    for width in {b.width for b in blocks if isinstance(b, SelfAttention) and b.gate}:
+        check.sigmoid_gate(width)

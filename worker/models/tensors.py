@@ -4,7 +4,7 @@ One that is left over means that the model which was trained is not the one that
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -34,7 +34,7 @@ def refuse_unused(names: Iterable[str]) -> None:
         )
 
 
-class Tensors:
+class Tensors(Mapping[str, torch.Tensor]):
     """By name, each read to the device only when it is asked for."""
 
     def __init__(self, shards: list[Path], device: torch.device) -> None:
@@ -43,18 +43,19 @@ class Tensors:
         for shard in shards:
             with safe_open(shard, "pt") as file:
                 self._shard_of.update(dict.fromkeys(file.keys(), shard))
-        self.unused = set(self._shard_of)
 
-    def __call__(self, name: str, shape: tuple[int, ...]) -> torch.Tensor | None:
-        if name not in self._shard_of:  # A model that was saved without its head has no prefix.
-            name = name.removeprefix("model.")
-        if name not in self._shard_of:
-            return None
-        self.unused.discard(name)
+    def __getitem__(self, name: str) -> torch.Tensor:
         with safe_open(self._shard_of[name], "pt", device=self._device) as file:
             if (kind := file.get_slice(name).get_dtype()) not in _UNQUANTISED:
                 raise SetupError(f"{name} is quantised, as {kind}, which is not supported")
             tensor: torch.Tensor = file.get_tensor(name)
-        if tensor.shape != shape:
-            raise SetupError(f"{name} has shape {tuple(tensor.shape)}; config.json implies {shape}")
         return tensor
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._shard_of
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shard_of)
+
+    def __len__(self) -> int:
+        return len(self._shard_of)

@@ -6,7 +6,7 @@ import torch
 
 from tokenspool.worker.kernels.check import TOLERANCE, SelfCheck
 from tokenspool.worker.kernels.cuda import work_list
-from tokenspool.worker.kernels.interface import Attention, Rotation
+from tokenspool.worker.kernels.layers import Attention, Rotation
 from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
 from tokenspool.worker.kernels.reference import ReferenceKernels
 from tokenspool.worker.kernels.synthetic import batch_of
@@ -110,7 +110,8 @@ def test_rotated_and_stored_tokens_are_attended_to_as_in_the_reference(
     kernels_for, half, attention, normed
 ):
     gains = [torch.ones(1)] * 2 if normed else []
-    SelfCheck(kernels_for(half)).attention(attention, Rotation(torch.ones(1), *gains), context=33)
+    rotation = Rotation(torch.ones(1, attention.head_size), *gains)
+    SelfCheck(kernels_for(half)).attention(attention, rotation, context=33)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])

@@ -5,11 +5,13 @@ import torch
 
 from support.checkpoints import random_model
 from support.drafts import informed, key_of
+from support.families import FAMILIES
 from tests.cuda.requests import decoder_of, mixed_requests, outcomes
 from tokenspool.worker.engine.engine import Engine
 from tokenspool.worker.engine.limits import choose_limits
 from tokenspool.worker.engine.request import Request, Sampling
 from tokenspool.worker.engine.step import Limits
+from tokenspool.worker.kernels.check import SelfCheck
 from tokenspool.worker.models.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import checked, load_model
 
@@ -58,6 +60,35 @@ def test_drafts_change_no_bit_of_exact_jobs_with_penalties_or_masks(kernels_for,
     engine.speculator = informed(outputs, 0.8, VOCABULARY)
     assert outcomes(engine, requests()) == expected
     assert 0 < engine.accepted_tokens < engine.drafted_tokens
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "gpt_oss", "qwen3_5_moe_text", "ministral3"])
+def test_each_kind_of_layer_matches_transformers(kernels_for, family):
+    """Qwen3-MoE, Mixtral and Granite have no kernel that these do not."""
+    smaller = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    smaller |= {"sliding_window": 3, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    peer = random_model(family, vocab_size=VOCABULARY, **FAMILIES[family] | smaller)
+    model = decoder_of(peer, kernels_for(exact=True))
+    request = Request([5, 9, 2, 7, 1], max_tokens=2, top=0, score_from=1)
+    engine = Engine(model, Limits(1, 8, 8, 1, states=2), buckets=[])
+    ((tokens, of_prompt, drawn, _),) = outcomes(engine, [request])
+
+    expected = peer(torch.tensor([tokens[:-1]])).logits[0].log_softmax(1)[range(6), tokens[1:]]
+    ours = [each.logprob for each in of_prompt + drawn]
+    assert ours == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe", "qwen3_5_text"])
+def test_experts_and_recurrences_pass_the_exact_check_at_start(kernels_for, half, family):
+    kernels = kernels_for(half, exact=True)
+    peer = random_model(family, vocab_size=VOCABULARY, **FAMILIES[family])
+    layer, check = decoder_of(peer, kernels).layers[0], SelfCheck(kernels, exact=True)
+    if family == "qwen3_5_text":
+        check.recurrence(layer.mixer.recurrence)
+        check.sigmoid_gate(40)
+    else:
+        experts = layer.feed_forward
+        check.experts(experts.routing, experts.gate_up, experts.down)
 
 
 def test_a_transformers_class_with_windows_and_soft_caps_keeps_its_logprobs(device, tmp_path):

@@ -8,7 +8,7 @@ from tokenspool.worker.kernels.check import SelfCheck
 from tokenspool.worker.kernels.cuda import backend, trials
 from tokenspool.worker.kernels.cuda.product import NARROW, product
 from tokenspool.worker.kernels.cuda.tuning import Tuner
-from tokenspool.worker.kernels.interface import Attention, Product
+from tokenspool.worker.kernels.layers import Attention, Product
 
 
 @pytest.mark.parametrize("size", [8, 576, 4096])

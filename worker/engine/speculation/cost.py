@@ -43,6 +43,7 @@ def _time_step(runner: Runner, rows: int) -> float:
     builder = StepBuilder(rows, rows, vocabulary=0)
     builder.add_decodes([], np.full(rows, PADDING_SLOT, np.int32), np.zeros(rows, np.int32))
     step, best, deadline = builder.build().step, math.inf, time.perf_counter() + TRIAL_SECONDS
+    step.tokens[:] = np.arange(rows) % runner.model.vocabulary  # Or all would choose one expert.
     for _ in range(TRIALS):
         started = time.perf_counter()
         runner.forward(step)

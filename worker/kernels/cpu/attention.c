@@ -21,6 +21,7 @@ typedef struct {
     const int32_t *positions, *starts, *page_starts, *pages;
     int64_t sequences, heads, window;
     double scale, soft_cap;
+    const float *sinks;
 } Attend;
 
 typedef struct {
@@ -158,13 +159,13 @@ static const struct {
 } of_height[] = {{0}, EACH_TILE_HEIGHT(NAME_TILE)};
 
 // Turn scores [from, to) into weights, and return their sum. A position's lane never changes.
-static float softmax(float *scores, int64_t from, int64_t to, float soft_cap) {
+static float softmax(float *scores, int64_t from, int64_t to, float soft_cap, const float *sink) {
     int64_t start = from / LANES * LANES, end = CEIL_DIV(to, LANES) * LANES;
     if (soft_cap)
         for (int64_t i = from; i < to; i++) scores[i] = soft_cap * tanhf(scores[i] / soft_cap);
     for (int64_t i = start; i < from; i++) scores[i] = -INFINITY;
     for (int64_t i = to; i < end; i++) scores[i] = -INFINITY;
-    vec best = splat(-INFINITY), total = splat(0);
+    vec best = splat(sink ? *sink : -INFINITY), total = splat(0);
     for (int64_t i = start; i < end; i += LANES) best = larger(load(scores + i), best);
     best = splat(max_lanes(best));
     for (int64_t i = start; i < end; i += LANES) {
@@ -174,17 +175,7 @@ static float softmax(float *scores, int64_t from, int64_t to, float soft_cap) {
         store(scores + i, weight);
         total += weight;
     }
-    return sum_lanes(total);
-}
-
-static int64_t sequence_of(const Plan *plan, int64_t tile) {
-    int64_t low = 0, high = plan->call.sequences;
-    while (high - low > 1) {
-        int64_t middle = (low + high) / 2;
-        if (plan->first_tiles[middle] <= tile) low = middle;
-        else high = middle;
-    }
-    return low;
+    return sum_lanes(total) + (sink ? exponential(*sink - best)[0] : 0);
 }
 
 // The queries are copied in, scaled, and padded with zeros as the keys are.
@@ -214,7 +205,8 @@ typedef struct {
 // Tasks go head by head, so that pages which several sequences share stay in the processor's cache.
 static Queries queries_of(const Plan *plan, int64_t task) {
     const Attend *call = &plan->call;
-    int64_t tiles = plan->first_tiles[call->sequences], sequence = sequence_of(plan, task % tiles);
+    int64_t tiles = plan->first_tiles[call->sequences];
+    int64_t sequence = owner_of(task % tiles, plan->first_tiles, call->sequences);
     int64_t group = call->heads / call->cache.kv_heads, head = task / tiles % call->cache.kv_heads;
     int64_t nth = task % tiles - plan->first_tiles[sequence];
     int64_t first = call->starts[sequence] * group + nth * TILE_ROWS;
@@ -234,12 +226,13 @@ static void attend_tile(const void *args, int64_t task) {
 
     Tile tile = {cache, own.context, queries_of(plan, task + 1).context};
     int64_t from[TILE_ROWS], to[TILE_ROWS], last = queries - 1;
-    const float *heads[TILE_ROWS];
+    const float *heads[TILE_ROWS], *sinks[TILE_ROWS];
     float *outs[TILE_ROWS], totals[TILE_ROWS];
     for (int64_t q = 0; q < queries; q++) {
         int64_t row = (own.first + q) / group;
         int64_t head = own.context.head * group + (own.first + q) % group;
         heads[q] = call->qkv + (row * (call->heads + 2 * cache->kv_heads) + head) * size;
+        sinks[q] = call->sinks ? call->sinks + head : NULL;
         outs[q] = call->out + (row * call->heads + head) * size;
         for (int64_t i = 0; i < size; i += 16)  // Another core may have had these lines last.
             __builtin_prefetch(heads[q] + i), __builtin_prefetch(outs[q] + i, 1);
@@ -249,8 +242,10 @@ static void attend_tile(const void *args, int64_t task) {
     lay_out(&tile, heads, queries, call->scale, to[last]);
 
     of_height[queries].score(&tile, from[0], to[last]);
-    for (int64_t q = 0; q < queries; q++)
-        totals[q] = softmax(tile.scores + q * tile.stride, from[q], to[q], call->soft_cap);
+    for (int64_t q = 0; q < queries; q++) {
+        float *scores = tile.scores + q * tile.stride;
+        totals[q] = softmax(scores, from[q], to[q], call->soft_cap, sinks[q]);
+    }
 
     // No query loads a value outside its own span. The queries that see a position are always
     // neighbours, [low, high), so the spans cut the positions into a few runs.

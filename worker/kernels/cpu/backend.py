@@ -13,16 +13,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenspool.worker.kernels.cpu.build import NATIVE, load_library
-from tokenspool.worker.kernels.interface import (
+from tokenspool.worker.kernels.interface import Batch, DrawRows, Draws, Scores, SlotTables
+from tokenspool.worker.kernels.layers import (
     Attention,
-    Batch,
     Cache,
-    DrawRows,
-    Draws,
     Product,
+    Recurrence,
     Rotation,
-    Scores,
-    SlotTables,
+    Routes,
+    Routing,
+    States,
     Weight,
 )
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
@@ -32,6 +32,7 @@ Argument = Tensor | int | float | None
 
 KERNELS = (
     *("look_up", "gather", "embed", "linear", "add_rms_norm", "rotate_and_store", "attend"),
+    *("route", "grouped_linear", "mix_experts", "sigmoid_gate", "recur"),
     *("process_logits", "sample", "record_draws", "score"),
 )
 # A larger step takes so long that a call from Python for each kernel adds nothing to speak of.
@@ -62,23 +63,25 @@ class CKernels:
         self._recording: list[tuple[bytes, tuple[Argument, ...]]] | None = None
 
     def pack(self, matrix: Tensor, bias: Tensor | None) -> Weight:
-        outputs, inputs = matrix.shape
-        padding = [0, -inputs % self._strip, 0, -outputs % self._group]
-        words = functional.pad(matrix.to(self.dtype), padding).unflatten(1, (-1, self._per_word))
+        outputs = matrix.shape[-2]
+        padded = _pad(_pad(matrix.to(self.dtype), -1, self._strip), -2, self._group)
+        words = padded.unflatten(-1, (-1, self._per_word))
         # [panel, output, word, input in the word] -> [panel, word, output, input in the word]
-        panels = words.unflatten(0, (-1, 2 * self._lanes)).transpose(1, 2)
+        panels = words.unflatten(-3, (-1, 2 * self._lanes)).transpose(-3, -2)
         if bias is not None:
-            bias = _pad_rows(bias.float(), self._group)
+            bias = _pad(bias.float(), -1, self._group).contiguous()
         return Weight(self._allocate(panels.shape).copy_(panels), bias, outputs)
 
     def pack_gated(self, matrix: Tensor, bias: Tensor | None) -> Weight:
+        axis = matrix.ndim - 2
+
         def alternate(both: Tensor) -> Tensor:
-            halves = [_pad_rows(half, self._lanes) for half in both.chunk(2)]
-            vectors = [half.unflatten(0, (-1, self._lanes)) for half in halves]
-            return torch.stack(vectors, dim=1).flatten(0, 2)
+            halves = [_pad(half, axis, self._lanes) for half in both.chunk(2, axis)]
+            vectors = [half.unflatten(axis, (-1, self._lanes)) for half in halves]
+            return torch.stack(vectors, axis + 1).flatten(axis, axis + 2)
 
         packed = self.pack(alternate(matrix), None if bias is None else alternate(bias))
-        return Weight(packed.matrix, packed.bias, len(matrix) // 2)
+        return Weight(packed.matrix, packed.bias, matrix.shape[axis] // 2)
 
     def new_cache(self, attention: Attention, pages: int) -> Cache:
         padded = attention.head_size + -attention.head_size % (2 * self._lanes)
@@ -98,13 +101,38 @@ class CKernels:
         self._call("gather", x, rows, out, *out.shape)
 
     def embed(self, tokens: Tensor, weight: Weight, out: Tensor) -> None:
-        self._call("embed", tokens, weight.matrix, out, *out.shape)
+        self._call("embed", tokens, weight.matrix, out, *out.shape, float(weight.scale))
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        self._call("linear", x, weight.matrix, weight.bias, out, *x.shape, weight.outputs, False)
+        self._call("linear", *_product_fields(x, weight, out, gated=False), None)
 
     def gated_linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        self._call("linear", x, weight.matrix, weight.bias, out, *x.shape, weight.outputs, True)
+        self._call("linear", *_product_fields(x, weight, out, gated=True), None)
+
+    def route(self, scores: Tensor, routing: Routing, out: Routes) -> None:
+        self._call("route", *out, scores, len(scores), *routing)
+
+    def grouped_linear(
+        self, x: Tensor, weight: Weight, routes: Routes, gated: bool, out: Tensor
+    ) -> None:
+        groups = routes.rows if gated else None, routes.starts, len(weight.matrix)
+        self._call("grouped_linear", *_product_fields(x, weight, out, gated), *groups)
+
+    def mix_experts(self, x: Tensor, routes: Routes, shared: Tensor | None, out: Tensor) -> None:
+        self._call("mix_experts", *routes, x, shared, out, *out.shape, routes.places.shape[1])
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> None:
+        self._call("sigmoid_gate", x, gates, *x.shape, gates.shape[1])
+
+    def recur(
+        self, x: Tensor, recurrence: Recurrence, states: States, batch: Batch, out: Tensor
+    ) -> None:
+        assert batch.states
+        layer, where = recurrence, (x, out, *states, batch.starts, *batch.states)
+        weights = layer.taps, layer.rates, layer.offsets, layer.gain
+        heads = layer.key_heads, layer.heads, layer.key_size, layer.value_size
+        sizes = len(batch.states.sources), *heads, layer.convolved, layer.inputs
+        self._call("recur", *where, *weights, *sizes, float(layer.eps))
 
     def add_rms_norm(
         self, residual: Tensor, delta: Tensor | None, gain: Tensor, eps: float, out: Tensor
@@ -119,9 +147,10 @@ class CKernels:
         cache: Cache,
         batch: Batch,
     ) -> None:
-        how: tuple[Argument, ...] = (None, None, None, 0.0)
+        how: tuple[Argument, ...] = (None, None, None, None, 0, 0.0)
         if rotation is not None:
-            how = (rotation.table, rotation.q_gain, rotation.k_gain, float(rotation.eps))
+            tensors = rotation.table, rotation.q_gain, rotation.k_gain, rotation.q_scales
+            how = (*tensors, rotation.table.shape[1], float(rotation.eps))
         rows = (qkv, batch.positions, batch.locations, qkv.shape[0], attention.heads)
         self._call("rotate_and_store", *_cache_fields(cache, attention), *rows, *how)
 
@@ -138,7 +167,7 @@ class CKernels:
     ) -> None:
         where = (batch.positions, batch.starts, batch.page_starts, batch.pages)
         sizes = (batch.page_starts.shape[0], attention.heads, attention.window)
-        scores = (float(attention.scale), float(attention.soft_cap))
+        scores = (float(attention.scale), float(attention.soft_cap), attention.sinks)
         self._call("attend", *_cache_fields(cache, attention), qkv, out, *where, *sizes, *scores)
 
     def process_logits(
@@ -204,8 +233,15 @@ class CKernels:
         return taken.view(*shape)
 
 
-def _pad_rows(tensor: Tensor, multiple: int) -> Tensor:
-    return functional.pad(tensor, [0, 0] * (tensor.ndim - 1) + [0, -len(tensor) % multiple])
+def _pad(tensor: Tensor, axis: int, multiple: int) -> Tensor:
+    """With zeros at the end of an axis. A tensor that needs none is not copied."""
+    missing, later_axes = -tensor.shape[axis] % multiple, tensor.ndim - 1 - axis % tensor.ndim
+    return functional.pad(tensor, [0, 0] * later_axes + [0, missing]) if missing else tensor
+
+
+def _product_fields(x: Tensor, weight: Weight, out: Tensor, gated: bool) -> tuple[Argument, ...]:
+    sizes = len(out), x.shape[1], weight.outputs, gated
+    return (x, weight.matrix, weight.bias, out, *sizes, *map(float, (*weight.gate, weight.scale)))
 
 
 def _cache_fields(cache: Cache, attention: Attention) -> tuple[Argument, ...]:

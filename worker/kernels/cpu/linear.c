@@ -27,6 +27,9 @@ typedef struct {
     const float *bias;
     float *out;
     int64_t rows, inputs, outputs, gated;
+    double slope, cubic, limit, shift;  // The gate.
+    double scale;
+    const int32_t *sources;  // Which row of x each row reads, if not its own.
 } Linear;
 
 #if DOT
@@ -66,7 +69,8 @@ static void interleave(const void *args, int64_t tile) {
     int64_t first = tile * TILE_ROWS, rows = MIN(TILE_ROWS, plan->call.rows - first);
     int64_t inputs = plan->call.inputs, whole = inputs / STRIP * STRIP;
     for (int64_t row = 0; row < rows; row++) {
-        const float *from = plan->call.x + (first + row) * inputs;
+        int64_t source = plan->call.sources ? plan->call.sources[first + row] : first + row;
+        const float *from = plan->call.x + source * inputs;
         input *to = plan->tiles + first * plan->inputs + row * STRIP;
         for (int64_t i = 0; i < whole; i += STRIP)
             store_strip(to + i * rows, *(const Strip *)(from + i));
@@ -78,11 +82,23 @@ static void interleave(const void *args, int64_t tile) {
     }
 }
 
+INLINE vec apply_gate(const Linear *call, vec gate, vec up) {
+    float limit = call->limit, slope = call->slope, cubic = call->cubic;
+    if (limit < INFINITY) {
+        gate = -larger(splat(-limit), -gate);
+        up = larger(splat(-limit), -larger(splat(-limit), -up));
+    }
+    if (call->shift) up += (float)call->shift;
+    vec steepness = splat(slope);
+    if (cubic) steepness += cubic * gate * gate;
+    return gate / over_sigmoid(gate * steepness) * up;
+}
+
 // Not inlined: the registers that it needs would be taken from the loop before it.
 __attribute__((noinline)) static void finish(const Linear *call, const vec *sums, int64_t rows,
                                              int64_t panels, int64_t row, int64_t first_panel) {
     int64_t outputs = call->outputs, gated = call->gated;
-    const float *bias = call->bias;
+    const float *bias = call->bias, scale = call->scale;
     for (float *out = call->out + row * outputs; rows--; out += outputs)
         for (int64_t panel = first_panel; panel < first_panel + panels; panel++) {
             vec left = *sums++, right = *sums++;
@@ -92,11 +108,10 @@ __attribute__((noinline)) static void finish(const Linear *call, const vec *sums
             }
             int64_t at = panel * (gated ? LANES : PANEL);
             if (gated) {
-                vec silu = left / (1 + exponential(-larger(splat(-88), left)));
-                store_some(out + at, outputs - at, silu * right);
+                store_some(out + at, outputs - at, apply_gate(call, left, right));
             } else {
-                store_some(out + at, outputs - at, left);
-                store_some(out + at + LANES, outputs - at - LANES, right);
+                store_some(out + at, outputs - at, left * scale);
+                store_some(out + at + LANES, outputs - at - LANES, right * scale);
             }
         }
 }
@@ -178,16 +193,77 @@ static void multiply_block(const void *args, int64_t index) {
     }
 }
 
-void linear(const Linear *call) {
+// All of a plan but the room for its tiles. The call must have a row.
+static Plan plan_for(const Linear *call) {
     Plan plan = {*call, .inputs = CEIL_DIV(call->inputs, STRIP) * STRIP};
     int64_t row_bytes = plan.inputs * sizeof(input), tiles = CEIL_DIV(call->rows, TILE_ROWS);
-    if (!tiles) return;
     int64_t blocks = CEIL_DIV(tiles, MAX(4, BLOCK_BYTES / (row_bytes * TILE_ROWS)));
     plan.block_tiles = CEIL_DIV(tiles, blocks);
     plan.groups = CEIL_DIV(call->outputs * (call->gated ? 2 : 1), GROUP * PANEL);
-    plan.tiles = scratch(CALL_SCRATCH, call->rows * row_bytes);
-    parallel(interleave, &plan, tiles);
-    parallel(multiply_block, &plan, CEIL_DIV(tiles, plan.block_tiles) * plan.groups);
+    return plan;
+}
+
+static int64_t tiles_of(const Plan *plan) { return CEIL_DIV(plan->call.rows, TILE_ROWS); }
+
+static int64_t blocks_of(const Plan *plan) {
+    return CEIL_DIV(tiles_of(plan), plan->block_tiles) * plan->groups;
+}
+
+void linear(const Linear *call) {
+    if (!call->rows) return;
+    Plan plan = plan_for(call);
+    plan.tiles = scratch(CALL_SCRATCH, call->rows * plan.inputs * sizeof(input));
+    parallel(interleave, &plan, tiles_of(&plan));
+    parallel(multiply_block, &plan, blocks_of(&plan));
+}
+
+// The experts' products: one plan for each expert that has rows, and their tasks in one list.
+typedef struct {
+    Linear all;
+    const int32_t *starts;
+    int64_t experts;
+} GroupedLinear;
+
+typedef struct {
+    Task task;
+    const Plan *plans;
+    const int64_t *first_tasks;  // [count + 1]
+    int64_t count;
+} Tasks;
+
+static void run_task(const void *args, int64_t index) {
+    const Tasks *tasks = args;
+    int64_t which = owner_of(index, tasks->first_tasks, tasks->count);
+    tasks->task(tasks->plans + which, index - tasks->first_tasks[which]);
+}
+
+static void run_all(Task task, const Plan *plans, int64_t count, int64_t (*size)(const Plan *)) {
+    int64_t first_tasks[count + 1];
+    first_tasks[0] = 0;
+    for (int64_t i = 0; i < count; i++) first_tasks[i + 1] = first_tasks[i] + size(plans + i);
+    parallel(run_task, &(Tasks){task, plans, first_tasks, count}, first_tasks[count]);
+}
+
+void grouped_linear(const GroupedLinear *call) {
+    if (!call->all.rows) return;
+    const Plan all = plan_for(&call->all);
+    input *tiles = scratch(CALL_SCRATCH, all.call.rows * all.inputs * sizeof(input));
+    int64_t count = 0, padded_outputs = all.groups * GROUP * PANEL;
+    Plan plans[call->experts];
+    for (int64_t expert = 0; expert < call->experts; expert++) {
+        Linear own = all.call;
+        int64_t first = call->starts[expert];
+        if (!(own.rows = call->starts[expert + 1] - first)) continue;
+        if (own.sources) own.sources += first;
+        else own.x += first * own.inputs;
+        if (own.bias) own.bias += expert * padded_outputs;
+        own.weight += expert * padded_outputs * all.inputs;
+        own.out += first * own.outputs;
+        plans[count] = plan_for(&own);
+        plans[count++].tiles = tiles + first * all.inputs;
+    }
+    run_all(interleave, plans, count, tiles_of);
+    run_all(multiply_block, plans, count, blocks_of);
 }
 
 typedef struct {
@@ -195,6 +271,7 @@ typedef struct {
     const stored *weight;
     float *out;
     int64_t rows, inputs;
+    double scale;
 } Embed;
 
 // Reading the panels lets a tied model keep one copy of its largest matrix.
@@ -204,7 +281,7 @@ static void embed_row(const void *args, int64_t row) {
     const stored *from = call->weight + token / PANEL * panel_size + token % PANEL * PER_WORD;
     float *to = call->out + row * call->inputs;
     for (int64_t i = 0; i < call->inputs; i++)
-        to[i] = widen(from[i / PER_WORD * PER_WORD * PANEL + i % PER_WORD]);
+        to[i] = widen(from[i / PER_WORD * PER_WORD * PANEL + i % PER_WORD]) * (float)call->scale;
 }
 
 void embed(const Embed *call) { parallel(embed_row, call, call->rows); }

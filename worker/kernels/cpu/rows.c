@@ -1,5 +1,6 @@
-// The kernels that work on one token's row at a time: look-ups, norms, RoPE and the KV write.
+// The kernels that work on one token's row at a time: look-ups, norms, gates, RoPE and the KV write.
 #include "cache.h"
+#include "norm.h"
 #include "pool.h"
 
 #define TASK_ROWS 8
@@ -34,16 +35,6 @@ void gather(const Gather *call) {
         memcpy(call->out + i * call->size, call->x + call->rows[i] * call->size, 4 * call->size);
 }
 
-static void rms_norm(const float *x, const float *gain, float eps, int64_t size, float *out) {
-    vec squares = splat(0);
-    for (int64_t i = 0; i < size; i += LANES) {
-        vec some = load_some(x + i, size - i, 0);
-        squares = multiply_add(some, some, squares);
-    }
-    float scale = 1 / sqrtf(sum_lanes(squares) / size + eps);
-    for (int64_t i = 0; i < size; i++) out[i] = x[i] * scale * gain[i];
-}
-
 typedef struct {
     float *residual;
     const float *delta, *gain;
@@ -65,11 +56,34 @@ static void norm_rows(const void *args, int64_t task) {
 void add_rms_norm(const Norm *call) { parallel(norm_rows, call, CEIL_DIV(call->rows, TASK_ROWS)); }
 
 typedef struct {
+    float *x;
+    const float *gates;
+    int64_t rows, size, gates_per_row;
+} SigmoidGate;
+
+static void gate_rows(const void *args, int64_t task) {
+    const SigmoidGate call = *(const SigmoidGate *)args;
+    for (int64_t row = task * TASK_ROWS; row < MIN((task + 1) * TASK_ROWS, call.rows); row++)
+        for (int64_t i = 0; i < call.size; i += LANES) {
+            float *x = call.x + row * call.size + i;
+            const float *gates = call.gates + row * call.gates_per_row;
+            int64_t left = call.size - i;
+            vec gate = call.gates_per_row > 1 ? load_some(gates + i, left, 0) : splat(*gates);
+            store_some(x, left, load_some(x, left, 0) / over_sigmoid(gate));
+        }
+}
+
+void sigmoid_gate(const SigmoidGate *call) {
+    parallel(gate_rows, call, CEIL_DIV(call->rows, TASK_ROWS));
+}
+
+typedef struct {
     Cache cache;
     float *qkv;
     const int32_t *positions, *locations;
     int64_t rows, heads;
-    const float *table, *q_gain, *k_gain;
+    const float *table, *q_gain, *k_gain, *q_scales;
+    int64_t turned;  // The width of the table.
     double eps;
 } Store;
 
@@ -83,15 +97,17 @@ static void rotate(float *restrict head, const float *restrict angles, int64_t h
 
 static void store_row(const Store *call, int64_t row) {
     const Cache cache = call->cache;
-    int64_t size = cache.head_size;
+    int64_t size = cache.head_size, position = call->positions[row];
     float *q = call->qkv + row * (call->heads + 2 * cache.kv_heads) * size;
     const float *k = q + call->heads * size, *v = k + cache.kv_heads * size;
 
     for (int64_t head = 0; call->table && head < call->heads + cache.kv_heads; head++) {
         const float *gain = head < call->heads ? call->q_gain : call->k_gain;
         if (gain) rms_norm(q + head * size, gain, call->eps, size, q + head * size);
-        rotate(q + head * size, call->table + call->positions[row] * size, size / 2);
+        rotate(q + head * size, call->table + position * call->turned, call->turned / 2);
     }
+    if (call->q_scales)
+        for (int64_t i = 0; i < call->heads * size; i++) q[i] *= call->q_scales[position];
     for (int64_t head = 0; head < cache.kv_heads; head++) {
         stored key[cache.padded_size], value[cache.padded_size];
         for (int64_t i = 0; i < size; i++) key[i] = narrow(k[head * size + i]);

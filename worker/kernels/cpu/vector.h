@@ -141,6 +141,9 @@ INLINE vec exponential(vec x) {
     return series * (vec)((uvec)biased << 23);
 }
 
+// 1 + e^-x, which is 1 / sigmoid(x).
+INLINE vec over_sigmoid(vec x) { return 1 + exponential(-larger(splat(-88), x)); }
+
 // Weights and the KV cache are `stored`. Everything else is float32.
 #if BF16
 typedef uint16_t stored;

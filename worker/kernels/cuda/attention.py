@@ -17,7 +17,8 @@ from torch import Tensor
 
 from tokenspool.worker.kernels.cuda import work_list
 from tokenspool.worker.kernels.cuda.jit import INFINITY, PAGE, blocks, jit, power_of_two
-from tokenspool.worker.kernels.interface import Attention, Batch, Cache
+from tokenspool.worker.kernels.interface import Batch
+from tokenspool.worker.kernels.layers import Attention, Cache
 from tokenspool.worker.kernels.ragged import Ints
 
 KEY_BLOCK_BYTES = 2**14  # Keys, values and their next blocks must fit in 99 KB of shared memory.
@@ -77,14 +78,16 @@ def attend(
     options = {"enable_fp_fusion": not exact}
     _attend[programs, attention.kv_heads, blocks(attention.group, queries)](
         *(qkv, *cache, out, parts, batch.work, batch.positions, batch.page_starts, batch.pages),
-        *(attention.scale, attention.soft_cap, attention.window),
+        *(attention.sinks, attention.scale, attention.soft_cap, attention.window),
         *(attention.kv_heads, attention.group, size, width, queries, block, stretch, exact),
         num_warps=4,
         num_stages=stages,
         **options,
     )
     _merge[min(tokens, work_list.MOST_MERGES), attention.heads](
-        parts, batch.work, out, attention.heads, size, width, num_warps=1, **options
+        *(parts, batch.work, out, attention.sinks, attention.heads, size, width),
+        num_warps=1,
+        **options,
     )
 
 
@@ -108,6 +111,7 @@ def _attend(
     positions: tl.tensor,
     page_starts: tl.tensor,
     pages: tl.tensor,
+    sinks: tl.tensor,
     scale: tl.float32,
     CAP: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -138,9 +142,10 @@ def _attend(
 
         oldest = tl.load(positions + start)
         position, newest = (oldest + token)[:, None], oldest + tokens - 1
-        first_block, end_block = 0, newest // BLOCK + 1
+        first_key = 0  # Pages before it may have been given back, and may hold anything.
         if WINDOW > 0:
-            first_block = tl.maximum(oldest - WINDOW + 1, 0) // BLOCK
+            first_key = tl.maximum(oldest - WINDOW + 1, 0)
+        first_block, end_block = first_key // BLOCK, newest // BLOCK + 1
         own_pages = pages + tl.load(page_starts + sequence)
 
         all_best, all_total, all_mixed = _nothing(QUERIES, WIDTH)
@@ -151,9 +156,12 @@ def _attend(
             for nth in range(begin, _dealt(end_block, split, splits, STRETCH)):
                 block = (nth // STRETCH * splits + split) * STRETCH + nth % STRETCH
                 key = block * BLOCK + tl.arange(0, BLOCK)
-                page = tl.load(own_pages + key // PAGE, key <= newest, 0).to(tl.int64)
+                held = key <= newest
+                if WINDOW > 0:
+                    held &= key >= first_key
+                page = tl.load(own_pages + key // PAGE, held, 0).to(tl.int64)
                 at = (((page * KV_HEADS + kv_head) * PAGE + key % PAGE) * SIZE)[:, None] + column
-                written = (key <= newest)[:, None] & (column < SIZE)
+                written = held[:, None] & (column < SIZE)
                 k, v = tl.load(keys + at, written, 0.0), tl.load(values + at, written, 0.0)
                 seen = key[None, :] <= position
                 if WINDOW > 0:
@@ -166,7 +174,8 @@ def _attend(
         first_part = tl.load(item + 6)
         if first_part < 0:
             out_at = (row * (KV_HEADS * GROUP) + head) * SIZE
-            tl.store(out + out_at[:, None] + column, all_mixed / all_total[:, None], inside)
+            result = _result(all_best, all_total, all_mixed, sinks, head)
+            tl.store(out + out_at[:, None] + column, result, inside)
         else:
             own_part = first_part + token * tl.load(item + 7)
             part = parts + (own_part * (KV_HEADS * GROUP) + head) * (SIZE + 4)
@@ -205,6 +214,7 @@ def _merge(
     parts: tl.tensor,
     work: tl.tensor,
     out: tl.tensor,
+    sinks: tl.tensor,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -224,7 +234,17 @@ def _merge(
             more_total = tl.load(part + SIZE + 1, there, 0.0)
             best, total, mixed = _fold(best, total, mixed, more_best, more_total, more)
     at = (row * HEADS + head)[:, None] * SIZE + column
-    tl.store(out + at, mixed / total[:, None], column < SIZE)
+    tl.store(out + at, _result(best, total, mixed, sinks, head), column < SIZE)
+
+
+@jit()
+def _result(
+    best: tl.tensor, total: tl.tensor, mixed: tl.tensor, sinks: tl.tensor, head: tl.tensor
+) -> tl.tensor:
+    """The weighted values over the total weight, once every key has been folded in."""
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + head) * LOG2_E - best)
+    return mixed / total[:, None]
 
 
 @jit()

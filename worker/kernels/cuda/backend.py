@@ -10,14 +10,23 @@ from torch import Tensor
 from tokenspool.schemas.errors import SetupError, first_line
 from tokenspool.worker.kernels.cuda.attention import STAGES, attend, plan
 from tokenspool.worker.kernels.cuda.draws import process_logits, record_draws
+from tokenspool.worker.kernels.cuda.experts import grouped_product, mix_experts, route
 from tokenspool.worker.kernels.cuda.graphs import Graphs
 from tokenspool.worker.kernels.cuda.logits import sample, score
 from tokenspool.worker.kernels.cuda.product import Tile, product, untuned_tile
-from tokenspool.worker.kernels.cuda.rows import add_rms_norm, gate, look_up, rotate_and_store
+from tokenspool.worker.kernels.cuda.recurrence import recur
+from tokenspool.worker.kernels.cuda.rows import (
+    add_rms_norm,
+    gate,
+    look_up,
+    rotate_and_store,
+    sigmoid_gate,
+)
 from tokenspool.worker.kernels.cuda.trials import best_stages, best_tile
 from tokenspool.worker.kernels.cuda.tuning import Tuner
 from tokenspool.worker.kernels.cuda.work_list import most_words
-from tokenspool.worker.kernels.interface import Attention, Batch, Cache, Product, Weight
+from tokenspool.worker.kernels.interface import Batch
+from tokenspool.worker.kernels.layers import Attention, Cache, Product, Routes, Weight
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
 from tokenspool.worker.kernels.ragged import Ints
 
@@ -32,6 +41,10 @@ class TritonKernels:
     look_up = staticmethod(look_up)
     add_rms_norm = staticmethod(add_rms_norm)
     rotate_and_store = staticmethod(rotate_and_store)
+    route = staticmethod(route)
+    mix_experts = staticmethod(mix_experts)
+    sigmoid_gate = staticmethod(sigmoid_gate)
+    recur = staticmethod(recur)
     process_logits = staticmethod(process_logits)
     sample = staticmethod(sample)
     record_draws = staticmethod(record_draws)
@@ -52,10 +65,10 @@ class TritonKernels:
 
     def pack(self, matrix: Tensor, bias: Tensor | None) -> Weight:
         rows = matrix.to(self.device, self.dtype).contiguous()
-        return Weight(rows, None if bias is None else bias.to(rows), len(rows))
+        return Weight(rows, None if bias is None else bias.to(rows).contiguous(), rows.shape[-2])
 
     def pack_gated(self, matrix: Tensor, bias: Tensor | None) -> Weight:
-        return replace(self.pack(matrix, bias), outputs=len(matrix) // 2)
+        return replace(self.pack(matrix, bias), outputs=matrix.shape[-2] // 2)
 
     def new_cache(self, attention: Attention, pages: int) -> Cache:
         shape = (2, pages, attention.kv_heads, PAGE_TOKENS, attention.head_size)
@@ -84,19 +97,32 @@ class TritonKernels:
 
     def embed(self, tokens: Tensor, weight: Weight, out: Tensor) -> None:
         self.gather(weight.matrix, tokens, out)
+        if weight.scale != 1:
+            out *= weight.scale
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
         if self._uses_own_product(out.dtype):
             product(x, weight, out, self._tile(x, weight))
         elif weight.bias is None:
-            torch.mm(x, weight.matrix.T, out=out)
+            out.addmm_(x, weight.matrix.T, beta=0, alpha=weight.scale)
         else:
-            torch.addmm(weight.bias, x, weight.matrix.T, out=out)
+            scales = {"beta": weight.scale, "alpha": weight.scale}
+            torch.addmm(weight.bias, x, weight.matrix.T, **scales, out=out)
 
     def gated_linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
         both = x.new_empty(x.shape[0], 2 * weight.outputs)
         self.linear(x, weight, both)
-        gate(both, out)
+        gate(both, weight.gate, out)
+
+    def grouped_linear(
+        self, x: Tensor, weight: Weight, routes: Routes, gated: bool, out: Tensor
+    ) -> None:
+        if gated:
+            both = x.new_empty(out.shape[0], 2 * weight.outputs)
+            grouped_product(x, routes.rows, weight, routes.starts, both, self._exact)
+            gate(both, weight.gate, out)
+        else:
+            grouped_product(x, None, weight, routes.starts, out, self._exact)
 
     def plan_attention(
         self, attentions: Sequence[Attention], positions: Ints, lengths: Ints, decoding: bool

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenspool.worker.kernels.cuda.jit import blocks, jit
-from tokenspool.worker.kernels.interface import Weight
+from tokenspool.worker.kernels.layers import Weight
 
 
 class Tile(NamedTuple):
@@ -49,7 +49,7 @@ def untuned_tile(x: Tensor, outputs: int, processors: int) -> Tile:
 def product(x: Tensor, weight: Weight, out: Tensor, tile: Tile) -> None:
     (rows, inputs), outputs = x.shape, out.shape[1]
     _product[blocks(rows, tile.rows) * blocks(outputs, tile.columns),](
-        *(x, weight.matrix, weight.bias, out, rows, inputs, outputs),
+        *(x, weight.matrix, weight.bias, out, weight.scale, rows, inputs, outputs),
         *(tile.rows, tile.columns, DEPTH_BYTES // x.itemsize),
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -62,6 +62,7 @@ def _product(
     matrix: tl.tensor,  # [outputs, inputs]
     bias: tl.tensor,
     out: tl.tensor,
+    scale: tl.float32,
     rows: tl.int32,
     inputs: tl.int32,
     outputs: tl.int32,
@@ -75,15 +76,33 @@ def _product(
     row = (band_start + within % height) * ROWS + tl.arange(0, ROWS)[:, None]
     column = within // height * COLUMNS + tl.arange(0, COLUMNS)[None, :]
 
+    live = row < rows
+    sums = multiply_tile(x, matrix, row, live, column, inputs, outputs, ROWS, COLUMNS, DEPTH)
+    if bias is not None:
+        sums += tl.load(bias + column, column < outputs, 0.0).to(tl.float32)
+    tl.store(out + row.to(tl.int64) * outputs + column, sums * scale, live & (column < outputs))
+
+
+@jit()
+def multiply_tile(
+    x: tl.tensor,
+    matrix: tl.tensor,
+    row: tl.tensor,  # [ROWS, 1] of x
+    live: tl.tensor,  # [ROWS, 1] whether there is such a row
+    column: tl.tensor,  # [1, COLUMNS]
+    inputs: tl.int32,
+    outputs: tl.int32,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
     depth = tl.arange(0, DEPTH)
     left = x + row.to(tl.int64) * inputs + depth[None, :]  # [ROWS, DEPTH]
     right = matrix + column.to(tl.int64) * inputs + depth[:, None]  # [DEPTH, COLUMNS]
     sums = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     for start in range(0, inputs, DEPTH):
         inside = depth < inputs - start
-        a = tl.load(left + start, (row < rows) & inside[None, :], 0.0)
+        a = tl.load(left + start, live & inside[None, :], 0.0)
         b = tl.load(right + start, (column < outputs) & inside[:, None], 0.0)
         sums = tl.dot(a, b, sums, input_precision="ieee")
-    if bias is not None:
-        sums += tl.load(bias + column, column < outputs, 0.0).to(tl.float32)
-    tl.store(out + row.to(tl.int64) * outputs + column, sums, (row < rows) & (column < outputs))
+    return sums

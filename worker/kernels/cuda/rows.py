@@ -4,7 +4,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenspool.worker.kernels.cuda.jit import INFINITY, LAST_DRAWN, PAGE, blocks, jit, power_of_two
-from tokenspool.worker.kernels.interface import Attention, Batch, Cache, Rotation, SlotTables
+from tokenspool.worker.kernels.interface import Batch, SlotTables
+from tokenspool.worker.kernels.layers import Attention, Cache, Gate, Rotation
 
 GATE_BLOCK, LOOK_UP_BLOCK = 1024, 128
 
@@ -26,18 +27,24 @@ def add_rms_norm(
     _add_rms_norm[rows,](residual, delta, gain, out, eps, size, width, num_warps=warps)
 
 
-def gate(both: Tensor, out: Tensor) -> None:
-    """SiLU of the left half of `both`, times its right half."""
+def gate(both: Tensor, how: Gate, out: Tensor) -> None:
+    """Join the gates in the left half of `both` with its right half."""
     rows, size = out.shape
-    _gate[rows, blocks(size, GATE_BLOCK)](both, out, size, GATE_BLOCK)
+    _gate[rows, blocks(size, GATE_BLOCK)](both, out, *how, size, GATE_BLOCK)
+
+
+def sigmoid_gate(x: Tensor, gates: Tensor) -> None:
+    rows, size = x.shape
+    _sigmoid_gate[rows, blocks(size, GATE_BLOCK)](x, gates, size, gates.shape[1], GATE_BLOCK)
 
 
 def rotate_and_store(
     qkv: Tensor, attention: Attention, rotation: Rotation | None, cache: Cache, batch: Batch
 ) -> None:
-    how: tuple[Tensor | float | None, ...] = (None, None, None, 0.0)
+    how: tuple[Tensor | float | None, ...] = (None, None, None, None, 0.0, 0)
     if rotation is not None:
-        how = (rotation.table, rotation.q_gain, rotation.k_gain, rotation.eps)
+        tensors = rotation.table, rotation.q_gain, rotation.k_gain, rotation.q_scales
+        how = (*tensors, rotation.eps, rotation.table.shape[1])
     shape = attention.heads, attention.kv_heads, attention.head_size
     _rotate_and_store[qkv.shape[0],](
         qkv, *cache, batch.positions, batch.locations, *how, *shape, *map(power_of_two, shape)
@@ -88,13 +95,38 @@ def _add_rms_norm(
 
 
 @jit()
-def _gate(both: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _gate(
+    both: tl.tensor,
+    out: tl.tensor,
+    SLOPE: tl.constexpr,
+    CUBIC: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SHIFT: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     start = tl.program_id(0).to(tl.int64) * SIZE
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < SIZE
     gates = tl.load(both + 2 * start + column, inside, 0.0).to(tl.float32)
     ups = tl.load(both + 2 * start + SIZE + column, inside, 0.0).to(tl.float32)
-    tl.store(out + start + column, gates / (1 + tl.exp(-gates)) * ups, inside)
+    if LIMIT < INFINITY:  # These comparisons keep a NaN.
+        gates = tl.where(gates > LIMIT, LIMIT, gates)
+        ups = tl.where(ups > LIMIT, LIMIT, tl.where(ups < -LIMIT, -LIMIT, ups))
+    if SHIFT != 0:
+        ups += SHIFT
+    opening = gates * SLOPE if CUBIC == 0 else gates * (SLOPE + CUBIC * gates * gates)
+    tl.store(out + start + column, gates / (1 + tl.exp(-opening)) * ups, inside)
+
+
+@jit()
+def _sigmoid_gate(
+    x: tl.tensor, gates: tl.tensor, SIZE: tl.constexpr, GATES: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at, inside = x + row * SIZE + column, column < SIZE
+    opening = tl.load(gates + row * GATES + column % GATES, inside, 0.0).to(tl.float32)
+    tl.store(at, tl.load(at, inside, 0.0).to(tl.float32) / (1 + tl.exp(-opening)), inside)
 
 
 @jit("positions", "locations")
@@ -107,7 +139,9 @@ def _rotate_and_store(
     table: tl.tensor,
     q_gain: tl.tensor,
     k_gain: tl.tensor,
+    q_scales: tl.tensor,
     eps: tl.float32,
+    TURNED: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -124,9 +158,12 @@ def _rotate_and_store(
     if table is None:
         k = tl.load(row + (HEADS + head) * SIZE + column, inside, 0.0).to(tl.float32)
     else:
-        angles = table + tl.load(positions + token).to(tl.int64) * SIZE
-        k = _rotated(row + HEADS * SIZE, angles, k_gain, eps, KV_HEADS, SIZE, KV_ROWS, WIDTH)
-        q = _rotated(row, angles, q_gain, eps, HEADS, SIZE, Q_ROWS, WIDTH)
+        position = tl.load(positions + token).to(tl.int64)
+        angles, k_heads = table + position * TURNED, row + HEADS * SIZE
+        k = _rotated(k_heads, angles, k_gain, eps, TURNED, KV_HEADS, SIZE, KV_ROWS, WIDTH)
+        q = _rotated(row, angles, q_gain, eps, TURNED, HEADS, SIZE, Q_ROWS, WIDTH)
+        if q_scales is not None:
+            q *= tl.load(q_scales + position)
         q_head = tl.arange(0, Q_ROWS)[:, None]
         tl.debug_barrier()  # Q is overwritten, and each thread has read other threads' columns.
         tl.store(row + q_head * SIZE + column, q, (q_head < HEADS) & (column < SIZE))
@@ -145,14 +182,15 @@ def _rotated(
     angles: tl.tensor,
     gain: tl.tensor,
     eps: tl.float32,
+    TURNED: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """[ROWS, WIDTH] float32. RoPE turns each column with its partner, half a head away."""
+    """[ROWS, WIDTH] float32. RoPE turns each of the first TURNED columns with its partner."""
     head, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    partner, angle = (column + SIZE // 2) % SIZE, column % (SIZE // 2)
+    partner, angle = (column + TURNED // 2) % TURNED, column % (TURNED // 2)
     inside = (head < HEADS) & (column < SIZE)
     own = tl.load(heads + head * SIZE + column, inside, 0.0).to(tl.float32)
     other = tl.load(heads + head * SIZE + partner, inside, 0.0).to(tl.float32)
@@ -160,5 +198,6 @@ def _rotated(
         scale = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / SIZE + eps)
         own *= scale * tl.load(gain + column % SIZE).to(tl.float32)
         other *= scale * tl.load(gain + partner).to(tl.float32)
-    cos, sin = tl.load(angles + angle), tl.load(angles + SIZE // 2 + angle)
-    return own * cos + other * tl.where(column < SIZE // 2, -sin, sin)
+    cos, sin = tl.load(angles + angle), tl.load(angles + TURNED // 2 + angle)
+    turned = own * cos + other * tl.where(column < TURNED // 2, -sin, sin)
+    return turned if TURNED == SIZE else tl.where(column < TURNED, turned, own)

@@ -6,7 +6,8 @@ from torch import Tensor
 from tokenspool.worker.kernels.cuda.attention import STAGES, attend
 from tokenspool.worker.kernels.cuda.product import Tile, product, tiles_for
 from tokenspool.worker.kernels.cuda.tuning import Tuner
-from tokenspool.worker.kernels.interface import Attention, Kernels, Weight
+from tokenspool.worker.kernels.interface import Kernels
+from tokenspool.worker.kernels.layers import Attention, Weight
 from tokenspool.worker.kernels.paging import pages_for
 from tokenspool.worker.kernels.synthetic import batch_of
 

@@ -1,0 +1,177 @@
+"""A model's layers as the kernels take them: shapes, weights, and what they keep between steps."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# The convolution before a recurrence sees this many positions, its own included.
+TAPS = 4
+
+
+class Gate(NamedTuple):
+    """The activation of a gated product: g * sigmoid(slope * g + cubic * g ** 3) * (up + shift).
+
+    Before that, g is cut off above `limit`, and up on both sides. The defaults give SiLU.
+    """
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf
+    shift: float = 0.0
+
+
+SILU = Gate()
+# With the tanh approximation, since (1 + tanh(x)) / 2 is sigmoid(2 * x).
+GELU = Gate(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """A linear layer, laid out as its back end likes. Experts have one more axis, in front."""
+
+    matrix: Tensor
+    bias: Tensor | None
+    outputs: int
+    gate: Gate = SILU  # For a gated product.
+    scale: float = 1.0  # Multiplies the results of a plain product or an embedding.
+
+
+class Product(NamedTuple):
+    """One of a model's matrix products."""
+
+    inputs: int
+    weight: Weight
+    gated: bool = False
+    logits: bool = False  # Its results are float32, whatever the activations are.
+
+
+class Routing(NamedTuple):
+    """How tokens choose experts: each takes the `chosen` that score highest."""
+
+    experts: int
+    chosen: int
+    normalised: bool = True  # The softmax is over the chosen experts, and not over all.
+
+
+class Routes(NamedTuple):
+    """A step's choices of experts. Sorted by expert and then by row, each has a place."""
+
+    experts: Tensor  # [rows, chosen] int32, best first, the lowest first on a tie
+    shares: Tensor  # [rows, chosen] float32: the weight of each one's output
+    places: Tensor  # [rows, chosen] int32
+    rows: Tensor  # [rows * chosen] int32: whose choice is at each place
+    starts: Tensor  # [experts + 1] int32: each expert's first place
+
+    @staticmethod
+    def empty(rows: int, routing: Routing, device: torch.device) -> "Routes":
+        def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=device)
+
+        shape = rows, routing.chosen
+        by_row = zeros(*shape), zeros(*shape, dtype=torch.float32), zeros(*shape)
+        return Routes(*by_row, zeros(rows * routing.chosen), zeros(routing.experts + 1))
+
+    def first(self, rows: int) -> "Routes":
+        by_row = self.experts[:rows], self.shares[:rows], self.places[:rows]
+        return Routes(*by_row, self.rows[: rows * self.experts.shape[1]], self.starts)
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    """One layer's causal attention. Two are equal if they have the same shape."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int = 0  # A token sees this many positions, its own included; 0 for all.
+    soft_cap: float = 0.0  # Scores become cap * tanh(score / cap); 0 for none.
+    # [heads] float32: one more score in each softmax, which takes its share and adds no value.
+    sinks: Tensor | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def group(self) -> int:
+        """How many heads share a KV head."""
+        return self.heads // self.kv_heads
+
+    @property
+    def qkv_size(self) -> int:
+        return (self.heads + 2 * self.kv_heads) * self.head_size
+
+
+@dataclass(frozen=True, slots=True)
+class Rotation:
+    """What is done to each Q and K head before attention: an optional RMSNorm, then RoPE."""
+
+    # [context, width] float32: each position's cosines, then its sines. RoPE turns the first
+    # `width` values of a head, and leaves any others as they are.
+    table: Tensor
+    q_gain: Tensor | None = None  # [head_size]
+    k_gain: Tensor | None = None
+    eps: float = 0.0
+    q_scales: Tensor | None = None  # [context] float32: multiplies Q at each position
+
+
+class Cache(NamedTuple):
+    """One layer's pages, in order, each as its back end likes. What is unwritten may be NaN."""
+
+    keys: Tensor
+    values: Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Recurrence:
+    """One layer's gated delta rule. Two are equal if they have the same shape.
+
+    In place of a KV cache, each head has a matrix that maps keys to values. Every token lets it
+    fade, corrects what it gives for the token's key, and then reads it with the token's query.
+
+    A row of its input holds Q, K and V, which first go through a causal convolution; the gates of
+    the output; and for each head, how strongly to correct, and then how far to fade.
+    """
+
+    key_heads: int
+    heads: int  # Of values. Consecutive ones share a head of keys and queries.
+    key_size: int
+    value_size: int
+    eps: float
+    # All are float32.
+    taps: Tensor = field(compare=False)  # [TAPS, convolved], the oldest position's first
+    rates: Tensor = field(compare=False)  # [heads] fading is exp(-rate * softplus(input + offset))
+    offsets: Tensor = field(compare=False)  # [heads]
+    gain: Tensor = field(compare=False)  # [value_size] of the RMSNorm of each head's output
+
+    @property
+    def outputs(self) -> int:
+        return self.heads * self.value_size
+
+    @property
+    def convolved(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.outputs
+
+    @property
+    def inputs(self) -> int:
+        return self.convolved + self.outputs + 2 * self.heads
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * ((TAPS - 1) * self.convolved + self.key_size * self.outputs)
+
+
+class States(NamedTuple):
+    """What one recurrent layer remembers of some prefixes, in float32. State 0 stays all zeros."""
+
+    tails: Tensor  # [states, TAPS - 1, convolved] the convolution's last inputs, the oldest first
+    matrices: Tensor  # [states, heads, key_size, value_size]
+
+    @staticmethod
+    def empty(states: int, recurrence: Recurrence, device: torch.device) -> "States":
+        tail = TAPS - 1, recurrence.convolved
+        matrix = recurrence.heads, recurrence.key_size, recurrence.value_size
+        both = States(*(torch.empty(states, *each, device=device) for each in (tail, matrix)))
+        for each in both:
+            each[0] = 0
+        return both

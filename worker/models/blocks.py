@@ -1,0 +1,162 @@
+"""What a layer is made of: a mixer, in which tokens meet, and then a feed-forward block.
+
+Each block is kernel calls and nothing else, on the buffers of a `Workspace`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tokenspool.worker.kernels.interface import Batch, Kernels
+from tokenspool.worker.kernels.layers import (
+    Attention,
+    Cache,
+    Product,
+    Recurrence,
+    Rotation,
+    Routes,
+    Routing,
+    States,
+    Weight,
+)
+
+
+class Workspace:
+    """The buffers between kernels, which all layers share.
+
+    Each is made when it is first asked for, large enough for any step. It never moves after that,
+    so a captured step can be replayed.
+    """
+
+    def __init__(self, kernels: Kernels, tokens: int) -> None:
+        self.kernels, self.tokens = kernels, tokens
+        self._matrices: dict[tuple[str, int, int], Tensor] = {}
+        self._routes: dict[Routing, Routes] = {}
+
+    def matrix(
+        self, name: str, tokens: int, columns: int, each: int = 1, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """With `each` rows for a token."""
+        if (key := (name, columns, each)) not in self._matrices:
+            dtype, device = dtype or self.kernels.activations, self.kernels.device
+            self._matrices[key] = torch.empty(
+                self.tokens * each, columns, dtype=dtype, device=device
+            )
+        return self._matrices[key][: tokens * each]
+
+    def linear(self, name: str, x: Tensor, weight: Weight) -> Tensor:
+        out = self.matrix(name, len(x), weight.outputs)
+        self.kernels.linear(x, weight, out)
+        return out
+
+    def routes(self, routing: Routing, tokens: int) -> Routes:
+        if routing not in self._routes:
+            self._routes[routing] = Routes.empty(self.tokens, routing, self.kernels.device)
+        return self._routes[routing].first(tokens)
+
+
+@dataclass(slots=True)
+class SelfAttention:
+    qkv: Weight
+    rotation: Rotation | None
+    attention: Attention
+    output: Weight
+    gate: Weight | None = None  # The sigmoid of this product multiplies what attention gives.
+    # These two are set when the decoder reserves its memory.
+    table: int = 0
+    cache: Cache | None = None
+
+    @property
+    def width(self) -> int:
+        return self.attention.heads * self.attention.head_size
+
+    def products(self, hidden: int) -> Iterator[Product]:
+        yield from (Product(hidden, each) for each in (self.qkv, self.gate) if each)
+        yield Product(self.width, self.output)
+
+    def mix(self, space: Workspace, x: Tensor, batch: Batch, out: Tensor) -> None:
+        """All but the product with `output`."""
+        assert self.cache
+        kernels, qkv = space.kernels, space.linear("qkv", x, self.qkv)
+        kernels.rotate_and_store(qkv, self.attention, self.rotation, self.cache, batch)
+        kernels.attend(qkv, self.attention, self.cache, batch, out)
+        if self.gate:
+            kernels.sigmoid_gate(out, space.linear("gates", x, self.gate))
+
+
+@dataclass(slots=True)
+class DeltaNet:
+    inputs: Weight
+    recurrence: Recurrence
+    output: Weight
+    table: int = 0  # It uses no pages, so any table's batch will do.
+    states: States | None = None  # Set when the decoder reserves its memory.
+
+    @property
+    def width(self) -> int:
+        return self.recurrence.outputs
+
+    def products(self, hidden: int) -> Iterator[Product]:
+        yield from (Product(hidden, self.inputs), Product(self.width, self.output))
+
+    def mix(self, space: Workspace, x: Tensor, batch: Batch, out: Tensor) -> None:
+        """All but the product with `output`."""
+        assert self.states
+        inputs = space.linear("recurrent inputs", x, self.inputs)
+        space.kernels.recur(inputs, self.recurrence, self.states, batch, out)
+
+
+@dataclass(frozen=True, slots=True)
+class Dense:
+    gate_up: Weight
+    down: Weight
+    gate: Weight | None = None  # One output, whose sigmoid multiplies the block's.
+
+    def products(self, hidden: int) -> Iterator[Product]:
+        yield Product(hidden, self.gate_up, gated=True)
+        yield Product(self.gate_up.outputs, self.down)
+        if self.gate:
+            yield Product(hidden, self.gate)
+
+    def feed(self, space: Workspace, x: Tensor, out: Tensor) -> None:
+        kernels, inner = space.kernels, space.matrix("inner", len(x), self.gate_up.outputs)
+        kernels.gated_linear(x, self.gate_up, inner)
+        kernels.linear(inner, self.down, out)
+        if self.gate:
+            kernels.sigmoid_gate(out, space.linear("gates", x, self.gate))
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    router: Weight
+    routing: Routing
+    gate_up: Weight
+    down: Weight
+    shared: Dense | None = None  # Every token goes through this too.
+
+    def products(self, hidden: int) -> Iterator[Product]:
+        """But for the experts' own, which are grouped."""
+        yield Product(hidden, self.router, logits=True)
+        if self.shared:
+            yield from self.shared.products(hidden)
+
+    def feed(self, space: Workspace, x: Tensor, out: Tensor) -> None:
+        kernels, routing, (tokens, hidden) = space.kernels, self.routing, x.shape
+        scores = space.matrix("scores", tokens, routing.experts, dtype=torch.float32)
+        inner = space.matrix("inner", tokens, self.gate_up.outputs, routing.chosen)
+        parts = space.matrix("parts", tokens, hidden, routing.chosen)
+        routes, shared = space.routes(routing, tokens), None
+
+        kernels.linear(x, self.router, scores)
+        kernels.route(scores, routing, routes)
+        kernels.grouped_linear(x, self.gate_up, routes, True, inner)
+        kernels.grouped_linear(inner, self.down, routes, False, parts)
+        if self.shared:
+            self.shared.feed(space, x, shared := space.matrix("shared", tokens, hidden))
+        kernels.mix_experts(parts, routes, shared, out)
+
+
+Mixer = SelfAttention | DeltaNet
+FeedForward = Dense | Experts

@@ -1,0 +1,37 @@
+"""Gemma 3: a norm on both sides of each block, and a RoPE table for each kind of layer."""
+
+import torch
+
+from tokenspool.worker.kernels.layers import GELU
+from tokenspool.worker.models.checkpoint import window_of
+from tokenspool.worker.models.decoder import Decoder, Layer
+from tokenspool.worker.models.family import Family
+from tokenspool.worker.models.reader import Reader
+
+NORMS = "input", "pre_feedforward", "post_attention", "post_feedforward"
+
+
+def build(reader: Reader) -> Decoder:
+    config, reader.gains_from_zero = reader.config, True
+
+    def layer(index: int, name: str) -> Layer:
+        prefix = f"{name}.self_attn"
+        attention = reader.attention(window_of(config, index), config.query_pre_attn_scalar**-0.5)
+        rotation = reader.rotation(prefix, normed=True, layer_type=config.layer_types[index])
+        mixer = reader.self_attention(prefix, attention, rotation, config.attention_bias)
+        dense = reader.dense(f"{name}.mlp", config.intermediate_size, gate=GELU)
+        first, second, *of_outputs = (reader.gain(f"{name}.{each}_layernorm") for each in NORMS)
+        return Layer(first, mixer, second, dense, *of_outputs)
+
+    # transformers rounds this to the weights' type.
+    scale = torch.tensor(reader.hidden**0.5).to(reader.kernels.dtype).item()
+    return reader.decoder(layer, embedding_scale=scale)
+
+
+FAMILY = Family(
+    build,
+    model_types={"gemma3_text"},
+    wrappers={"gemma3"},
+    settings={"attention_bias", "sliding_window", "query_pre_attn_scalar"},
+    fixed={"hidden_activation": "gelu_pytorch_tanh"},
+)

@@ -1,0 +1,88 @@
+"""Qwen3.5, dense or with experts. Most layers are recurrent, and the rest have gated attention."""
+
+from dataclasses import replace
+
+import torch
+from torch.nn import functional
+
+from tokenspool.worker.kernels.layers import TAPS, Recurrence, Routing
+from tokenspool.worker.models.blocks import DeltaNet, Experts, SelfAttention
+from tokenspool.worker.models.decoder import Decoder, Layer
+from tokenspool.worker.models.family import Family
+from tokenspool.worker.models.reader import Reader
+
+
+def build(reader: Reader) -> Decoder:
+    config, reader.gains_from_zero = reader.config, True
+
+    def layer(index: int, name: str) -> Layer:
+        mixer = (
+            _delta_net(reader, f"{name}.linear_attn")
+            if config.layer_types[index] == "linear_attention"
+            else _gated_attention(reader, f"{name}.self_attn")
+        )
+        if config.model_type == "qwen3_5_moe_text":
+            return reader.layer(name, mixer, _experts(reader, f"{name}.mlp"))
+        return reader.layer(name, mixer, reader.dense(f"{name}.mlp", config.intermediate_size))
+
+    return reader.decoder(layer)
+
+
+def _delta_net(reader: Reader, prefix: str) -> DeltaNet:
+    config = reader.config
+    key_heads, key_size = config.linear_num_key_heads, config.linear_key_head_dim
+    heads, value_size = config.linear_num_value_heads, config.linear_value_head_dim
+    outputs, taps = heads * value_size, config.linear_conv_kernel_dim
+    convolved = 2 * key_heads * key_size + outputs
+    convolution = reader.floats(f"{prefix}.conv1d.weight", convolved, 1, taps)[:, 0]
+    recurrence = Recurrence(
+        *(key_heads, heads, key_size, value_size, config.rms_norm_eps),
+        taps=functional.pad(convolution, [TAPS - taps, 0]).T.contiguous(),
+        rates=reader.floats(f"{prefix}.A_log", heads).double().exp().float(),
+        offsets=reader.floats(f"{prefix}.dt_bias", heads),
+        gain=reader.floats(f"{prefix}.norm.weight", value_size),
+    )
+    sizes = {"in_proj_qkv": convolved, "in_proj_z": outputs, "in_proj_b": heads, "in_proj_a": heads}
+    inputs = reader.kernels.pack(*reader.linear(prefix, reader.hidden, False, **sizes))
+    output = reader.block_output(*reader.linear(prefix, outputs, out_proj=reader.hidden))
+    return DeltaNet(inputs, recurrence, output)
+
+
+def _gated_attention(reader: Reader, prefix: str) -> SelfAttention:
+    attention, size, pack = reader.attention(), reader.head_size, reader.kernels.pack
+    q, kv = attention.heads * size, attention.kv_heads * size
+    # Each head's queries are followed by its gates.
+    both, _ = reader.linear(prefix, reader.hidden, q_proj=2 * q)
+    queries, gates = (each.flatten(0, 1) for each in both.unflatten(0, (-1, 2, size)).unbind(1))
+    keys_and_values, _ = reader.linear(prefix, reader.hidden, k_proj=kv, v_proj=kv)
+    qkv = pack(torch.cat([queries, keys_and_values]), None)
+    output = reader.block_output(*reader.linear(prefix, q, o_proj=reader.hidden))
+    return SelfAttention(qkv, reader.rotation(prefix, True), attention, output, pack(gates, None))
+
+
+def _experts(reader: Reader, prefix: str) -> Experts:
+    config = reader.config
+    routing = Routing(config.num_experts, config.num_experts_per_tok)
+    router = reader.linear(prefix, reader.hidden, gate=routing.experts)
+    sizes = routing.experts, config.moe_intermediate_size
+    experts = reader.experts(router, routing, *reader.stacked_experts(f"{prefix}.experts", *sizes))
+    shared = reader.dense(f"{prefix}.shared_expert", config.shared_expert_intermediate_size)
+    gate = reader.kernels.pack(*reader.linear(prefix, reader.hidden, shared_expert_gate=1))
+    return replace(experts, shared=replace(shared, gate=gate))
+
+
+FAMILY = Family(
+    build,
+    model_types={"qwen3_5_text", "qwen3_5_moe_text"},
+    wrappers={"qwen3_5", "qwen3_5_moe"},
+    settings={
+        *("linear_num_key_heads", "linear_key_head_dim", "linear_conv_kernel_dim"),
+        *("linear_num_value_heads", "linear_value_head_dim", "partial_rotary_factor"),
+        *("num_experts", "num_experts_per_tok"),
+        *("moe_intermediate_size", "shared_expert_intermediate_size"),
+    },
+    layer_types={"linear_attention", "full_attention"},
+    accepts=lambda config: (
+        config.linear_conv_kernel_dim <= TAPS and "full_attention" in config.layer_types
+    ),
+)
