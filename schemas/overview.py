@@ -25,6 +25,7 @@ class WorkerOverview:
     backend: str
     context: int
     kv_tokens: int
+    chat_template: bool | None = None  # Whether its model has one. Older workers do not say.
 
 
 @dataclass(slots=True)
@@ -51,7 +52,9 @@ def read_overview(reply: bytes) -> dict[str, ModelOverview]:
         for queue in report["queues"]
     }
     for worker in sorted(report["workers"], key=lambda worker: worker["name"]):
-        known = {each.name: worker[each.name] for each in fields(WorkerOverview)}
+        known = {
+            each.name: worker[each.name] for each in fields(WorkerOverview) if each.name in worker
+        }
         model = models.setdefault(worker["model"], ModelOverview(worker["model"]))
         model.workers.append(WorkerOverview(**known))
     return dict(sorted(models.items()))

@@ -46,6 +46,7 @@ class Profile(NamedTuple):
     max_jobs: int
     context: int
     kv_tokens: int
+    chat_template: bool = False  # Whether it has one, and so takes `messages`.
 
 
 class Load(NamedTuple):

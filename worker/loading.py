@@ -61,6 +61,7 @@ def load_text_engine(model: str, name: str, settings: EngineSettings) -> TextEng
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise SetupError(f"cannot load model {model!r}: {cause}") from error
     profile = profile_of(loaded, limits, checkpoint.fingerprint())
+    profile = profile._replace(chat_template=bool(tokenizer.chat_template))
     transformers_logging.set_verbosity_error()  # From here on it would be warning about jobs.
     gc.freeze()  # Or a full collection would walk all of torch and transformers between two steps.
     gc.set_threshold(20_000)  # A step makes thousands of small objects, and next to no cycles.

@@ -1,11 +1,9 @@
 """The gateway as an ASGI application."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import HTMLResponse
 from starlette.exceptions import HTTPException
 
 from tokenspool.producer.gateway.batches.feeder import Feeder
@@ -14,6 +12,8 @@ from tokenspool.producer.gateway.failures import as_api_error
 from tokenspool.producer.gateway.guard import Guard
 from tokenspool.producer.gateway.job_routes import job_routes
 from tokenspool.producer.gateway.openai_routes import openai_routes
+from tokenspool.producer.gateway.page_routes import page_routes
+from tokenspool.producer.gateway.queue_routes import queue_routes
 from tokenspool.producer.gateway.spool import Spool
 from tokenspool.producer.gateway.transport import error_response, json_response, quiet_departures
 from tokenspool.schemas.errors import TokenspoolError
@@ -29,11 +29,8 @@ def create_app(
     if feeder:
         app.include_router(file_routes(feeder))
         app.include_router(batch_routes(feeder))
-    page = Path(__file__).with_name("playground.html").read_bytes()
-
-    @app.get("/")
-    async def playground() -> Response:
-        return HTMLResponse(page)
+    app.include_router(queue_routes(spool))
+    app.include_router(page_routes())
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:

@@ -6,10 +6,11 @@ from collections.abc import Collection
 from fastapi import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tokenspool.producer.gateway.page_routes import PAGE_FILES
 from tokenspool.producer.gateway.transport import error_response
 from tokenspool.schemas.errors import ApiError
 
-_OPEN_PATHS = ("/", "/health")
+_OPEN_PATHS = {*PAGE_FILES, "/health"}
 
 
 def events_url(job_path: str, api_key: str | None) -> str:

@@ -49,7 +49,7 @@ def test_the_wheel_holds_every_file_that_is_not_python(tmp_path):
     output_of(sys.executable, "-m", "build", "--wheel", "--no-isolation", tmp_path)
     [wheel] = tmp_path.glob("dist/*.whl")
     sources = [path for path in (tmp_path / "src/tokenspool").rglob("*.*") if path.suffix != ".pyc"]
-    assert {path.suffix for path in sources} >= {".lua", ".c", ".h", ".html", ".typed"}
+    assert {path.suffix for path in sources} >= {".lua", ".c", ".h", ".html", ".js", ".typed"}
     with zipfile.ZipFile(wheel) as archive:
         shipped = set(archive.namelist())
     assert {str(path.relative_to(tmp_path / "src")) for path in sources} <= shipped

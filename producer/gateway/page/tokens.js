@@ -1,0 +1,62 @@
+// From a job's chunks to spans: pieces of its text, each with the tokens that wrote it.
+
+const encoder = new TextEncoder();
+const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
+
+// In JSON, a piece has its backslashes doubled, and \xNN for each byte that is not UTF-8.
+export function bytesOf(piece) {
+  return piece.split(/\\(\\|x[0-9a-f]{2})/).flatMap((part, index) =>
+    index % 2 && part !== "\\" ? [parseInt(part.slice(1), 16)] : [...encoder.encode(part)]);
+}
+
+export const textOf = (bytes) => decoder.decode(new Uint8Array(bytes));
+
+function endsInMidCharacter(bytes) {
+  const streaming = new TextDecoder();
+  streaming.decode(new Uint8Array(bytes), { stream: true });
+  return streaming.decode() !== "";
+}
+
+// Tokens that share a character share a span.
+function spansOf(tokens) {
+  const spans = [];
+  let first = 0, bytes = [];
+  for (const [at, token] of tokens.entries()) {
+    bytes.push(...bytesOf(token.piece));
+    if (at < tokens.length - 1 && endsInMidCharacter(bytes)) continue;
+    spans.push({ text: textOf(bytes), tokens: tokens.slice(first, at + 1) });
+    [first, bytes] = [at + 1, []];
+  }
+  return spans;
+}
+
+export class Transcript {
+  #unplaced = [];  // Spans whose text has not been in a chunk's `reasoning` or `text` yet.
+
+  // The chunk's spans of `thinking` and of the `answer`, and the tokens that are its `end`.
+  read(chunk) {
+    const tokens = (chunk.pieces ?? []).map((piece, at) =>
+      ({ id: chunk.token_ids[at], piece, logprob: chunk.logprobs[at], top: chunk.top_logprobs[at] }));
+    const end = chunk.stop_reason === "eos" ? tokens.splice(-1) : [];
+    this.#unplaced = this.#unplaced.concat(spansOf(tokens));
+    return { thinking: this.#place(chunk.reasoning ?? ""), answer: this.#place(chunk.text ?? ""), end };
+  }
+
+  // Spans that add up to exactly `text`. The worker leaves markup such as <think> out of it, and
+  // the white space around that, so a span that does not continue the text is passed over.
+  #place(text) {
+    const placed = [];
+    let used = 0;
+    for (let at = 0; text && at < this.#unplaced.length; at++) {
+      const { text: written, tokens } = this.#unplaced[at];
+      const fit = [written, written.trimStart()].find((each) =>
+        each && (text.startsWith(each) || each.startsWith(text)));
+      if (!fit) continue;
+      placed.push({ text: fit.slice(0, text.length), tokens });
+      this.#unplaced[at].text = fit.slice(text.length);  // The next chunk may have the rest.
+      [text, used] = [text.slice(fit.length), at];
+    }
+    this.#unplaced.splice(0, used);
+    return text ? [...placed, { text, tokens: [] }] : placed;
+  }
+}

@@ -1,0 +1,32 @@
+"""`GET /queues`: how each model's queue stands, and what its workers can do."""
+
+from typing import Any
+
+from fastapi import APIRouter, Response
+
+from tokenspool.producer.gateway.spool import Spool
+from tokenspool.producer.gateway.transport import json_response
+from tokenspool.schemas.overview import ModelOverview
+
+
+def queue_routes(spool: Spool) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/queues")
+    async def list_queues() -> Response:
+        names, overview = await spool.models(), await spool.client.overview()
+        queues = [overview.get(name) or ModelOverview(name) for name in names]
+        return json_response({"queues": list(map(_described, queues))})
+
+    return router
+
+
+def _described(queue: ModelOverview) -> dict[str, Any]:
+    said = [each.chat_template for each in queue.workers if each.chat_template is not None]
+    return {
+        "model": queue.model,
+        "workers": sum(worker.ready for worker in queue.workers),
+        "queued": sum(queue.queued.values()) + queue.resuming,
+        "running": queue.running,
+        "chat_template": all(said) if said else None,
+    }
