@@ -12,9 +12,10 @@ from tokenspool.schemas.errors import InvalidJob, SetupError
 from tokenspool.schemas.flags import Command, as_flags, flag
 from tokenspool.schemas.job import PROMPT_FIELDS, Job
 
-_TEXTS = {"prompt", "regex", "grammar", "logprobs_mode"}
+_TEXTS = {"prompt", "regex", "grammar", "logprobs_mode", "reasoning_effort"}
 _LISTS = {"stop", "stop_token_ids", "candidates", "include"}
-_OBJECTS = {"chat_template_kwargs", "logit_bias", "json_schema"}
+_OBJECTS = {"chat_template_kwargs", "logit_bias", "json_schema", "tools", "tool_choice"}
+_FROM_FILES = {"json_schema", "tools"}  # Their flags take @FILE.
 _SWITCHES = {name for name, field in Job.model_fields.items() if field.annotation is bool}
 
 
@@ -22,6 +23,8 @@ def parse_field(name: str, *texts: str) -> Any:
     """The value that was meant. A list is one JSON array, or its items one by one."""
     if name in _TEXTS:
         return texts[0]
+    if name == "tool_choice" and not texts[0].lstrip().startswith(("{", '"')):
+        return _tool_choice(texts[0].strip())
     if name not in _LISTS:
         return _json(name, texts[0].lower() if name in _SWITCHES else texts[0])
     if len(texts) == 1:
@@ -36,6 +39,13 @@ def parse_field(name: str, *texts: str) -> Any:
         return list(texts)
     items = [item.strip() for text in texts for item in text.split(",")]
     return items if name == "include" else [_json(name, item) for item in items]
+
+
+def _tool_choice(word: str) -> Any:
+    """Any word but the three modes is the name of a function."""
+    if word in ("none", "auto", "required"):
+        return word
+    return {"type": "function", "function": {"name": word}}
 
 
 def _json(name: str, text: str) -> Any:
@@ -73,12 +83,12 @@ def text_of_file(flag: str, path: Path) -> str:
         raise SetupError(f"{flag}: {path} is not UTF-8; save it as that") from None
 
 
-def _schema_in(path: Path) -> Any:
+def _json_in(flag: str, path: Path) -> Any:
     """Only a flag may name a file. A cell that could would read files for a table's author."""
     try:
-        return json.loads(text_of_file("--json-schema", path))
+        return json.loads(text_of_file(flag, path))
     except (ValueError, RecursionError) as error:
-        raise SetupError(f"--json-schema: {path} is not JSON: {error}") from None
+        raise SetupError(f"{flag}: {path} is not JSON: {error}") from None
 
 
 def _gather(given: dict[str, Any]) -> dict[str, Any]:
@@ -86,8 +96,8 @@ def _gather(given: dict[str, Any]) -> dict[str, Any]:
     for name, value in given.items():
         if isinstance(value, bool):
             fields[name] = value
-        elif name == "json_schema" and value and value.startswith("@"):
-            fields[name] = _schema_in(Path(value[1:]))
+        elif name in _FROM_FILES and value and value.startswith("@"):
+            fields[name] = _json_in("--" + name.replace("_", "-"), Path(value[1:]))
         elif value is not None:
             fields[name] = parse_field(name, *(value if name in _LISTS else [value]))
     warn_of_typed_newlines("--stop", *fields.get("stop", ()))
@@ -104,10 +114,12 @@ def _flag(name: str) -> inspect.Parameter:
             spelling += f"/--no-{spelling}"
     elif name in _LISTS:
         kind, metavar, help = list[str], "<str>", f"{help} Repeatable."
+    elif name == "tool_choice":
+        metavar, help = "<str>", "none, auto, required, or the name of the function to call."
     elif name in _TEXTS:
         metavar = "<str>"
     elif name in _OBJECTS:
-        metavar = "<json|@file>" if name == "json_schema" else "<json>"
+        metavar = "<json|@file>" if name in _FROM_FILES else "<json>"
     option = typer.Option(f"--{spelling}", help=help, metavar=metavar)
     return flag(name, kind | None, None, option)
 

@@ -38,6 +38,16 @@ class Failure(BaseModel):
     message: str
 
 
+class ToolCall(BaseModel):
+    id: str
+    name: str
+    arguments: str = Field(description="A JSON object, as text.")
+
+    def as_openai(self) -> dict[str, Any]:
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
+
 class ModelInfo(BaseModel):
     name: str
     fingerprint: str
@@ -62,6 +72,10 @@ class _Output(BaseModel):
     error: Failure | None = None
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+
+    reasoning: str | None = None
+    reasoning_tokens: int | None = None
+    tool_calls: list[ToolCall] | None = None
 
     token_ids: list[int] | None = None
     pieces: list[Piece] | None = None
@@ -104,6 +118,16 @@ class Result(_Output):
     id: str
 
     @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to append to the `messages` of the conversation's next job."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [call.as_openai() for call in self.tool_calls]
+        return message
+
+    @property
     def perplexity(self) -> float | None:
         """Of the scored prompt tokens; None if there are none."""
         scores = [score for score in self.prompt_logprobs or () if score is not None]
@@ -137,8 +161,9 @@ class Result(_Output):
 
 
 def fold(id: str, chunks: Iterable[Mapping[str, Any]]) -> Result:
-    """Join decoded chunks: text and arrays are concatenated, and anything else is set once."""
+    """Join decoded chunks: text, reasoning and arrays are concatenated. The rest is set once."""
     texts: list[str] = []
+    thoughts: list[str] = []
     folded: dict[str, Any] = {}
     for chunk in chunks:
         for key, value in chunk.items():
@@ -146,6 +171,10 @@ def fold(id: str, chunks: Iterable[Mapping[str, Any]]) -> Result:
                 texts.append(value)
             elif isinstance(value, list):
                 folded.setdefault(key, []).extend(value)
+            elif key == "reasoning":
+                thoughts.append(value)
             else:
                 folded[key] = value
+    if thoughts:
+        folded["reasoning"] = "".join(thoughts)
     return Result.model_validate({**folded, "id": id, "text": "".join(texts)})

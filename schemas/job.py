@@ -17,6 +17,7 @@ from pydantic import (
 from tokenspool.schemas.bounds import MAX_ALTERNATIVES
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.json_schema import schema_of
+from tokenspool.schemas.tools import MAX_TOOLS, Offer, read_offer
 
 MAX_JOB_BYTES = 8 * 2**20
 MAX_DEPTH = 64
@@ -26,6 +27,8 @@ MAX_CANDIDATES = 1024
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 CONSTRAINT_FIELDS = ("json_schema", "regex", "grammar")
+TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
+REASONING_FIELDS = ("reasoning", "reasoning_budget", "reasoning_effort")
 
 _NUMBERS = {int, float, bool}
 
@@ -37,6 +40,8 @@ _SYNONYMS = {
     "input_ids": "prompt_token_ids",
     "stop_sequences": "stop",
     "text": "prompt",
+    "functions": "tools",
+    "thinking_token_budget": "reasoning_budget",
 }
 
 
@@ -74,6 +79,7 @@ BiasKey = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_decimal)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[list[Stop], Field(max_length=MAX_STOPS), BeforeValidator(_listed)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Extra = Literal[
     "token_ids",
     "pieces",
@@ -83,6 +89,7 @@ Extra = Literal[
     "prompt_ranks",
     "candidate_token_ids",
     "token_counts",
+    "reasoning_tokens",
     "stop_reason",
     "seed",
     "model",
@@ -154,6 +161,22 @@ class Job(BaseModel):
         default=None, description="Constrain the output to this Lark or GBNF grammar."
     )
 
+    tools: list[dict[str, Any]] | None = Field(
+        default=None, max_length=MAX_TOOLS, description="Functions to call, as in OpenAI's API."
+    )
+    tool_choice: str | dict[str, Any] = Field(
+        default="auto", description="none, auto, required, or a function as in OpenAI's API."
+    )
+    parallel_tool_calls: bool = Field(default=True, description="Allow several calls in one turn.")
+
+    reasoning: bool = Field(default=False, description="Report thinking apart from the answer.")
+    reasoning_budget: Count | None = Field(
+        default=None, description="Close the thinking after this many tokens."
+    )
+    reasoning_effort: Effort | None = Field(
+        default=None, description="How much to think: none, minimal, low, medium or high."
+    )
+
     candidates: list[str] | list[list[Count]] | None = Field(
         default=None, description="Continuations to score, instead of generating."
     )
@@ -176,6 +199,15 @@ class Job(BaseModel):
         default=0, description="Where the prompt arrays start; negative counts from the end."
     )
     include: list[Extra] = _empty(list, description="More keys to report.")
+
+    @property
+    def wants_reasoning(self) -> bool:
+        """A budget or an effort implies `reasoning`."""
+        return self.reasoning or self.reasoning_budget is not None or bool(self.reasoning_effort)
+
+    @property
+    def offer(self) -> Offer:
+        return read_offer(self.tools or [], self.tool_choice, self.parallel_tool_calls)
 
     @model_validator(mode="before")
     @classmethod
@@ -207,6 +239,11 @@ class Job(BaseModel):
                 raise ValueError(f'messages[{index}] needs a "content" that is a string')
         return messages
 
+    @field_validator("tools")
+    @classmethod
+    def _no_tools_are_none(cls, tools: list[dict[str, Any]]) -> list[dict[str, Any]] | None:
+        return tools or None
+
     @model_validator(mode="after")
     def _fields_agree(self) -> Self:
         if (self.prompt, self.messages, self.prompt_token_ids).count(None) != 2:
@@ -220,12 +257,26 @@ class Job(BaseModel):
             raise ValueError('a job takes at most one of "json_schema", "regex", "grammar"')
         if constraints and self.ignore_eos:
             raise ValueError(f'"ignore_eos" cannot go with "{constraints[0]}", which ends by EOS')
+        if self.tools or self.tool_choice != "auto":
+            self._check_tools(self.offer)
+        if "reasoning_tokens" in self.include and not self.wants_reasoning:
+            raise ValueError('"reasoning_tokens" needs "reasoning"')
         if self.candidates is not None:
             self._check_candidates(self.candidates, constraints)
         elif self.candidate_eos or "candidate_token_ids" in self.include:
             name = "candidate_eos" if self.candidate_eos else "candidate_token_ids"
             raise ValueError(f'"{name}" needs "candidates"')
         return self
+
+    def _check_tools(self, offer: Offer) -> None:
+        if self.tools and self.messages is None:
+            raise ValueError('"tools" needs "messages", since the chat template describes them')
+        if self.tools and "tools" in (self.chat_template_kwargs or ()):
+            raise ValueError('"tools" is also in "chat_template_kwargs"; remove it there')
+        if self.ignore_eos and offer.enforced_by:
+            raise ValueError(
+                f'"ignore_eos" cannot go with "{offer.enforced_by}", which ends by EOS'
+            )
 
     def _check_candidates(
         self, candidates: list[str] | list[list[int]], constraints: list[str]

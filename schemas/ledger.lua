@@ -50,7 +50,12 @@ local STREAM_NODE_ENTRIES = 100
 -- A release that adds job fields is a new edition. A worker would refuse the fields of an edition
 -- later than its own, so it is never given a job that has any. The first edition's are not listed.
 local EDITION = 2
-local EDITION_OF_FIELD = { add_special_tokens = 2, skip_special_tokens = 2 }
+local EDITION_OF_FIELD = {
+  add_special_tokens = 2, skip_special_tokens = 2,
+  tools = 2, tool_choice = 2, parallel_tool_calls = 2,
+  reasoning = 2, reasoning_budget = 2, reasoning_effort = 2,
+}
+local EDITION_OF_EXTRA = { reasoning_tokens = 2 } -- The values of `include`.
 
 local MODELS, WORKERS = 'tokenspool:models', 'tokenspool:workers'
 
@@ -126,6 +131,15 @@ local function edition_of(payload)
     if since > edition and payload:find(name, 1, true) then
       fields = fields or select(2, pcall(cmsgpack.unpack, payload))
       if type(fields) == 'table' and fields[name] ~= nil then edition = since end
+    end
+  end
+  for name, since in pairs(EDITION_OF_EXTRA) do
+    if since > edition and payload:find(name, 1, true) then
+      fields = fields or select(2, pcall(cmsgpack.unpack, payload))
+      local extras = type(fields) == 'table' and fields.include
+      for _, extra in ipairs(type(extras) == 'table' and extras or {}) do
+        if extra == name then edition = since end
+      end
     end
   end
   return edition

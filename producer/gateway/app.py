@@ -1,6 +1,7 @@
 """The gateway as an ASGI application."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -20,11 +21,16 @@ from tokenspool.schemas.errors import TokenspoolError
 
 
 def create_app(
-    spool: Spool, api_key: str | None, origins: Sequence[str], *, feeder: Feeder | None = None
+    spool: Spool,
+    api_key: str | None,
+    origins: Sequence[str],
+    *,
+    feeder: Feeder | None = None,
+    defaults: Mapping[str, Any] = {},
 ) -> FastAPI:
     """With no `feeder`, it has no routes for files and batches."""
     app = FastAPI(openapi_url=None)
-    app.include_router(openai_routes(spool))
+    app.include_router(openai_routes(spool, defaults))
     app.include_router(job_routes(spool, api_key))
     if feeder:
         app.include_router(file_routes(feeder))

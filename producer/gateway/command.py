@@ -31,6 +31,14 @@ OriginsOption = Annotated[
         help="Let pages of this origin call the gateway (CORS). Repeat it for more.",
     ),
 ]
+ReasoningOption = Annotated[
+    bool,
+    typer.Option(
+        "--reasoning",
+        envvar="TOKENSPOOL_REASONING",
+        help="Put thinking in reasoning_content, unless a chat request says otherwise.",
+    ),
+]
 
 
 @settings_flags("engine", EngineSettings)
@@ -44,6 +52,7 @@ def serve(
     port: PortOption = 8000,
     api_key: KeyOption = None,
     allow_origin: OriginsOption = None,
+    reasoning: ReasoningOption = False,
 ) -> None:
     """Serve OpenAI's routes, and our own, over HTTP. Each request names its model."""
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
@@ -64,7 +73,16 @@ def serve(
         if api_key is None and not ipaddress.ip_address(bound.getsockname()[0]).is_loopback:
             tell(f"warning: with no --api-key, anyone who can reach {host} can run and read jobs")
         origins = [origin.rstrip("/") for origin in allow_origin or ()]
+        defaults = {"reasoning": True} if reasoning else {}
         with stack as url:
             asyncio.run(
-                server.run(bound, url, api_key, origins, private=redis is None, batches=batches)
+                server.run(
+                    bound,
+                    url,
+                    api_key,
+                    origins,
+                    private=redis is None,
+                    batches=batches,
+                    defaults=defaults,
+                )
             )

@@ -1,7 +1,7 @@
 """The routes under /v1. Their jobs last only as long as the request."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
 from urllib.parse import unquote
@@ -27,7 +27,8 @@ from tokenspool.schemas.errors import ApiError, TokenspoolError, UnknownJob
 _DONE = b"data: [DONE]\n\n"
 
 
-def openai_routes(spool: Spool) -> fastapi.APIRouter:
+def openai_routes(spool: Spool, defaults: Mapping[str, Any] = {}) -> fastapi.APIRouter:
+    """`defaults` are job fields that a request may override."""
     router = fastapi.APIRouter(prefix="/v1")
 
     @router.get("/models")
@@ -41,11 +42,11 @@ def openai_routes(spool: Spool) -> fastapi.APIRouter:
 
     @router.post("/completions")
     async def complete(http: fastapi.Request) -> fastapi.Response:
-        return await _answer(spool, http, chat=False)
+        return await _answer(spool, http, defaults, chat=False)
 
     @router.post("/chat/completions")
     async def chat(http: fastapi.Request) -> fastapi.Response:
-        return await _answer(spool, http, chat=True)
+        return await _answer(spool, http, defaults, chat=True)
 
     return router
 
@@ -54,9 +55,12 @@ def _model(name: str) -> dict[str, Any]:
     return {"id": name, "object": "model", "created": 0, "owned_by": "tokenspool"}
 
 
-async def _answer(spool: Spool, http: fastapi.Request, *, chat: bool) -> fastapi.Response:
+async def _answer(
+    spool: Spool, http: fastapi.Request, defaults: Mapping[str, Any], *, chat: bool
+) -> fastapi.Response:
     # Large requests and answers are translated in a thread, so that others' streams flow on.
-    request = await asyncio.to_thread(read_request, await read_json(http), chat=chat)
+    body = await read_json(http)
+    request = await asyncio.to_thread(read_request, body, chat=chat, defaults=defaults)
     await spool.require(request.model)
     response = Response(request)
     if request.stream:

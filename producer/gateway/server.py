@@ -3,7 +3,8 @@
 import asyncio
 import signal
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import uvicorn
 
@@ -39,6 +40,7 @@ async def run(
     *,
     private: bool,
     batches: BatchSettings | None = None,
+    defaults: Mapping[str, Any] = {},
 ) -> None:
     """Serve until a signal comes or, if it is `private`, until Redis is gone."""
     async with Spool(url) as spool, Feeder(url, spool, batches or BatchSettings()) as feeder:
@@ -47,7 +49,7 @@ async def run(
         except RedisUnreachable as error:
             tell(f"warning: {error}; requests get a 503 until it answers")
         config = uvicorn.Config(
-            create_app(spool, api_key, origins, feeder=feeder),
+            create_app(spool, api_key, origins, feeder=feeder, defaults=defaults),
             lifespan="off",
             ws="none",
             log_level="warning",

@@ -1,18 +1,22 @@
 """OpenAI's two shapes for logprobs, made from a chunk or from a whole result."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import repeat
+from itertools import accumulate, repeat
 from typing import Any
 
 from tokenspool.producer.openai.offsets import offsets
 from tokenspool.schemas.chunk import Alternative, Chunk, Result
+from tokenspool.schemas.job import Job
 
 
-def chat_logprobs(output: Chunk | Result, stops: Sequence[str]) -> dict[str, Any]:
+def chat_logprobs(output: Chunk | Result, job: Job) -> dict[str, Any]:
     """An entry for each token, but for those that ended the text without being part of it."""
     pieces = output.pieces or []
-    if output.finish_reason == "stop":
-        pieces = pieces[: _ending(output.text, pieces, stops)]
+    if job.tools or job.wants_reasoning:
+        pieces = pieces[: _ending_of_reply(output, pieces, job)]
+    elif output.finish_reason == "stop":
+        pieces = pieces[: _ending(output.text, pieces, job.stop)]
     tops: Iterable[list[Alternative]] = output.top_logprobs or repeat([])
     content = [
         _chat_entry(piece, logprob)
@@ -32,6 +36,21 @@ def _ending(text: str, pieces: Sequence[bytes], stops: Sequence[str]) -> int:
         if index == len(pieces) - 1 or (piece and any(piece in stop.encode() for stop in stops)):
             return index
     return len(pieces)
+
+
+def _ending_of_reply(output: Chunk | Result, pieces: Sequence[bytes], job: Job) -> int:
+    """As `_ending`, but from the last token, since thinking and calls are not in the text."""
+    if output.stop_reason in ("eos", "token"):
+        shown = output.stop_reason == "token" or not job.skip_special_tokens
+        return len(pieces) - (not (shown and output.text.encode().endswith(pieces[-1])))
+    if output.stop_reason != "string" or job.include_stop_str_in_output:
+        return len(pieces)
+    written, stops = b"".join(pieces), [stop.encode() for stop in job.stop]
+    # The stop string ends in the last token. An earlier one was in the thinking or in a call.
+    last = len(written) - len(pieces[-1])
+    found = (written.find(stop, max(last - len(stop) + 1, 0)) for stop in stops)
+    start = min((at for at in found if at >= 0), default=last)
+    return bisect_left([0, *accumulate(map(len, pieces))], start)
 
 
 def _chat_entry(piece: bytes, logprob: float) -> dict[str, Any]:

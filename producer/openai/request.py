@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tokenspool.producer.openai.agents import extras_for, take_agent_fields
 from tokenspool.producer.openai.answer_size import check_answer_size
 from tokenspool.producer.openai.errors import refusal
 from tokenspool.producer.samples import samples
@@ -42,6 +43,7 @@ _IDLE_VALUES: dict[str, tuple[object, ...]] = {
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "verbosity": ("medium",),
+    "reasoning": (False,),
     "reasoning_effort": ("none",),
     "suffix": ("",),
     "echo": (False,),
@@ -79,6 +81,8 @@ def read_request(body: object, *, chat: bool, defaults: Mapping[str, Any] = {}) 
     prompts = [{"messages": _take_messages(rest)}] if chat else _take_prompts(rest)
     fields = over_defaults(_take_sampling(rest), usable)
     fields |= _take_chat_outputs(rest) if chat else _take_completion_outputs(rest)
+    if chat:
+        fields |= take_agent_fields(rest, defaults)
     _refuse_unhonoured(rest, n)
     return ApiRequest(chat, model, _jobs(fields, prompts, n), n, stream, include_usage)
 
@@ -102,6 +106,8 @@ def _jobs(fields: dict[str, Any], prompts: list[dict[str, Any]], n: int) -> list
     for prompt in prompts:
         try:
             job = parse_job(fields | prompt)
+            if job.tools or job.wants_reasoning:
+                job = job.model_copy(update={"include": [*job.include, *extras_for(job)]})
             size += len(encode_job(job)) * n
         except InvalidJob as error:
             message = str(error).replace('"prompt_token_ids"', '"prompt"')

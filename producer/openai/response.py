@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,8 +25,10 @@ class Response:
         self._request = request
         self._created = int(time.time())
         self._lengths: dict[int, int] = {}  # Of the text so far, for each choice that has begun.
+        self._calls: Counter[int] = Counter()  # How many each choice has made so far.
         self._prompt_tokens = 0
         self._completion_tokens = 0
+        self._reasoning_tokens = 0
 
     def body(self, results: Sequence[Result]) -> dict[str, Any]:
         """`results` are in the order of the request's jobs."""
@@ -33,13 +36,13 @@ class Response:
         for index, result in enumerate(results):
             text, choice = self._choice(index, result)
             if self._request.chat:
-                choice["message"] = {"role": "assistant", "content": text, "refusal": None}
+                choice["message"] = _message(text, result)
             choices.append(choice)
         return self._envelope("chat.completion", choices) | {"usage": self._usage()}
 
     def events(self, index: int, chunk: Chunk) -> Iterator[dict[str, Any]]:
         """What the next chunk of job `index` adds."""
-        first = index not in self._lengths
+        first, earlier_calls = index not in self._lengths, self._calls[index]
         text, choice = self._choice(index, chunk)
         if self._request.chat:
             if first:
@@ -47,8 +50,14 @@ class Response:
                 yield self._event(
                     choice | {"delta": delta, "logprobs": None, "finish_reason": None}
                 )
-            choice["delta"] = {"content": text} if text or chunk.pieces else {}
-        if text or chunk.pieces or chunk.prompt_pieces or chunk.finish_reason:
+            choice["delta"] = _delta(text, chunk, earlier_calls)
+        if (
+            text
+            or choice.get("delta")
+            or chunk.pieces
+            or chunk.prompt_pieces
+            or chunk.finish_reason
+        ):
             yield self._event(choice)
 
     def usage_event(self) -> dict[str, Any]:
@@ -61,16 +70,21 @@ class Response:
         start = self._lengths.get(index, 0)
         self._lengths[index] = start + len(text)
         self._completion_tokens += output.completion_tokens or 0
+        self._reasoning_tokens += output.reasoning_tokens or 0
+        if output.tool_calls:
+            self._calls[index] += len(output.tool_calls)
         if index % self._request.n == 0:  # A prompt counts once, however many samples it has.
             self._prompt_tokens += output.prompt_tokens or 0
 
         choice: dict[str, Any] = {"index": index}
         if self._request.chat:
-            choice["logprobs"] = chat_logprobs(output, job.stop) if job.logprobs else None
+            choice["logprobs"] = chat_logprobs(output, job) if job.logprobs else None
         else:
             choice["text"] = text
             choice["logprobs"] = completion_logprobs(output, start) if job.logprobs else None
         choice["finish_reason"] = _FINISH_REASONS[output.finish_reason]
+        if output.finish_reason == "stop" and self._calls[index]:
+            choice["finish_reason"] = "tool_calls"
         return text, choice
 
     def _event(self, choice: dict[str, Any]) -> dict[str, Any]:
@@ -86,9 +100,34 @@ class Response:
             "choices": choices,
         }
 
-    def _usage(self) -> dict[str, int]:
-        return {
+    def _usage(self) -> dict[str, Any]:
+        usage: dict[str, Any] = {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
         }
+        if self._request.jobs[0].wants_reasoning:
+            usage["completion_tokens_details"] = {"reasoning_tokens": self._reasoning_tokens}
+        return usage
+
+
+def _message(text: str, result: Result) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": "assistant", "content": text, "refusal": None}
+    if result.reasoning:
+        message["reasoning_content"] = result.reasoning
+    if result.tool_calls:
+        message["content"] = text or None
+        message["tool_calls"] = [call.as_openai() for call in result.tool_calls]
+    return message
+
+
+def _delta(text: str, chunk: Chunk, earlier_calls: int) -> dict[str, Any]:
+    delta: dict[str, Any] = {}
+    if chunk.reasoning:
+        delta["reasoning_content"] = chunk.reasoning
+    if chunk.tool_calls:
+        calls = enumerate(chunk.tool_calls, earlier_calls)
+        delta["tool_calls"] = [{"index": index, **call.as_openai()} for index, call in calls]
+    if text or (chunk.pieces and not delta):
+        delta["content"] = text
+    return delta
