@@ -12,6 +12,9 @@ class EngineSettings(BaseModel):
 
     revision: str | None = Field(default=None, description="The model's branch, tag or commit.")
     trust_remote_code: bool = Field(default=False, description="Run code that comes with a model.")
+    response_template: str | None = Field(
+        default=None, description="A JSON file that tells how to parse tool calls and thinking."
+    )
     device: str = Field(
         default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu or cuda:N."
     )

@@ -6,8 +6,8 @@ import shutil
 from pathlib import Path
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"  # It really calls tools.
 GPT2 = "openai-community/gpt2"
-GRANITE = "ibm-granite/granite-4.0-350m"
 POISON = 666
 
 SMALL = {

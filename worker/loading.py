@@ -20,6 +20,7 @@ from tokenspool.worker.models.decoder import Decoder
 from tokenspool.worker.models.interface import Model
 from tokenspool.worker.models.load import load_model
 from tokenspool.worker.text.plan import Planner
+from tokenspool.worker.text.replies.response_template import read_response_template
 from tokenspool.worker.text.tokenizer import load_tokenizer
 from tokenspool.worker.text_engine import TextEngine
 
@@ -30,6 +31,8 @@ def load_text_engine(model: str, name: str, settings: EngineSettings) -> TextEng
     transformers_logging.set_verbosity_warning()  # It may know of a fault in the model's files.
     if not sys.stderr.isatty():
         transformers_logging.disable_progress_bar()
+    template = settings.response_template
+    replies = None if template is None else read_response_template(template)
     try:
         checkpoint = open_checkpoint(model, settings.revision, settings.trust_remote_code)
         tokenizer = load_tokenizer(checkpoint.folder, settings.trust_remote_code)
@@ -44,7 +47,7 @@ def load_text_engine(model: str, name: str, settings: EngineSettings) -> TextEng
         )
         if loaded.kernels.device.type == "cpu":  # The cores belong to the kernels.
             os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-        planner = Planner(tokenizer, checkpoint.eos_ids, loaded.vocabulary, loaded.context)
+        planner = Planner(tokenizer, checkpoint.eos_ids, loaded.vocabulary, loaded.context, replies)
         limits = choose_limits(
             loaded,
             settings.max_jobs,

@@ -14,8 +14,8 @@ from tokenspool.worker.engine.engine import Engine
 from tokenspool.worker.engine.sequence import Fault, Sequence
 from tokenspool.worker.handoff import BYTES_PER_TOKEN, LOW, Assignment, EncodedChunk, Load, Profile
 from tokenspool.worker.kernels.resources import background_threads
-from tokenspool.worker.text.constraints import constraint_field
 from tokenspool.worker.text.generation import Generation, failure
+from tokenspool.worker.text.grammars import constraint_field
 from tokenspool.worker.text.plan import Plan, Planner
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,9 @@ class TextEngine:
             return
         arrival = Arrival(job, assignment, time.monotonic())
         text_bytes = len(assignment.payload) * (1 + len(job.candidates or ()))
-        if constraint_field(job) or text_bytes > INLINE_BYTES:
+        # A reply with tools may need a grammar, and one that is taken over is read from its start.
+        replying = job.tools or (assignment.token_ids and job.wants_reasoning)
+        if replying or constraint_field(job) or text_bytes > INLINE_BYTES:
             cancelled = Event()
             plans = self._beside.submit(self._planner, [(job, assignment)], cancelled)
             self._planning[assignment.key] = Planning(arrival, plans, cancelled)

@@ -1,4 +1,4 @@
-"""`json_schema`, `regex` and `grammar` as masks over the next token, by llguidance."""
+"""A job's constraint, enforced calls and budget as masks over the next token, by llguidance."""
 
 import copy
 from collections.abc import Sequence
@@ -13,55 +13,73 @@ import llguidance.numpy
 import numpy as np
 
 from tokenspool.schemas.errors import InvalidJob
-from tokenspool.schemas.job import CONSTRAINT_FIELDS, Job
+from tokenspool.schemas.job import Job
 from tokenspool.worker.kernels.ragged import Ints
 from tokenspool.worker.kernels.slots import mask_words
-from tokenspool.worker.text.grammars import compile_grammar, explain
-
-
-def constraint_field(job: Job) -> str | None:
-    for name in CONSTRAINT_FIELDS:
-        if getattr(job, name) is not None:
-            return name
-    return None
+from tokenspool.worker.text.grammars import compile_grammar, constraint_field, explain
+from tokenspool.worker.text.replies.budget import Budget, budget_for
+from tokenspool.worker.text.replies.call_grammars import compile_reply
+from tokenspool.worker.text.replies.reader import Reading
 
 
 class Matcher:
-    """One job's place in its grammar.
+    """One job's place in its grammar, in its budget for thinking, or in both.
 
     A matcher in error allows only EOS, which would pass for a normal ending. So each mask is
     computed as soon as its token is known, when an error can still fail the job.
     """
 
-    def __init__(self, matcher: llguidance.LLMatcher, field: str, masks: "MaskMaker") -> None:
-        self._matcher, self._field, self._masks = matcher, field, masks
-        [self.allowed] = masks([matcher])
+    def __init__(
+        self,
+        matcher: llguidance.LLMatcher | None,
+        field: str,
+        masks: "MaskMaker",
+        budget: Budget | None = None,
+    ) -> None:
+        self._matcher, self._field, self._masks, self._budget = matcher, field, masks, budget
+        self.allowed = masks([matcher])[0] if matcher else masks.anything
+        self._keep_to_budget()
         if problem := self._problem():
             raise InvalidJob(problem)
 
     @property
     def complete(self) -> bool:
         """Whether the output fits the constraint, and nothing but EOS could follow."""
-        matcher = self._matcher
+        if not (matcher := self._matcher):
+            return False
         return not matcher.is_error() and matcher.is_accepting() and self._masks.ends(self.allowed)
 
     def advance_all(self, constraints: list[Self], tokens: list[int]) -> list[str | None]:
-        matchers = [each._matcher for each in constraints]
-        for constraint, mask in zip(constraints, self._masks(matchers, tokens), strict=True):
-            constraint.allowed = mask
+        pairs = [*zip(constraints, tokens, strict=True)]
+        if matchers := [each._matcher for each in constraints if each._matcher]:
+            masks = iter(self._masks(matchers, [token for each, token in pairs if each._matcher]))
+        for each, token in pairs:
+            each.allowed = next(masks) if each._matcher else self._masks.anything
+            if each._budget:
+                each._budget.take(token)
+                each._keep_to_budget()
         return [each._problem() for each in constraints]
 
     def copy(self) -> Self:
         twin = copy.copy(self)
-        twin._matcher = self._matcher.deep_copy()
+        twin._matcher = self._matcher and self._matcher.deep_copy()
+        twin._budget = self._budget and self._budget.copy()
         return twin
 
     def skip(self, tokens: list[int]) -> None:
-        self._matcher.consume_tokens(tokens)
+        if self._matcher:
+            self._matcher.consume_tokens(tokens)
+        if self._budget:
+            for token in tokens:
+                self._budget.take(token)
+
+    def _keep_to_budget(self) -> None:
+        if self._budget and self._budget.forced is not None:
+            self.allowed = self._masks.only(self._budget.forced)
 
     def _problem(self) -> str | None:
         matcher = self._matcher
-        return explain(self._field, matcher.get_error()) if matcher.is_error() else None
+        return explain(self._field, matcher.get_error()) if matcher and matcher.is_error() else None
 
 
 class MaskMaker:
@@ -71,7 +89,7 @@ class MaskMaker:
         self._threads = llguidance.LLExecutor()
         self._words = mask_words(tokens.vocab_size)
         drawable = np.arange(32 * mask_words(vocabulary)) < vocabulary
-        self._drawable = np.packbits(drawable, bitorder="little").view(np.int32)
+        self.anything: Ints = np.packbits(drawable, bitorder="little").view(np.int32)
         drawable[[id for id in tokens.eos_tokens if id < vocabulary]] = False
         self._not_eos = np.packbits(drawable, bitorder="little").view(np.int32)
 
@@ -86,9 +104,14 @@ class MaskMaker:
             self._threads.consume_token_par([*zip(matchers, tokens, strict=True)])
             rows = [(matcher, row) for row, matcher in enumerate(matchers)]
             llguidance.numpy.fill_next_token_bitmask_par(self._threads, rows, masks)
-        masks = masks[:, : len(self._drawable)]
-        masks[:, -1] &= self._drawable[-1]
+        masks = masks[:, : len(self.anything)]
+        masks[:, -1] &= self.anything[-1]
         return masks
+
+    def only(self, token: int) -> Ints:
+        mask = np.zeros_like(self.anything)
+        mask.view(np.uint32)[token // 32] = 1 << token % 32
+        return mask
 
     def ends(self, mask: Ints) -> bool:
         return not (mask & self._not_eos).any()
@@ -102,15 +125,29 @@ class ConstraintCompiler:
         with suppress(ValueError):
             self._tokens = llguidance.hf.from_tokenizer(tokenizer, size, eos_ids or None)
             self._masks = MaskMaker(self._tokens, vocabulary)
+            added, is_special = tokenizer.get_added_vocab(), self._tokens.is_special_token
+            self._by_id = {name: id for name, id in added.items() if is_special(id)}
 
-    def __call__(self, job: Job, generated: list[int], cancelled: Event) -> Matcher | None:
-        if (field := constraint_field(job)) is None:
+    def __call__(
+        self, job: Job, generated: list[int], cancelled: Event, reading: Reading | None = None
+    ) -> Matcher | None:
+        field = reading.enforced_by if reading else constraint_field(job)
+        if field is None and (reading is None or reading.budget is None):
             return None
-        if self._tokens is None:
-            raise InvalidJob(f'"{field}" is not available: llguidance cannot use this tokenizer')
-        matcher = compile_grammar(job, field, self._tokens)
+        named = field or "reasoning_budget"
+        if (tokens := self._tokens) is None:
+            raise InvalidJob(f'"{named}" is not available: llguidance cannot use this tokenizer')
+        matcher = None
+        if field and reading:
+            matcher = compile_reply(job, reading, tokens, self._by_id)
+        elif field:
+            matcher = compile_grammar(job, field, tokens)
+        budget = reading and budget_for(reading, tokens)
         for token in generated:  # In an ambiguous grammar, each may take a long time.
             if cancelled.is_set():
                 raise CancelledError
-            matcher.consume_token(token)
-        return Matcher(matcher, field, self._masks)
+            if matcher:
+                matcher.consume_token(token)
+            if budget:
+                budget.take(token)
+        return Matcher(matcher, named, self._masks, budget)

@@ -47,6 +47,7 @@ class Generation:
         self._texts, self._skipped = pieces.texts(job.skip_special_tokens), plan.skipped_in_stops
         skipped = [*self._skipped.values()]
         self._transcript = Transcript(job.stop, job.include_stop_str_in_output, skipped)
+        self._reply = plan.reply  # If there is one, it takes the transcript's place.
         self._read = self._released = len(plan.prompt.ids) + len(assignment.token_ids)
         self._unsent = 0  # Released tokens with nothing to show, which ride with the next chunk.
         self._quiet_until = 0.0
@@ -55,6 +56,9 @@ class Generation:
         """Take in the new tokens. Return whether the job is over."""
         if sequence := self._plan.generating:
             tokens = sequence.tokens[self._read :]
+            if self._reply:
+                self._read += self._reply.add_all(tokens)
+                return self._reply.stopped or sequence.finished
             pieces: list[bytes | str] = [*map(self._texts.__getitem__, tokens)]
             if self._skipped:
                 pieces = [self._skipped.get(id, self._texts[id]) for id in tokens]
@@ -79,7 +83,7 @@ class Generation:
         if interval := self._assignment.interval:
             # On multiples of the clock, so that a whole batch's chunks share one call to Redis.
             self._quiet_until = (now // interval + 1) * interval
-        tokens, chunk = self._body(*self._transcript.release())
+        tokens, chunk = self._body(*(self._reply or self._transcript).release())
         if not chunk:
             self._unsent = len(tokens)
             return None
@@ -87,16 +91,17 @@ class Generation:
 
     def last_chunk(self, out_of_time: bool = False) -> EncodedChunk:
         fault, generated = next(filter(None, map(_fault, self.sequences)), None), self.generated
-        if self._transcript.stopped:
+        reply, plan, include = self._reply, self._plan, self._plan.job.include
+        if (reply or self._transcript).stopped:
             fault = None  # A step with a draft may have gone on past the stop string, and failed.
         if fault and not generated:
             return failure(self._assignment, fault)
-        tokens, chunk = self._body(*self._transcript.close())
+        complete = bool(plan.constraint) and not fault and self._is_complete()
+        tokens, chunk = self._body(*(reply.close(complete) if reply else self._transcript.close()))
 
-        plan, include = self._plan, self._plan.job.include
         stop_reason = None if fault else self._stop_reason()
         otherwise = "time_limit" if out_of_time else "length"
-        stopped = stop_reason or (plan.constraint and not fault and self._is_complete())
+        stopped = stop_reason or complete or (reply and reply.stopped)
         finish_reason = "error" if fault else "stop" if stopped else otherwise
         chunk |= {"finish_reason": finish_reason, "completion_tokens": generated}
         # A key that was asked for is there even if no chunk had anything to put in it.
@@ -104,6 +109,10 @@ class Generation:
             chunk |= token_arrays(self._arrays, "", [], [], self._pieces)
         if plan.prompt_from == len(plan.prompt.ids):
             chunk |= token_arrays(self._arrays, "prompt_", [], [], self._pieces)
+        if reply:
+            chunk = reply.unused_keys() | chunk
+        if "reasoning_tokens" in include:
+            chunk["reasoning_tokens"] = reply.reasoning_tokens if reply else 0
         if fault:
             chunk["error"] = fault._asdict()
         if "stop_reason" in include:
@@ -116,11 +125,12 @@ class Generation:
             }
         return self._seal(chunk, tokens, finish_reason)
 
-    def _body(self, count: int, text: str) -> tuple[list[int], dict[str, Any]]:
+    def _body(self, count: int, output: str | dict[str, Any]) -> tuple[list[int], dict[str, Any]]:
+        """`output` is the text of `count` tokens, or from a reply, all of its keys for them."""
         sequence = self._plan.generating
         chunk = {} if self.opened else self._opening()
-        if text:
-            chunk["text"] = text
+        if output:
+            chunk |= {"text": output} if isinstance(output, str) else output
         tokens: list[int] = []
         if sequence:
             tokens = sequence.tokens[self._released - self._unsent : self._released + count]
@@ -157,8 +167,11 @@ class Generation:
 
     def _stop_reason(self) -> str | None:
         sequence = self._plan.generating
-        if self._transcript.stopped:
+        if self._reply.stopped_by_string if self._reply else self._transcript.stopped:
             return "string"
-        if sequence is None or sequence.tokens[-1] not in sequence.request.stop_ids:
+        if sequence is None:
             return None
-        return "eos" if sequence.tokens[-1] in self._plan.eos_ids else "token"
+        last = sequence.tokens[self._read - 1]  # A draft may have gone on past a reply's last call.
+        if last not in sequence.request.stop_ids:
+            return None
+        return "eos" if last in self._plan.eos_ids else "token"

@@ -1,12 +1,14 @@
 """A job's constraint as a grammar for llguidance, and llguidance's errors in a user's words."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import llguidance
 
 from tokenspool.schemas.errors import InvalidJob
-from tokenspool.schemas.job import Job
+from tokenspool.schemas.job import CONSTRAINT_FIELDS, Job
 from tokenspool.schemas.json_schema import Schema
 from tokenspool.worker.text.schemas import enforceable, find_fault
 
@@ -31,16 +33,33 @@ DEAD_END = (
 )
 
 
+def constraint_field(job: Job) -> str | None:
+    for name in CONSTRAINT_FIELDS:
+        if getattr(job, name) is not None:
+            return name
+    return None
+
+
 def compile_grammar(job: Job, field: str, tokens: llguidance.LLTokenizer) -> llguidance.LLMatcher:
     """A matcher at the start of the constraint in the job's `field`."""
-    try:
+    with compiling(field):
         if job.json_schema is not None:
-            return _compile_schema(job.json_schema, tokens)
-        if job.regex is not None:
-            grammar = llguidance.grammar_from("regex", job.regex)
-        else:
-            grammar = llguidance.grammar_from("grammar", job.grammar or "")
-        return llguidance.LLMatcher(tokens, grammar, log_level=0)
+            return compile_schema(enforceable(job.json_schema), '"json_schema"', tokens)
+        return llguidance.LLMatcher(tokens, grammar_of(job), log_level=0)
+
+
+def grammar_of(job: Job) -> str:
+    if job.json_schema is not None:
+        return _schema_grammar(enforceable(job.json_schema))
+    if job.regex is not None:
+        return llguidance.grammar_from("regex", job.regex)
+    return llguidance.grammar_from("grammar", job.grammar or "")
+
+
+@contextmanager
+def compiling(field: str) -> Iterator[None]:
+    try:
+        yield
     except InvalidJob:
         raise
     except (TypeError, ValueError) as error:
@@ -53,16 +72,21 @@ def explain(field: str, error: str) -> str:
     return f'"{field}" cannot be followed: {cause}'
 
 
-def _compile_schema(schema: Schema, tokens: llguidance.LLTokenizer) -> llguidance.LLMatcher:
-    schema = enforceable(schema)
-    grammar = llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema), JSON_LAYOUT)
-    matcher = llguidance.LLMatcher(tokens, grammar, log_level=0)
+def compile_schema(
+    schema: Schema, what: str, tokens: llguidance.LLTokenizer
+) -> llguidance.LLMatcher:
+    """Given what `enforceable` has made of it. `what` names it in an error."""
+    matcher = llguidance.LLMatcher(tokens, _schema_grammar(schema), log_level=0)
     if not matcher.is_error():
         return matcher
     cause = _cause(matcher.get_error())
     way_out = next((f"; {advice}" for sign, advice in WAYS_OUT.items() if sign in cause), "")
     place = find_fault(schema)
-    raise InvalidJob(f'"json_schema" cannot be enforced at {place:.200}: {cause}{way_out}')
+    raise InvalidJob(f"{what} cannot be enforced at {place:.200}: {cause}{way_out}")
+
+
+def _schema_grammar(schema: Schema) -> str:
+    return llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema), JSON_LAYOUT)
 
 
 def _cause(error: str) -> str:

@@ -19,15 +19,15 @@ class Pieces:
         """An id below `vocabulary` that the tokenizer lacks has an empty piece."""
         to_bytes = _spelling(json.loads(tokenizer.to_str())["decoder"])
         added = tokenizer.get_added_tokens_decoder()
-        self._special = {id for id, token in added.items() if token.special}
+        self.special = {id for id, token in added.items() if token.special}
         self.spelled = [b""] * vocabulary
         for name, id in tokenizer.get_vocab().items():
             if id < vocabulary:
-                self.spelled[id] = name.encode() if id in self._special else to_bytes(name)
-        self._texts = [b"" if id in self._special else self[id] for id in range(vocabulary)]
-        self._special_ids = {added[id].content: id for id in self._special}
+                self.spelled[id] = name.encode() if id in self.special else to_bytes(name)
+        self._texts = [b"" if id in self.special else self[id] for id in range(vocabulary)]
+        self._special_ids = {added[id].content: id for id in self.special}
         longest_first = sorted(self._special_ids, key=len, reverse=True)
-        self._special_names = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self.special_names = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self.longest = max(map(len, self.spelled))
 
     def __getitem__(self, id: int) -> bytes:
@@ -39,7 +39,7 @@ class Pieces:
 
     def special_in(self, strings: list[str]) -> dict[int, str]:
         """The special tokens that these strings name, by id."""
-        names = (name for each in strings for name in self._special_names.findall(each))
+        names = (name for each in strings for name in self.special_names.findall(each))
         return {self._special_ids[name]: name for name in names}
 
 

@@ -13,6 +13,8 @@ from tokenspool.worker.handoff import Assignment
 from tokenspool.worker.text.constraints import ConstraintCompiler, Matcher
 from tokenspool.worker.text.pieces import Pieces
 from tokenspool.worker.text.prompts import Prompt, PromptEncoder, adds_special_tokens
+from tokenspool.worker.text.replies.reader import ReplyReader
+from tokenspool.worker.text.replies.reply import Reply
 
 Value = TypeVar("Value")
 NO_IDS = frozenset[int]()
@@ -29,6 +31,7 @@ class Plan:
     eos_ids: frozenset[int]  # Empty with `ignore_eos`.
     prompt_from: int  # Where the prompt's arrays start, as a position.
     constraint: Matcher | None = None
+    reply: Reply | None = None  # Reads thinking and calls. It has seen the published tokens.
     # Special tokens that are left out of the text although a stop string names them, by id.
     skipped_in_stops: dict[int, str] = field(default_factory=dict)
     generating: Sequence | None = None
@@ -61,7 +64,14 @@ class Plan:
 class Planner:
     """Safe to call from any thread."""
 
-    def __init__(self, tokenizer: Any, eos_ids: list[int], vocabulary: int, context: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        eos_ids: list[int],
+        vocabulary: int,
+        context: int,
+        response_template: dict[str, Any] | None = None,
+    ) -> None:
         self.pieces = Pieces(tokenizer.backend_tokenizer, vocabulary)
         # A chat model's configuration often keeps its base model's EOS, and not its own.
         eos_ids = [*dict.fromkeys([*eos_ids, tokenizer.eos_token_id])]
@@ -69,6 +79,7 @@ class Planner:
         self._eos_ids, self._context = frozenset(eos_ids), context
         self._encode = PromptEncoder(tokenizer, eos_ids, vocabulary, context, self.pieces.longest)
         self._compile = ConstraintCompiler(tokenizer, eos_ids, vocabulary)
+        self._read = ReplyReader(tokenizer, self.pieces, response_template)
 
     def __call__(
         self, jobs: list[tuple[Job, Assignment]], cancelled: Event = NEVER
@@ -115,11 +126,19 @@ class Planner:
         room = 0 if prompt.candidates else self._context - len(ids)
         if max_tokens := room if job.max_tokens is None else min(room, job.max_tokens):
             scored = job.logprobs or job.top_logprobs or "ranks" in job.include
+            reading = None
+            if job.tools or job.wants_reasoning:
+                reading = self._read(job, prompt, self._eos_ids)
+                if reading and eos_ids:
+                    eos_ids = plan.eos_ids = reading.endings
             stop_ids = eos_ids.union(job.stop_token_ids) if job.stop_token_ids else eos_ids
             if job.stop and job.skip_special_tokens:
                 named = self.pieces.special_in(job.stop)
                 plan.skipped_in_stops = {id: named[id] for id in named.keys() - stop_ids}
-            plan.constraint = self._compile(job, assignment.token_ids, cancelled)
+            plan.constraint = self._compile(job, assignment.token_ids, cancelled, reading)
+            if reading:
+                plan.reply = reading.reply(job, ids, seed, [*plan.skipped_in_stops.values()])
+                plan.reply.replay(assignment.token_ids)
             request = Request(
                 ids,
                 max_tokens,
@@ -127,7 +146,7 @@ class Planner:
                 stop_ids=stop_ids,
                 sampling=_sampling(job, seed),
                 constraint=plan.constraint,
-                watched=bool(job.stop),
+                watched=bool(job.stop) or bool(reading and not reading.offer.parallel),
                 top=job.top_logprobs if scored else None,
                 score_as_sampled=job.logprobs_mode == "sampled",
                 score_from=score_from,

@@ -118,7 +118,7 @@ def _rewrite_property_names(schema: Schema, root: Schema) -> None:
         return
     values, rules = schema.get("additionalProperties", True), _key_rules(names)
     if rules.keys() == {"$ref"}:
-        rules = _key_rules(_definition(root, rules["$ref"]))
+        rules = _key_rules(definition(root, rules["$ref"]))
     match [*rules.items()]:
         case [("enum", list(keys))] if all(isinstance(key, str) for key in keys):
             schema["properties"] = dict.fromkeys(keys, values)
@@ -132,7 +132,7 @@ def _rewrite_property_names(schema: Schema, root: Schema) -> None:
     del schema["propertyNames"]
 
 
-def _definition(root: Schema, reference: object) -> Schema:
+def definition(root: Schema, reference: object) -> Schema:
     """An empty schema if the reference is to anything but one of the root's definitions."""
     match str(reference).split("/"):
         case ["#", group, name] if isinstance(root.get(group), dict):

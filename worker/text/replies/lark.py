@@ -1,0 +1,68 @@
+"""A grammar for llguidance, put together from markers, free text and JSON Schemas."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tokenspool.schemas.json_schema import Schema
+from tokenspool.worker.text.grammars import JSON_LAYOUT
+
+ANY_TEXT = "/(?s:.*)/"
+
+
+def escape(text: str) -> str:
+    """For a regular expression between slashes."""
+    return "".join(each if each.isalnum() else f"\\x{{{ord(each):x}}}" for each in text)
+
+
+def lacking(*markers: str) -> str:
+    """A terminal for any bytes in which none of the markers is spelled out."""
+    return f"~(~/[^\\s\\S]/ /{'|'.join(map(escape, markers))}/ ~/[^\\s\\S]/)"
+
+
+class Lark:
+    """Each method returns an expression to use in a rule."""
+
+    def __init__(self, tokens: Mapping[str, int]) -> None:
+        """`tokens` are those to refer to by id."""
+        self.tokens = tokens
+        self._lines: list[str] = []
+
+    def rule(self, expression: str, options: str = "") -> str:
+        self._lines.append(f"r{len(self._lines)}{options}: {expression}")
+        return f"r{len(self._lines) - 1}"
+
+    def terminal(self, expression: str) -> str:
+        self._lines.append(f"T{len(self._lines)}: {expression}")
+        return f"T{len(self._lines) - 1}"
+
+    def literal(self, text: str) -> str:
+        return " ".join(
+            f"<[{self.tokens[each]}]>" if each in self.tokens else json.dumps(each)
+            for each in self._split(text)
+        )
+
+    def until(self, marker: str, text: str | None = None) -> str:
+        """Free text, then the marker. `text` is a terminal to use if the marker is a token."""
+        if self._split(marker)[0] in self.tokens:
+            return f"{text or self.terminal(lacking(marker))}? {self.literal(marker)}"
+        return self.rule(self.terminal(f"~/[^\\s\\S]/ /{escape(marker)}/"), "[lazy]")
+
+    def json(self, schema: Schema) -> str:
+        layout = JSON_LAYOUT | schema.get("x-guidance", {})
+        return self.rule("%json " + json.dumps(schema | {"x-guidance": layout}))
+
+    def grammar(self, start: str, answer: str | None) -> str:
+        """`answer` is a whole grammar, which `start` may use as @answer."""
+        grammars: list[Any] = [{"lark_grammar": "\n".join([f"start: {start}", *self._lines])}]
+        if answer:
+            is_json = answer.lstrip().startswith("{")
+            first, *more = json.loads(answer)["grammars"] if is_json else [{"lark_grammar": answer}]
+            grammars += [first | {"name": "answer"}, *more]
+        return json.dumps({"grammars": grammars})
+
+    def _split(self, text: str) -> list[str]:
+        names = sorted((name for name in self.tokens if name in text), key=len, reverse=True)
+        pattern = "|".join(map(re.escape, names)) or "(?!)"
+        return [each for each in re.split(f"({pattern})", text) if each]

@@ -1,0 +1,149 @@
+"""A reply's parts as the `text`, `reasoning` and `tool_calls` of chunks."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tokenspool.schemas.job import Job
+from tokenspool.worker.text.replies.calls import Call
+from tokenspool.worker.text.replies.scanner import Part, Scanner
+from tokenspool.worker.text.transcript import Transcript
+
+ALL = sys.maxsize
+
+
+class Lengths(NamedTuple):
+    tokens: int = 0
+    texts: int = 0
+    thoughts: int = 0
+    calls: int = 0
+
+
+class Reply:
+    """Stands in for a `Transcript`. It also releases no token while a marker or call is under way.
+
+    What it releases depends only on the tokens so far. So a next owner adds the published ones,
+    throws their output away, and goes on exactly as this one would have.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        scanner: Scanner,
+        call_id: Callable[[int, Call], str],
+        skipped: list[str],
+        keys: set[str],
+        gap: int = ALL,
+    ) -> None:
+        """`skipped` is as for a `Transcript`, and `keys` are those that the result must have.
+
+        Up to `gap` characters of whitespace after a marker are left out of the text.
+        """
+        self._scanner, self._call_id, self._keys, self._gap = scanner, call_id, keys, gap
+        self._answer = Transcript(job.stop, job.include_stop_str_in_output, skipped)
+        self._skip_special_tokens, self._skipped = job.skip_special_tokens, skipped
+        self._most_calls = ALL if job.offer.parallel else 1
+        self._calls_made = self._held_by_answer = 0
+        self._space_to_drop, self._has_text, self._separator = 0, False, ""
+        # What is not released yet, and how much of each was there when nothing was under way.
+        self._tokens, self._safe = 0, Lengths()
+        self._texts: list[str] = []
+        self._thoughts: list[str] = []
+        self._calls: list[dict[str, str]] = []
+
+    @property
+    def stopped(self) -> bool:
+        """By a stop string, or by the last call that the job allows."""
+        return self._answer.stopped or self._calls_made == self._most_calls
+
+    @property
+    def stopped_by_string(self) -> bool:
+        return self._answer.stopped
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._scanner.reasoning_tokens
+
+    def replay(self, published: list[int]) -> None:
+        self.add_all(published)
+        self._mark_safe()
+        self.release()
+
+    def add_all(self, tokens: list[int]) -> int:
+        """Returns how many it took, which is fewer if one stops it."""
+        for taken, token in enumerate(tokens):
+            if self.stopped:
+                return taken
+            self._tokens += 1
+            self._add_parts(self._scanner.feed(token))
+            if self._scanner.settled and not self._held_by_answer:
+                self._mark_safe()
+        return len(tokens)
+
+    def release(self) -> tuple[int, dict[str, Any]]:
+        """Take the tokens that are safe to publish: how many, and a chunk's keys for them."""
+        safe, self._safe = self._safe, Lengths()
+        keys = {
+            "reasoning": "".join(self._thoughts[: safe.thoughts]),
+            "text": "".join(self._texts[: safe.texts]),
+            "tool_calls": self._calls[: safe.calls],
+        }
+        del self._thoughts[: safe.thoughts], self._texts[: safe.texts], self._calls[: safe.calls]
+        self._tokens -= safe.tokens
+        keys = {key: value for key, value in keys.items() if value}
+        self._keys = self._keys - keys.keys()
+        return safe.tokens, keys
+
+    def close(self, complete: bool) -> tuple[int, dict[str, Any]]:
+        """Take all that is left. `complete` if only the end of the turn could have followed."""
+        self._add_parts(self._scanner.finish(complete))
+        self._texts.append(self._answer.close()[1])
+        self._mark_safe()
+        return self.release()
+
+    def unused_keys(self) -> dict[str, Any]:
+        """Those that no chunk has had anything to put in, empty."""
+        return {key: [] if key == "tool_calls" else "" for key in sorted(self._keys)}
+
+    def _mark_safe(self) -> None:
+        self._safe = Lengths(self._tokens, len(self._texts), len(self._thoughts), len(self._calls))
+
+    def _add_parts(self, parts: list[Part]) -> None:
+        for part in parts:
+            if self.stopped:
+                return
+            if part.special and self._skip_special_tokens:
+                if part.kind == "text" and part.text in self._skipped:
+                    self._add_to_answer(part.text)
+            elif part.kind == "marker":
+                self._space_to_drop = ALL if self._scanner.thinking else self._gap
+            elif part.kind == "call":
+                self._add_calls(part)
+            elif text := self._without_space(part.text):
+                if part.kind == "reasoning":
+                    self._thoughts.append(text)
+                else:
+                    self._add_to_answer((self._separator + text).encode())
+                    self._has_text, self._separator = True, ""
+
+    def _add_calls(self, part: Part) -> None:
+        for call in part.calls[: self._most_calls - self._calls_made]:
+            self._calls.append({"id": self._call_id(self._calls_made, call), **call._asdict()})
+            self._calls_made += 1
+        # The space around a call goes with it. Text on both sides of one is kept on two lines.
+        self._space_to_drop, self._separator = ALL, "\n" if self._has_text else ""
+
+    def _without_space(self, text: str) -> str:
+        if self._space_to_drop:
+            dropped = min(len(text) - len(text.lstrip()), self._space_to_drop)
+            text = text[dropped:]
+            self._space_to_drop = 0 if text else self._space_to_drop - dropped
+        return text
+
+    def _add_to_answer(self, piece: bytes | str) -> None:
+        self._answer.add(piece)
+        self._held_by_answer += 1
+        if not self._answer.stopped:
+            count, text = self._answer.release()
+            self._held_by_answer -= count
+            self._texts.append(text)

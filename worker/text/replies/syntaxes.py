@@ -1,0 +1,109 @@
+"""How each family of models writes thinking and calls, and which family a chat template is of."""
+
+from typing import Literal, NamedTuple
+
+import regex
+
+from tokenspool.schemas.tools import FUNCTION_NAME
+from tokenspool.worker.text.replies.calls import in_json_string, read_arguments, read_named
+from tokenspool.worker.text.replies.scanner import Region
+from tokenspool.worker.text.replies.xml_calls import in_parameter, read_xml
+
+Family = Literal["hermes", "xml", "llama", "mistral", "mistral_array", "harmony"]
+
+# Whitespace before a marker goes with it. It is held back until that is known, so it has a bound.
+SPACE = r"\s{0,8}"
+LLAMA_CALL = r'\{\s*"(?:name|type)"'
+
+
+class Thinking(NamedTuple):
+    open: str
+    close: str
+    gap: str = ""  # What the model writes between `close` and its answer.
+
+    @property
+    def region(self) -> Region:
+        open, close = (regex.compile(SPACE + regex.escape(each)) for each in self[:2])
+        return Region("reasoning", open, close, leading=True)
+
+
+class Syntax(NamedTuple):
+    regions: tuple[Region, ...] = ()
+    family: Family | None = None  # Which grammar enforces its calls, if any does.
+    thinking: Thinking | None = None  # The markers as text, which grammars and budgets need.
+    anchor: regex.Pattern[str] | None = None  # In a prompt, the last one starts the reply.
+    endings: tuple[str, ...] = ()  # Tokens that end a turn with a call, though they are not EOS.
+
+    def has(self, kind: str) -> bool:
+        return any(each.kind == kind for each in self.regions)
+
+
+TAGS = (Thinking("<think>", "</think>", "\n\n"), Thinking("[THINK]", "[/THINK]"))
+
+_TAGGED = Region("call", regex.compile(SPACE + "<tool_call>"), regex.compile("</tool_call>"))
+_MISTRAL = Region(
+    "call",
+    regex.compile(SPACE + r"\[TOOL_CALLS\]"),
+    regex.compile(r"(?=\[TOOL_CALLS\])"),
+    ends_with_turn=True,
+    quoted=in_json_string,
+)
+_LLAMA = (
+    Region("call", regex.compile(SPACE + r"<\|python_tag\|>"), ends_with_turn=True),
+    Region("call", regex.compile(f"{SPACE}(?={LLAMA_CALL})"), ends_with_turn=True, leading=True),
+)
+
+# Harmony's reply is a series of messages, each with a header. The prompt starts the first header.
+_START, _CHANNEL = r"(?:<\|start\|>assistant)?", r"<\|channel\|>"
+_TO = rf" ?to=functions\.(?P<name>{FUNCTION_NAME}) ?"
+_MESSAGE = r" ?(?:(?:<\|constrain\|>)? ?(?:json|JSON|code))?<\|message\|>"
+_END = regex.compile(r"<\|end\|>")
+HARMONY_START, HARMONY_FINAL = "<|start|>assistant", "<|channel|>final<|message|>"
+_HARMONY = Syntax(
+    (
+        Region("reasoning", regex.compile(f"{_START}{_CHANNEL}analysis{_MESSAGE}"), _END),
+        Region("text", regex.compile(f"{_START}{_CHANNEL}(?:final|commentary){_MESSAGE}"), _END),
+        Region(
+            "call",
+            regex.compile(
+                rf"{_START}(?:{_TO}{_CHANNEL}[a-z]{{1,10}}|{_CHANNEL}[a-z]{{1,10}}{_TO}){_MESSAGE}"
+            ),
+            regex.compile(r"<\|call\|>|<\|end\|>"),
+            ends_with_turn=True,
+            read=read_arguments,
+        ),
+    ),
+    "harmony",
+    Thinking("<|channel|>analysis<|message|>", "<|end|>"),
+    regex.compile(regex.escape(HARMONY_START)),
+    ("<|call|>",),
+)
+
+
+def tags_in(chat_template: str) -> Thinking | None:
+    return next((t for t in TAGS if t.open in chat_template or t.close in chat_template), None)
+
+
+def built_in_syntax(chat_template: str) -> Syntax:
+    """A template shows how its model writes, since it has to write earlier turns that way."""
+    if "<|channel|>analysis<|message|>" in chat_template:
+        return _HARMONY
+    syntax = _call_syntax(chat_template)
+    if thinking := tags_in(chat_template):
+        return syntax._replace(regions=(thinking.region, *syntax.regions), thinking=thinking)
+    return syntax
+
+
+def _call_syntax(template: str) -> Syntax:
+    if "[TOOL_CALLS]" in template:
+        if "[ARGS]" in template:
+            return Syntax((_MISTRAL._replace(read=read_named),), "mistral")
+        return Syntax((_MISTRAL,), "mistral_array")
+    if "<tool_call>" in template:
+        if "<function=" in template and "<parameter=" in template:
+            return Syntax((_TAGGED._replace(read=read_xml, quoted=in_parameter),), "xml")
+        if regex.search(r'"arguments\\?":', template) and "<arg_key>" not in template:
+            return Syntax((_TAGGED._replace(quoted=in_json_string),), "hermes")
+    if "<|start_header_id|>" in template and '"parameters":' in template:
+        return Syntax(_LLAMA, "llama", endings=("<|eom_id|>",))
+    return Syntax()
