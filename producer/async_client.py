@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
 from typing import Any, Self
 
+from tokenspool.producer.affinity import affinity_of
 from tokenspool.producer.samples import samples
 from tokenspool.producer.wire.bulk import DEFAULT_WINDOW, Bulk
 from tokenspool.producer.wire.link import Entries, Link
@@ -68,12 +69,18 @@ class AsyncClient:
         expires: float | None = None,
         notify: str | None = None,
         interval: float | None = None,
+        group: str | None = None,
+        affinity: str | None = None,
         trace: str | None = None,
         usage: bool = False,
     ) -> "AsyncHandle":
-        """Queue a job. Submitting the same job under the same `id` again only finds the first."""
+        """Queue a job. Submitting the same job under the same `id` again only finds the first.
+
+        A chat has an `affinity` by default, made of its opening messages. "" gives it none.
+        """
         handle = self.job(new_id() if id is None else id)
-        payload = encode_job(_as_job(job))
+        job = _as_job(job)
+        payload = encode_job(job)
         call = ledger.submit(
             self._model(model),
             handle.id,
@@ -82,6 +89,8 @@ class AsyncClient:
             notify=notify,
             expires=None if expires is None else float(expires),
             interval=None if interval is None else float(interval),
+            group=group,
+            affinity=affinity_of(job, affinity),
             trace=trace,
             usage=usage,
         )
@@ -99,15 +108,19 @@ class AsyncClient:
         model: str | None = None,
         priority: Priority = "normal",
         window: int = DEFAULT_WINDOW,
+        group: str | None = None,
+        affinity: str | None = None,
     ) -> AsyncGenerator[Result, None]:
         """Results in the order of `jobs`, failed ones too, with at most `window` jobs read ahead.
 
-        Each job is released. Closing the iterator early cancels those that are left.
+        Each job is released. Closing the iterator early cancels those that are left. Unless `group`
+        names one, the jobs are a group of their own, and take turns with other callers'.
         """
         ahead: deque[asyncio.Task[Result]] = deque()
+        group = new_id() if group is None else group
         try:
             async for job in jobs if isinstance(jobs, AsyncIterable) else _each(jobs):
-                ahead.append(asyncio.create_task(self._run(job, model, priority)))
+                ahead.append(asyncio.create_task(self._run(job, model, priority, group, affinity)))
                 while ahead and (len(ahead) >= window or ahead[0].done()):
                     yield await ahead.popleft()
             while ahead:
@@ -118,15 +131,28 @@ class AsyncClient:
             await asyncio.gather(*ahead, return_exceptions=True)
 
     async def sample(
-        self, job: JobLike, n: int, *, model: str | None = None, priority: Priority = "normal"
+        self,
+        job: JobLike,
+        n: int,
+        *,
+        model: str | None = None,
+        priority: Priority = "normal",
+        group: str | None = None,
     ) -> list[Result]:
         """`n` samples of one job, failed ones too. With a seed, they are the same every time."""
         jobs = samples(_as_job(job), n)
-        return [result async for result in self.map(jobs, model=model, priority=priority)]
+        results = self.map(jobs, model=model, priority=priority, group=group)
+        return [result async for result in results]
 
     async def overview(self) -> dict[str, ModelOverview]:
         """The queue and the workers of each model that has either."""
         return read_overview(await self._session().link.call(OVERVIEW))
+
+    async def served_models(self) -> list[str]:
+        """The models that have had a worker within their retention time."""
+        return sorted(
+            name.decode() for name in await self._session().link.call(ledger.call("served"))
+        )
 
     async def expire_overdue(self) -> None:
         """End the queued jobs, of any model, that are past their `expires`. Workers do so too."""
@@ -148,17 +174,22 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _run(self, job: JobLike, model: str | None, priority: Priority) -> Result:
+    async def _run(
+        self, job: JobLike, model: str | None, priority: Priority, group: str, affinity: str | None
+    ) -> Result:
         """One job of a `map`, from submission to release."""
         id, session, model = new_id(), self._session(), self._model(model)
         try:
-            payload = encode_job(_as_job(job))
+            job = _as_job(job)
+            payload = encode_job(job)
         except InvalidJob as error:
             failure = {"code": error.code, "message": str(error)}
             return fold(id, [{"finish_reason": "error", "completion_tokens": 0, "error": failure}])
         session.mapped.add(id)
         try:
-            result = await session.bulk.run(model, id, payload, priority)
+            result = await session.bulk.run(
+                model, id, payload, priority, group=group, affinity=affinity_of(job, affinity)
+            )
         except asyncio.CancelledError:
             session.bulk.discard([id], cancel=True)
             raise

@@ -9,7 +9,7 @@ from collections.abc import Coroutine, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
-from tokenspool.producer.async_client import DEFAULT_URL, AsyncClient, AsyncHandle, JobLike
+from tokenspool.producer.async_client import DEFAULT_URL, AsyncClient, AsyncHandle, JobLike, new_id
 from tokenspool.producer.wire.bulk import DEFAULT_WINDOW
 from tokenspool.schemas.chunk import Chunk, Result
 from tokenspool.schemas.keys import Cursor
@@ -49,10 +49,15 @@ class Client:
         expires: float | None = None,
         notify: str | None = None,
         interval: float | None = None,
+        group: str | None = None,
+        affinity: str | None = None,
         trace: str | None = None,
         usage: bool = False,
     ) -> "Handle":
-        """Queue a job. Submitting the same job under the same `id` again only finds the first."""
+        """Queue a job. Submitting the same job under the same `id` again only finds the first.
+
+        A chat has an `affinity` by default, made of its opening messages. "" gives it none.
+        """
         submitting = self._async.submit(
             job,
             id=id,
@@ -61,6 +66,8 @@ class Client:
             expires=expires,
             notify=notify,
             interval=interval,
+            group=group,
+            affinity=affinity,
             trace=trace,
             usage=usage,
         )
@@ -77,16 +84,20 @@ class Client:
         model: str | None = None,
         priority: Priority = "normal",
         window: int = DEFAULT_WINDOW,
+        group: str | None = None,
+        affinity: str | None = None,
     ) -> Generator[Result, None, None]:
         """Results in the order of `jobs`, failed ones too, with at most `window` jobs read ahead.
 
-        Each job is released. Closing the iterator early cancels those that are left.
+        Each job is released. Closing the iterator early cancels those that are left. Unless `group`
+        names one, the jobs are a group of their own, and take turns with other callers'.
         """
         # `jobs` is read in the caller's thread: it may block, or be tied to that thread.
         ahead: deque[Future[Result]] = deque()
+        group = new_id() if group is None else group
         try:
             for job in jobs:
-                ahead.append(_start(self._async._run(job, model, priority)))
+                ahead.append(_start(self._async._run(job, model, priority, group, affinity)))
                 while ahead and (len(ahead) >= window or ahead[0].done()):
                     yield _finish(ahead.popleft())
             while ahead:
@@ -96,14 +107,24 @@ class Client:
                 future.cancel()
 
     def sample(
-        self, job: JobLike, n: int, *, model: str | None = None, priority: Priority = "normal"
+        self,
+        job: JobLike,
+        n: int,
+        *,
+        model: str | None = None,
+        priority: Priority = "normal",
+        group: str | None = None,
     ) -> list[Result]:
         """`n` samples of one job, failed ones too. With a seed, they are the same every time."""
-        return _wait(self._async.sample(job, n, model=model, priority=priority))
+        return _wait(self._async.sample(job, n, model=model, priority=priority, group=group))
 
     def overview(self) -> dict[str, ModelOverview]:
         """The queue and the workers of each model that has either."""
         return _wait(self._async.overview())
+
+    def served_models(self) -> list[str]:
+        """The models that have had a worker within their retention time."""
+        return _wait(self._async.served_models())
 
     def expire_overdue(self) -> None:
         """End the queued jobs, of any model, that are past their `expires`. Workers do so too."""

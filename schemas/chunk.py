@@ -98,6 +98,7 @@ class _Output(BaseModel):
     seed: int | None = None
     model: ModelInfo | None = None
     timings: Timings | None = None
+    cached_tokens: int | None = None
 
     # A return annotation would replace the model's own JSON Schema.
     @model_serializer(mode="wrap")

@@ -94,6 +94,7 @@ Extra = Literal[
     "seed",
     "model",
     "timings",
+    "cached_tokens",
 ]
 
 

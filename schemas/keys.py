@@ -32,11 +32,18 @@ def queue_key(model: str) -> str:
     return f"{PREFIX}queue:{model}"
 
 
-def lane_keys(model: str, edition: int) -> list[str]:
-    """The lists from which a worker of this edition pops, the most urgent first."""
-    ranks = ["", "\x06\x163", "\x06\x166", "\x06\x169"]  # Takeovers, high, normal and low.
+def lane_keys(model: str, edition: int) -> dict[str, list[str]]:
+    """By rank, the lists from which a worker of this edition pops, the most urgent first."""
+    ranks = {"takeover": "", "high": "\x06\x163", "normal": "\x06\x166", "low": "\x06\x169"}
     editions = [*(f"\x06\x16@{number}" for number in range(edition, 1, -1)), ""]
-    return [queue_key(model) + rank + suffix for rank in ranks for suffix in editions]
+    return {
+        rank: [queue_key(model) + lane + suffix for suffix in editions]
+        for rank, lane in ranks.items()
+    }
+
+
+def offers_channel(worker: str) -> str:
+    return f"{PREFIX}offers:{worker}"
 
 
 def cancelled_channel(model: str) -> str:

@@ -11,27 +11,34 @@
 --   done:<name>             stream   the ids of finished jobs that asked for NOTIFY <name>
 --   queue:<model><suffix>   list     Celery's messages; one list per lane (see "Lanes")
 --   waiting:<lane>:<model>  zset     the jobs that wait in that lane, by their place in line
+--   backlog:<rank>:<model>  zset     the jobs that wait behind that line, by age (see "Groups")
+--   group:<rank>:<model><separator><name>   zset   one group's part of the backlog
+--   turns:<rank>:<model>    zset     the groups in the backlog, by whose turn is next
+--   resuming:<model>        hash     the started jobs that wait in a line -> their rank
+--   affinity:<model><separator><key>   string   the worker and the job that last had this key
+--   offers:<worker>         channel  jobs that this worker should claim (see "Routing")
 --   deadlines:<model>       zset     the queued jobs that have EXPIRES, by deadline
 --   leases:<model>          zset     the jobs that have an owner, by the end of its lease
 --   parked:<model>          hash     started jobs that need other weights -> those weights
---   limits:<model>          hash     retention and max_queued, as the model's workers set them
+--   limits:<model>          hash     retention, max_queued and slots, as the model's workers set them
 --   capacity:<model>        string   the slots of the model's workers, cached for a moment
 --   rejected:<model>        list     the last things found in a queue that were not our messages
 --   wake:<random>           stream   what a Python client adds to, to interrupt its own XREAD
 --   cancelled:<model>       channel  the owner of each job that is cancelled while it runs
 --   copy:                   stream   exists only within a call (see `compact`)
 --   models                  set      the models that have unfinished jobs
+--   served                  zset     the models that lately had a worker, by when that is forgotten
 --   workers, worker:<name>  zset, string   the live workers, and what each last said of itself
 --
 -- A record holds: format, model, payload, digest, state, submitted; if they were given: notify,
--- deadline, interval, trace, usage; while it waits: lane, popped; from its first claim: started,
--- seed, weights, seq, first_chunk; once it has lost an owner: losses, lost_at, crowd, strikes;
--- while it is owned: owner, strike_limit. A finished job keeps only format, model, digest, state,
--- seq and losses.
+-- deadline, interval, trace, usage, group, affinity; while it waits: lane, popped; once it has been
+-- offered to a worker: offered; from its first claim: priority, started, seed, weights, seq,
+-- first_chunk; once it has lost an owner: losses, lost_at, crowd, strikes; while it is owned:
+-- owner, strike_limit. A finished job keeps only format, model, digest, state, seq and losses.
 -- Times are milliseconds on Redis's clock. Chunks are opaque here, and so are jobs but for the
 -- names of their fields.
 
-local VERSION = 5
+local VERSION = 6
 local RECORD_FORMAT = 1
 
 local LEASE = 5000
@@ -46,6 +53,9 @@ local SUSPECT_LOSSES = 2
 local CLEARING_TOKENS = 16 -- A job that has published this many since its last loss is no suspect.
 local PART_LIFETIME = 60 * 1000
 local STREAM_NODE_ENTRIES = 100
+local DEFAULT_SLOTS, LONGEST_LINE = 4, 256
+local AFFINITY_LIFETIME = 30 * 60 * 1000
+local SEPARATOR = '\6\22' -- kombu's. A model's name cannot hold it.
 
 -- A release that adds job fields is a new edition. A worker would refuse the fields of an edition
 -- later than its own, so it is never given a job that has any. The first edition's are not listed.
@@ -55,9 +65,9 @@ local EDITION_OF_FIELD = {
   tools = 2, tool_choice = 2, parallel_tool_calls = 2,
   reasoning = 2, reasoning_budget = 2, reasoning_effort = 2,
 }
-local EDITION_OF_EXTRA = { reasoning_tokens = 2 } -- The values of `include`.
+local EDITION_OF_EXTRA = { cached_tokens = 2, reasoning_tokens = 2 } -- The values of `include`.
 
-local MODELS, WORKERS = 'tokenspool:models', 'tokenspool:workers'
+local MODELS, SERVED, WORKERS = 'tokenspool:models', 'tokenspool:served', 'tokenspool:workers'
 
 local call -- It is `redis.call`, which does not exist yet while the library loads.
 
@@ -82,13 +92,14 @@ end
 
 local function find(id)
   local record = key('job', id)
-  local fields = call('HMGET', record,
-    'state', 'model', 'owner', 'seq', 'lane', 'deadline', 'notify', 'digest', 'losses')
+  local fields = call('HMGET', record, 'state', 'model', 'owner', 'seq', 'lane', 'deadline',
+    'notify', 'digest', 'losses', 'priority', 'affinity')
   if not fields[1] then return nil end
   return {
     id = id, record = record, state = fields[1], model = fields[2], owner = fields[3],
     seq = tonumber(fields[4]) or 0, lane = fields[5], deadline = tonumber(fields[6]),
     notify = fields[7], digest = fields[8], losses = tonumber(fields[9]) or 0,
+    priority = fields[10], affinity = fields[11],
   }
 end
 
@@ -100,11 +111,15 @@ end
 ---------------------------------------------------------------------------------------------------
 -- Lanes
 --
--- Workers empty the lanes by rank, so a started job goes on before any new one starts. Every job
--- first waits in the lane that is named for its rank. If a worker of too early an edition pops it,
--- it moves to a lane such as `normal@2`, which only workers of that edition or a later one read.
--- They read it before `normal`, so the job keeps its turn. keys.py lists the same lanes for them.
+-- Workers empty the lanes by rank. Every job first waits in the lane that is named for its
+-- priority, and a started job that loses its owner goes to the front of that lane. The rank
+-- `takeover` is for jobs that an earlier ledger started, which kept no note of their priority.
+--
+-- If a worker of too early an edition pops a job, it moves to a lane such as `normal@2`, which only
+-- workers of that edition or a later one read. They read it before `normal`, so the job keeps its
+-- turn. keys.py lists the same lanes for them.
 
+local PRIORITIES = { 'high', 'normal', 'low' }
 local RANKS = { 'takeover', 'high', 'normal', 'low' }
 local SUFFIXES = { takeover = '', high = '\6\0223', normal = '\6\0226', low = '\6\0229' } -- kombu's
 local LANES, RANK_OF = {}, {}
@@ -116,7 +131,7 @@ for edition = 1, EDITION do
     local rank = RANKS[index]
     local lane = lane_for(rank, edition)
     LANES[#LANES + 1], RANK_OF[lane] = lane, rank
-    SUFFIXES[lane] = SUFFIXES[lane] or SUFFIXES[rank] .. '\6\22@' .. edition
+    SUFFIXES[lane] = SUFFIXES[lane] or SUFFIXES[rank] .. SEPARATOR .. '@' .. edition
   end
 end
 
@@ -160,32 +175,109 @@ local function last_popped(model, lane)
   return last_place(model, lane) - call('LLEN', queue_key(model, lane))
 end
 
-local function count_waiting(model, takeovers_too)
-  local count = 0
-  for _, lane in ipairs(LANES) do
-    if takeovers_too or RANK_OF[lane] ~= 'takeover' then
-      count = count + call('ZCARD', waiting_key(model, lane))
+-- A job goes to the back of the line unless `in_front`.
+local function line_up(model, lane, id, in_front)
+  local quoted = cjson.encode(id)
+  local message = '{"body":"[[],{},{}]","content-type":"application/json",'
+    .. '"content-encoding":"utf-8","headers":{"task":"tokenspool.take","id":' .. quoted .. '},'
+    .. '"properties":{"delivery_tag":' .. quoted .. ',"delivery_info":{}}}'
+  local place = in_front and last_popped(model, lane) or last_place(model, lane) + 1
+  call('ZADD', waiting_key(model, lane), place, id)
+  call(in_front and 'RPUSH' or 'LPUSH', queue_key(model, lane), message)
+end
+
+---------------------------------------------------------------------------------------------------
+-- Groups
+--
+-- A line is first come, first served, so it is kept short: about as many jobs as one worker takes
+-- at once. The others wait in a backlog, and as the line shortens, their groups take turns to send
+-- it a job. Jobs with no group are in the one named ''. Workers know nothing of all this.
+
+local function backlog_key(model, rank) return key('backlog:' .. rank, model) end
+local function turns_key(model, rank) return key('turns:' .. rank, model) end
+local function group_key(model, rank, name)
+  return key('group:' .. rank, model .. SEPARATOR .. name)
+end
+
+-- The score that puts a new member at the end of a sorted set.
+local function next_score(set)
+  return (tonumber(call('ZRANGE', set, '-1', '-1', 'WITHSCORES')[2]) or 0) + 1
+end
+
+local function room_in_line(model, rank)
+  local length = math.min(limit(model, 'slots', DEFAULT_SLOTS), LONGEST_LINE)
+  return length - call('LLEN', queue_key(model, rank))
+end
+
+local function has_backlog(model, rank) return call('EXISTS', turns_key(model, rank)) == 1 end
+
+local function join_backlog(model, rank, id, group)
+  local backlog, members, turns =
+    backlog_key(model, rank), group_key(model, rank, group), turns_key(model, rank)
+  local place = next_score(backlog)
+  call('ZADD', backlog, place, id)
+  if call('EXISTS', members) == 0 then call('ZADD', turns, next_score(turns), group) end
+  call('ZADD', members, place, id)
+end
+
+local function leave_backlog(job)
+  if call('ZREM', backlog_key(job.model, job.lane), job.id) == 0 then return end
+  local group = call('HGET', job.record, 'group') or ''
+  local members = group_key(job.model, job.lane, group)
+  call('ZREM', members, job.id)
+  if call('EXISTS', members) == 0 then call('ZREM', turns_key(job.model, job.lane), group) end
+end
+
+local function refill_line(model, rank)
+  if not has_backlog(model, rank) then return end
+  local turns, room = turns_key(model, rank), room_in_line(model, rank)
+  while room > 0 do
+    local group = call('ZPOPMIN', turns)[1]
+    if not group then return end
+    local members, back = group_key(model, rank, group), next_score(turns)
+    local alone = back == 1 -- Then it has all the turns, and takes them at once.
+    local taken = call('ZPOPMIN', members, alone and room or 1)
+    for index = 1, #taken, 2 do
+      call('ZREM', backlog_key(model, rank), taken[index])
+      line_up(model, rank, taken[index])
+      room = room - 1
     end
+    if call('EXISTS', members) == 1 then call('ZADD', turns, back, group) end
   end
+end
+
+local function refill_lines(model)
+  for _, rank in ipairs(PRIORITIES) do refill_line(model, rank) end
+end
+
+---------------------------------------------------------------------------------------------------
+-- Starting and ceasing to wait
+
+-- The keys that hold a model's waiting jobs, but for the parked ones. All are sorted sets.
+local function waiting_keys(model)
+  local keys = {}
+  for _, lane in ipairs(LANES) do keys[#keys + 1] = waiting_key(model, lane) end
+  for _, rank in ipairs(PRIORITIES) do keys[#keys + 1] = backlog_key(model, rank) end
+  return keys
+end
+
+local function count_waiting(model)
+  local count = 0
+  for _, set in ipairs(waiting_keys(model)) do count = count + call('ZCARD', set) end
   return count
 end
 
--- Any further arguments are fields and values to set in the record.
-local function enqueue(job, lane, in_front, ...)
-  local id = cjson.encode(job.id)
-  local message = '{"body":"[[],{},{}]","content-type":"application/json",'
-    .. '"content-encoding":"utf-8","headers":{"task":"tokenspool.take","id":' .. id .. '},'
-    .. '"properties":{"delivery_tag":' .. id .. ',"delivery_info":{}}}'
-  local place = in_front and last_popped(job.model, lane) or last_place(job.model, lane) + 1
-  call('ZADD', waiting_key(job.model, lane), place, job.id)
-  call(in_front and 'RPUSH' or 'LPUSH', queue_key(job.model, lane), message)
-  call('HSET', job.record, 'lane', lane, ...)
+local function enqueue(job, lane, in_front)
+  line_up(job.model, lane, job.id, in_front)
+  call('HSET', job.record, 'lane', lane)
+  if job.state == 'running' then call('HSET', key('resuming', job.model), job.id, RANK_OF[lane]) end
 end
 
 local function dequeue(job)
   if not job.lane then return call('HDEL', key('parked', job.model), job.id) end
   local waiting = waiting_key(job.model, job.lane)
-  call('ZREM', waiting, job.id)
+  if call('ZREM', waiting, job.id) == 0 then leave_backlog(job) end
+  if job.state == 'running' then call('HDEL', key('resuming', job.model), job.id) end
   call('HDEL', job.record, 'lane', 'popped')
   -- What is left in the list is for jobs that were cancelled, and no worker need wade through it.
   if call('EXISTS', waiting) == 0 then call('UNLINK', queue_key(job.model, job.lane)) end
@@ -201,9 +293,9 @@ local function disown(job)
   call('HDEL', job.record, 'owner', 'strike_limit')
 end
 
-local function hand_over(job, in_front)
+local function hand_over(job)
   disown(job)
-  enqueue(job, 'takeover', in_front)
+  enqueue(job, job.priority or 'takeover', true)
 end
 
 ---------------------------------------------------------------------------------------------------
@@ -223,9 +315,9 @@ end
 
 local function forget_if_idle(model)
   if call('EXISTS', key('leases', model)) == 1 then return end
-  local keys = { key('parked', model) }
-  for _, lane in ipairs(LANES) do keys[#keys + 1] = waiting_key(model, lane) end
-  if call('EXISTS', unpack(keys)) == 0 then call('SREM', MODELS, model) end
+  if call('EXISTS', key('parked', model), unpack(waiting_keys(model))) == 0 then
+    call('SREM', MODELS, model)
+  end
 end
 
 -- A finished job may stay for a day, so it is written afresh in the least room. A hash that once
@@ -243,7 +335,12 @@ end
 
 -- The last chunk is on the stream.
 local function finish(job, now)
-  if job.owner then call('ZREM', key('leases', job.model), job.id) else dequeue(job) end
+  if job.owner then
+    call('ZREM', key('leases', job.model), job.id)
+  else
+    dequeue(job)
+    if job.lane then refill_line(job.model, job.lane) end
+  end
   if job.deadline then call('ZREM', key('deadlines', job.model), job.id) end
   local retention = limit(job.model, 'retention', DEFAULT_RETENTION)
   compact(job)
@@ -337,7 +434,6 @@ local function count_loss(job)
 end
 
 local function fail_or_hand_over(job, now, suspects)
-  if job.losses < SUSPECT_LOSSES then return hand_over(job) end
   local crowd, strike_limit = unpack(call('HMGET', job.record, 'crowd', 'strike_limit'))
   strike_limit = tonumber(strike_limit)
   if strike_limit and call('HINCRBY', job.record, 'strikes', 1) >= strike_limit then
@@ -346,21 +442,24 @@ local function fail_or_hand_over(job, now, suspects)
   else
     crowd = math.min(tonumber(crowd) or suspects, suspects)
     call('HSET', job.record, 'crowd', math.floor(crowd / 2))
-    -- In front, so that the next trial runs on the new engine before it has other jobs to lose.
-    hand_over(job, true)
+    hand_over(job)
   end
 end
 
 -- The jobs have died together.
 local function lose_owner(jobs, now)
-  local counted, suspects = {}, 0
+  local suspects = {}
   for _, job in ipairs(jobs) do
     if guarded(job.id, count_loss, job) then
-      counted[#counted + 1] = job
-      if job.losses >= SUSPECT_LOSSES then suspects = suspects + 1 end
+      if job.losses < SUSPECT_LOSSES then
+        guarded(job.id, hand_over, job)
+      else
+        suspects[#suspects + 1] = job
+      end
     end
   end
-  for _, job in ipairs(counted) do guarded(job.id, fail_or_hand_over, job, now, suspects) end
+  -- Last, and so in front: the next trial runs on the new engine before it has other jobs to lose.
+  for _, job in ipairs(suspects) do guarded(job.id, fail_or_hand_over, job, now, #suspects) end
 end
 
 ---------------------------------------------------------------------------------------------------
@@ -377,6 +476,7 @@ local UTF8_CHARACTERS = {
 }
 
 local NAME_RULE = ' must be 1 to ' .. MAX_NAME_BYTES .. ' bytes of UTF-8'
+local NAMED_OPTIONS = { 'NOTIFY', 'GROUP', 'AFFINITY' }
 
 -- A W3C trace context: version, trace id, parent span and flags. A later version may add to it.
 local TRACEPARENT = '^%x%x%-' .. ('%x'):rep(32) .. '%-' .. ('%x'):rep(16) .. '%-%x%x'
@@ -395,21 +495,25 @@ end
 local function submit_options(args)
   if #args < 3 or #args % 2 == 0 then
     return nil, 'expected <model> <id> <job> [PRIORITY high|normal|low] [NOTIFY <name>] '
-      .. '[EXPIRES <seconds>] [INTERVAL <seconds>] [TRACE <traceparent>] [USAGE yes|no]'
+      .. '[EXPIRES <seconds>] [INTERVAL <seconds>] [GROUP <name>] [AFFINITY <key>] '
+      .. '[TRACE <traceparent>] [USAGE yes|no]'
   end
   local options = { PRIORITY = 'normal', NOTIFY = false, EXPIRES = false, INTERVAL = false,
-    TRACE = false, USAGE = 'no' }
+    GROUP = false, AFFINITY = false, TRACE = false, USAGE = 'no' }
   for index = 4, #args, 2 do
     local name = args[index]:upper()
     if options[name] == nil then
-      return nil, 'the options are PRIORITY, NOTIFY, EXPIRES, INTERVAL, TRACE and USAGE'
+      return nil, 'the options are PRIORITY, NOTIFY, EXPIRES, INTERVAL, GROUP, AFFINITY, TRACE '
+        .. 'and USAGE'
     end
     options[name] = args[index + 1]
   end
   if not is_name(args[1]) then return nil, 'the model' .. NAME_RULE end
   if args[1]:find('[%z\1-\31]') then return nil, 'the model must hold no control character' end
   if not is_name(args[2]) then return nil, 'the id' .. NAME_RULE end
-  if options.NOTIFY and not is_name(options.NOTIFY) then return nil, 'NOTIFY' .. NAME_RULE end
+  for _, name in ipairs(NAMED_OPTIONS) do
+    if options[name] and not is_name(options[name]) then return nil, name .. NAME_RULE end
+  end
   if options.TRACE and not (is_name(options.TRACE) and options.TRACE:find(TRACEPARENT)) then
     return nil, 'TRACE must be a W3C traceparent'
   end
@@ -444,7 +548,8 @@ local function submit(_, args)
   if earlier[1] == model and earlier[2] == digest then return 'exists' end
   if earlier[1] then return redis.error_reply('CONFLICT another job has this id') end
 
-  local queued = known['queued:' .. model] or count_waiting(model)
+  local queued = known['queued:' .. model]
+    or count_waiting(model) - call('HLEN', key('resuming', model))
   if queued >= limit(model, 'max_queued', DEFAULT_MAX_QUEUED) then
     return redis.error_reply('FULL the queue is at its limit of ' .. queued .. ' jobs')
   end
@@ -452,17 +557,23 @@ local function submit(_, args)
   local now = clock()
   call('DEL', key('stream', id), key('tokens', id))
   local fields = { 'format', RECORD_FORMAT, 'model', model, 'payload', payload,
-    'digest', digest, 'state', 'queued', 'submitted', now }
+    'digest', digest, 'state', 'queued', 'submitted', now, 'lane', options.PRIORITY }
   local deadline = options.EXPIRES and now + options.EXPIRES
   local optional = { notify = options.NOTIFY, interval = options.INTERVAL, deadline = deadline,
-    trace = options.TRACE, usage = options.USAGE == 'yes' and 1 }
+    group = options.GROUP, affinity = options.AFFINITY, trace = options.TRACE,
+    usage = options.USAGE == 'yes' and 1 }
   for name, value in pairs(optional) do
     if value then fields[#fields + 1], fields[#fields + 2] = name, value end
   end
   if deadline then call('ZADD', key('deadlines', model), deadline, id) end
   if not known['queued:' .. model] then call('SADD', MODELS, model) end
   known['queued:' .. model] = queued + 1
-  enqueue({ id = id, record = record, model = model }, options.PRIORITY, false, unpack(fields))
+  call('HSET', record, unpack(fields))
+  if has_backlog(model, options.PRIORITY) or room_in_line(model, options.PRIORITY) <= 0 then
+    join_backlog(model, options.PRIORITY, id, options.GROUP or '')
+  else
+    line_up(model, options.PRIORITY, id)
+  end
   return 'queued'
 end
 
@@ -500,21 +611,115 @@ local function live_workers()
   return workers
 end
 
-local function overview()
-  local now, queues = clock(), {}
-  for _, model in ipairs(call('SMEMBERS', MODELS)) do
-    local queue = { model = model, waiting = {}, running = call('ZCARD', key('leases', model)) }
-    for _, lane in ipairs(LANES) do
-      local rank = RANK_OF[lane]
-      queue.waiting[rank] = (queue.waiting[rank] or 0) + call('ZCARD', waiting_key(model, lane))
-      local first = rank ~= 'takeover' and call('ZRANGE', waiting_key(model, lane), 0, 0)[1]
-      local submitted = first and call('HGET', key('job', first), 'submitted')
-      if submitted then queue.oldest = math.max(queue.oldest or 0, now - submitted) end
+local function describe_queue(model, now)
+  local waiting = { takeover = call('HLEN', key('parked', model)), high = 0, normal = 0, low = 0 }
+  local queue = { model = model, waiting = waiting, running = call('ZCARD', key('leases', model)) }
+  local resuming = {} -- By rank.
+  for _, rank in ipairs(call('HVALS', key('resuming', model))) do
+    resuming[rank] = (resuming[rank] or 0) + 1
+    waiting[rank], waiting.takeover = waiting[rank] - 1, waiting.takeover + 1
+  end
+
+  local function add(set, rank)
+    local count = call('ZCARD', set)
+    waiting[rank] = waiting[rank] + count
+    if count == 0 or rank == 'takeover' then return end
+    -- Started jobs stand in front, and have no part in the age of the queue.
+    for _, id in ipairs(call('ZRANGE', set, 0, resuming[rank] or 0)) do
+      local state, submitted = unpack(call('HMGET', key('job', id), 'state', 'submitted'))
+      if state == 'queued' then
+        queue.oldest = math.max(queue.oldest or 0, now - submitted)
+        return
+      end
     end
-    queue.waiting.takeover = queue.waiting.takeover + call('HLEN', key('parked', model))
-    queues[#queues + 1] = queue
+  end
+  for _, lane in ipairs(LANES) do add(waiting_key(model, lane), RANK_OF[lane]) end
+  for _, rank in ipairs(PRIORITIES) do add(backlog_key(model, rank), rank) end
+  return queue
+end
+
+-- The models that have had a worker within their retention time.
+local function served() return call('ZRANGE', SERVED, clock(), '+inf', 'BYSCORE') end
+
+local function overview()
+  local queues = {}
+  for _, model in ipairs(call('SMEMBERS', MODELS)) do
+    queues[#queues + 1] = describe_queue(model, clock())
   end
   return cmsgpack.pack({ queues = queues, workers = live_workers() })
+end
+
+---------------------------------------------------------------------------------------------------
+-- Routing
+--
+-- Any worker may pop a job, but another can be the better one to run it: the one that last ran the
+-- job's AFFINITY key, or one that would not have to pause other jobs for it. The job is then
+-- offered to that worker, once, and goes on waiting as a popped job. The worker that popped it puts
+-- it back after a short wait, unless it has been claimed. See worker/delivery/offers.py.
+
+local function affinity_key(job) return key('affinity', job.model .. SEPARATOR .. job.affinity) end
+
+local function note_affinity(job, worker)
+  local lifetime = math.min(AFFINITY_LIFETIME, limit(job.model, 'retention', DEFAULT_RETENTION))
+  call('SET', affinity_key(job), cmsgpack.pack(worker, job.id), 'PX', lifetime)
+end
+
+-- A key whose last job has not ended is in use by many at once. It prefers no worker, or they would
+-- all crowd onto one.
+local function preferred_worker(job)
+  local noted = job.affinity and call('GET', affinity_key(job))
+  if not noted then return nil end
+  local name, last_job = cmsgpack.unpack(noted)
+  local state = call('HGET', key('job', last_job), 'state')
+  if not state or state == 'done' then return name end
+end
+
+local function is_ready(name)
+  local presence = call('GET', key('worker', name))
+  return presence and cmsgpack.unpack(presence).ready
+end
+
+-- What workers say of themselves is up to a second old. But while jobs of a lower priority are
+-- waiting, none can have room, or it would have taken them.
+local function lower_jobs_wait(model, rank)
+  if rank == 'low' then return false end
+  local low = waiting_key(model, 'low')
+  return call('EXISTS', low, rank == 'high' and waiting_key(model, 'normal') or low) > 0
+end
+
+local function worker_with_room(request)
+  known.workers = known.workers or live_workers()
+  for _, worker in ipairs(known.workers) do
+    if worker.model == request.model and worker.name ~= request.name and worker.ready
+      and worker.slots > worker.running then
+      worker.running = worker.running + 1
+      return worker.name
+    end
+  end
+end
+
+-- Answers whether the job was offered to another worker. The offer names a priority, and the worker
+-- may pause jobs of a lower one.
+local function offer_elsewhere(request, job)
+  local pausing = request.pausing
+  if not (job.affinity or pausing) or call('HEXISTS', job.record, 'offered') == 1 then
+    return false
+  end
+  local rank, name = RANK_OF[job.lane], preferred_worker(job)
+  if name and not is_ready(name) then name = nil end
+  local all_full = lower_jobs_wait(job.model, rank)
+  if pausing and not all_full then
+    if not name or name == request.name then name = worker_with_room(request) end
+  end
+  if not name or name == request.name then return false end
+  local offer = ((pausing or all_full) and rank or 'low') .. ' ' .. job.id
+  -- A worker that has died listens no more, though its presence lasts until its lease ends. An ACL
+  -- may deny the channel, and then nothing is routed.
+  local listeners = tonumber(redis.pcall('PUBLISH', key('offers', name), offer))
+  if not listeners or listeners == 0 then return false end
+  call('HSET', job.record, 'offered', 1)
+  if job.affinity then note_affinity(job, name) end
+  return true
 end
 
 ---------------------------------------------------------------------------------------------------
@@ -527,17 +732,19 @@ local function owned(id, owner)
   return job and job.owner == owner and job
 end
 
+-- Answers with the job, or false if it is not to be had, or true if it was offered to another.
 local function claim_one(request, now, id, owner, seed)
   local job = find(id)
   if not job or job.model ~= request.model then return false end
   expire_if_late(job, now)
   if job.state == 'done' or (job.owner and job.owner ~= owner) then return false end
 
+  if job.state == 'queued' and request.name and offer_elsewhere(request, job) then return true end
   if not job.owner then
     dequeue(job)
     local edition = request.edition < EDITION and edition_of(call('HGET', job.record, 'payload'))
     if edition and edition > request.edition then
-      enqueue(job, lane_for(RANK_OF[job.lane or 'takeover'], edition))
+      enqueue(job, lane_for(RANK_OF[job.lane or 'takeover'], edition), job.state == 'running')
       return false
     end
     local weights = job.seq > 0 and call('HGET', job.record, 'weights')
@@ -547,20 +754,22 @@ local function claim_one(request, now, id, owner, seed)
     end
   end
   if job.state == 'queued' then
+    job.priority = RANK_OF[job.lane]
     call('HSET', job.record, 'owner', owner, 'weights', request.weights,
-      'state', 'running', 'started', now, 'seed', seed)
+      'state', 'running', 'priority', job.priority, 'started', now, 'seed', seed)
     if job.deadline then call('ZREM', key('deadlines', job.model), id) end
   elseif not job.owner then
     call('HSET', job.record, 'owner', owner, 'weights', request.weights)
   end
   call('ZADD', key('leases', job.model), now + LEASE, id)
+  if job.affinity and request.name then note_affinity(job, request.name) end
 
   local payload, drawn, submitted, started, first_chunk, crowd, interval, trace, usage = unpack(
     call('HMGET', job.record, 'payload', 'seed', 'submitted', 'started', 'first_chunk', 'crowd',
       'interval', 'trace', 'usage'))
   local answer = {
     payload = payload, seed = drawn, seq = job.seq, interval = tonumber(interval),
-    trace = trace or nil, usage = usage or nil,
+    trace = trace or nil, usage = usage or nil, priority = job.priority or nil,
     tokens = job.seq > 0 and call('GET', key('tokens', id)) or '',
     submitted = tonumber(submitted), queued = started - submitted, elapsed = now - started,
     first_chunk = first_chunk and first_chunk - submitted or nil,
@@ -591,19 +800,33 @@ local function fair_share(model, slots)
     end
     call('SET', key('capacity', model), capacity, 'PX', 250)
   end
-  local unfinished = count_waiting(model, true) + call('ZCARD', key('leases', model))
+  local unfinished = count_waiting(model) + call('ZCARD', key('leases', model))
   return math.ceil(unfinished * slots / math.max(capacity, slots))
 end
 
--- Stops after the job that uses up `request.bytes`. The answers are then fewer than the jobs.
+-- A line with a backlog may be empty for a moment, between a pop and its claim. Jobs that are popped
+-- from a lower lane just then must not go ahead.
+local function is_outranked(model, priority)
+  for _, rank in ipairs(PRIORITIES) do
+    if rank == priority then return false end
+    if has_backlog(model, rank) then return true end
+  end
+end
+
+-- Stops after the job that uses up `request.bytes`, and claims none that are outranked. The answers
+-- are then fewer than the jobs.
 local function claim(request, now)
   local claims, bytes = {}, request.bytes or math.huge
-  for index, entry in ipairs(request.jobs) do
+  local outranked = request.popped_from and is_outranked(request.model, request.popped_from)
+  for index, entry in ipairs(outranked and {} or request.jobs) do
     local job = guarded(entry[1], claim_one, request, now, unpack(entry))
     claims[index] = job
-    if job then bytes = bytes - #job.payload - #job.tokens end
-    if job and bytes <= 0 then break end
+    if type(job) == 'table' then
+      bytes = bytes - #job.payload - #job.tokens
+      if bytes <= 0 then break end
+    end
   end
+  refill_lines(request.model)
   return { claims, fair_share(request.model, request.slots) }
 end
 
@@ -697,8 +920,13 @@ local function renew(request, now)
   call('ZREMRANGEBYSCORE', WORKERS, '-inf', now)
   call('PEXPIRE', WORKERS, LEASE)
   local limits = key('limits', worker.model)
-  call('HSET', limits, 'retention', request.retention, 'max_queued', request.max_queued)
-  call('PEXPIRE', limits, math.max(request.retention, LEASE))
+  call('HSET', limits, 'retention', request.retention, 'max_queued', request.max_queued,
+    'slots', worker.max_jobs or DEFAULT_SLOTS)
+  local remembered = math.max(request.retention, LEASE)
+  call('PEXPIRE', limits, remembered)
+  call('ZADD', SERVED, now + remembered, worker.model)
+  call('ZREMRANGEBYSCORE', SERVED, '-inf', now)
+  if call('PTTL', SERVED) < remembered then call('PEXPIRE', SERVED, remembered) end
 
   local refused, offered = {}, {}
   for _, entry in ipairs(request.jobs) do
@@ -713,6 +941,24 @@ local function renew(request, now)
     if parked[index + 1] == worker.weights then offered[#offered + 1] = parked[index] end
   end
   return { refused, offered }
+end
+
+-- For a worker that is finishing its jobs before it stops. Answers whether another worker could take
+-- them over, and with the ids of the started jobs that need these weights and have no owner.
+local function drain(request)
+  local has_successor, orphans = false, {}
+  for _, worker in ipairs(live_workers()) do
+    has_successor = has_successor or (worker.name ~= request.name and worker.ready
+      and worker.model == request.model and worker.weights == request.weights
+      and (worker.edition or 1) >= request.edition)
+  end
+  for _, kind in ipairs({ 'parked', 'resuming' }) do
+    for _, id in ipairs(call('HKEYS', key(kind, request.model))) do
+      local weights, seq = unpack(call('HMGET', key('job', id), 'weights', 'seq'))
+      if seq and weights == request.weights then orphans[#orphans + 1] = id end
+    end
+  end
+  return { has_successor, orphans }
 end
 
 local function leave(request)
@@ -756,6 +1002,10 @@ local function reap(request, now)
     lose_owner(lost, now)
     reap_parked(model, now)
   end
+  for _, id in ipairs(call('HKEYS', key('resuming', model))) do -- Somebody may delete a record.
+    if call('EXISTS', key('job', id)) == 0 then call('HDEL', key('resuming', model), id) end
+  end
+  refill_lines(model)
   forget_if_idle(model)
   return true
 end
@@ -823,6 +1073,7 @@ register('bundle', bundle_of({
   XRANGE = read_stream,
 }), 'allow-oom')
 register('overview', overview, 'no-writes')
+register('served', served, 'no-writes')
 register('version', function() return VERSION end, 'no-writes')
 
 register_for_workers('claim', claim)
@@ -834,4 +1085,5 @@ register_for_workers('hand_back', hand_back)
 register_for_workers('set_aside', set_aside)
 register_for_workers('renew', renew)
 register_for_workers('reap', reap)
+register_for_workers('drain', drain)
 register_for_workers('leave', leave)

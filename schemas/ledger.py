@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 Priority = Literal["high", "normal", "low"]
 Status = Literal["queued", "running", "done", "unknown"]
 
-VERSION = 5
+MAX_NAME_BYTES = 1024  # Of an id, a model's name, a group's, or an affinity key.
+VERSION = 6
 EDITION = 2  # Of the job fields that this release knows. ledger.lua says which fields came when.
 
 _GREETING: list[Call] = [("HELLO",), ("FCALL", "tokenspool_version", 0)]
@@ -32,6 +33,13 @@ _UNUSABLE_MODES = {
     "use a Redis with cluster-enabled no, and Sentinel for failover",
     b"sentinel": "this server is a Redis Sentinel; name it as sentinel://host:port/<primary>",
 }
+
+
+def is_name(value: object) -> bool:
+    try:
+        return isinstance(value, str) and 0 < len(value.encode()) <= MAX_NAME_BYTES
+    except UnicodeEncodeError:
+        return False
 
 
 def call(function: str, *arguments: str | bytes | float) -> Call:
@@ -48,11 +56,20 @@ def submit(
     notify: str | None = None,
     expires: float | None = None,
     interval: float | None = None,
+    group: str | None = None,
+    affinity: str | None = None,
     trace: str | None = None,
     usage: bool = False,
 ) -> Call:
     command = call("submit", model, id, payload, "PRIORITY", priority)
-    options = {"NOTIFY": notify, "EXPIRES": expires, "INTERVAL": interval, "TRACE": trace}
+    options = {
+        "NOTIFY": notify,
+        "EXPIRES": expires,
+        "INTERVAL": interval,
+        "GROUP": group,
+        "AFFINITY": affinity,
+        "TRACE": trace,
+    }
     for name, value in options.items():
         if value is not None:
             command += (name, value)

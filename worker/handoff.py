@@ -8,6 +8,7 @@ from typing import NamedTuple
 BYTES_PER_TOKEN = 3
 
 LOW, NORMAL, HIGH = PRIORITIES = range(3)
+PRIORITY_NAMES = ("low", "normal", "high")
 
 
 class Assignment(NamedTuple):

@@ -29,6 +29,12 @@ class WorkerSettings(BaseModel):
     step_timeout: int = Field(
         default=120, ge=2, description="Restart an engine whose step takes this many seconds."
     )
+    drain_seconds: float = Field(
+        default=0,
+        ge=0,
+        le=1e9,
+        description="After SIGTERM, seconds to finish jobs that no other worker could take over.",
+    )
     metrics_port: int | None = Field(
         default=None, ge=1, le=65535, description="Serve /metrics and /health on this port."
     )

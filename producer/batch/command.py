@@ -69,6 +69,9 @@ def run(
     window: Annotated[
         int, typer.Option(min=1, envvar="TOKENSPOOL_WINDOW", help="The most jobs in flight.")
     ] = DEFAULT_WINDOW,
+    group: Annotated[
+        str | None, typer.Option(help="Share one turn in the queue with all jobs of this group.")
+    ] = None,
     encoding: Annotated[str | None, typer.Option(help="If not Unicode: cp1252, shift_jis.")] = None,
     delimiter: Annotated[str | None, typer.Option(help="If not a comma, tab, ; or |.")] = None,
     no_quotes: Annotated[bool, typer.Option("--no-quotes", help="Quotes are plain text.")] = False,
@@ -80,7 +83,7 @@ def run(
     warn_of_typed_newlines("--template", template)
     recipe = Recipe(model or None, fields, template_from(template, template_file), chat, system, n)
     output = None if str(output) == "-" else output
-    options = Options(output, redis, settings, window, retry_failed, parse_json, prefix)
+    options = Options(output, redis, settings, window, retry_failed, parse_json, prefix, group)
     with open_source(jobs, Spelling(encoding, delimiter, not no_quotes)) as source:
         options.check(source, recipe)
         bar = sys.stderr.isatty() and not (output is None and sys.stdout.isatty())

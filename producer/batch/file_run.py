@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tokenspool.producer.batch.constraints import is_constrained, is_cut_short, with_parsed
 from tokenspool.producer.batch.output import Output, other_results
 from tokenspool.producer.batch.progress import Progress
-from tokenspool.producer.batch.rows import Answer, Row, endings, failure, with_limit
+from tokenspool.producer.batch.rows import Answer, OpenAIRow, Row, endings, failure, with_limit
 from tokenspool.producer.terminal import no_worker, tell
 from tokenspool.producer.wire.bulk import Bulk
 from tokenspool.producer.wire.link import Link
@@ -36,10 +36,17 @@ class Todo(NamedTuple):
 
 class FileRun:
     def __init__(
-        self, output: Output, progress: Progress, window: int, retry_failed: bool, parse: bool
+        self,
+        output: Output,
+        progress: Progress,
+        window: int,
+        retry_failed: bool,
+        parse: bool,
+        group: str | None,
     ) -> None:
         """With `parse`, a constrained row gains `parsed`, or fails if it was cut short."""
         self._parse = parse
+        self._group = group
         self._output = output
         self._journal = output.journal
         self._progress = progress
@@ -156,11 +163,20 @@ class FileRun:
         self._write(todo.position, todo.row, answer)
 
     async def _run_job(self, todo: Todo, index: int, bulk: Bulk) -> Result:
-        if (model := todo.row.model) is None:
+        row = todo.row
+        if row.model is None:
             raise InvalidJob("this row names no model; give one with --model")
         while True:
             try:
-                return await bulk.run(model, todo.ids[index], todo.row.payloads[index], "low")
+                return await bulk.run(
+                    row.model,
+                    todo.ids[index],
+                    row.payloads[index],
+                    "low",
+                    group=self._group,
+                    affinity=row.affinity,
+                    usage=isinstance(row, OpenAIRow),
+                )
             except UnknownJob:
                 continue  # Redis lost it, or it expired while this machine slept.
 

@@ -67,6 +67,7 @@ def run(
     n: int | None = None,
     retry_failed: bool = False,
     window: int = DEFAULT_WINDOW,
+    group: str | None = None,
     encoding: str | None = None,
     delimiter: str | None = None,
     no_quotes: bool = False,
@@ -90,7 +91,7 @@ def run(
     recipe = Recipe(model, defaults, filler, chat, system, n)
     redis = redis or os.environ.get(variable("redis")) or None
     path = None if output is None else _path(output)
-    options = Options(path, redis, settings, window, retry_failed, parse_json, prefix)
+    options = Options(path, redis, settings, window, retry_failed, parse_json, prefix, group)
     if isinstance(rows, str | os.PathLike):
         opening = open_source(_path(rows), Spelling(encoding, delimiter, not no_quotes))
     else:

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from tokenspool.producer.affinity import affinity_of
 from tokenspool.producer.batch.cells import decoded
 from tokenspool.producer.batch.record import Cells, Input, Record, column_key
 from tokenspool.producer.batch.rows import NativeRow, OpenAIRow, Row, failure, payload
@@ -95,9 +96,11 @@ class Recipe:
 
             row.request = read_batch_line(record.value, self.model, self.defaults)
             row.model, row.jobs = row.request.model, list(row.request.jobs)
+            row.affinity = affinity_of(row.jobs[0], row.request.scheduling.affinity)
         else:
             job = parse_job(self._shaped(self._own_fields(row, record.value, cells)))
             row.model, row.jobs = self.model, samples(job, self.n or 1)
+            row.affinity = affinity_of(job)
         row.payloads = [payload(job) for job in row.jobs]
 
     def _own_fields(self, row: NativeRow, value: dict[str, Any], cells: Cells) -> dict[str, Any]:

@@ -32,6 +32,7 @@ class _Row:
     model: str | None = None
     jobs: list[Job] = field(default_factory=list)
     payloads: list[bytes] = field(default_factory=list)
+    affinity: str | None = None
     refusal: Answer | None = None  # Set in place of jobs.
 
     def _digest(self, described: bytes) -> bytes:

@@ -18,6 +18,7 @@ from tokenspool.producer.batch.table_file import Layout
 from tokenspool.producer.options import redis_for, required
 from tokenspool.producer.wire.link import Link
 from tokenspool.schemas.errors import SetupError, TokenspoolError
+from tokenspool.schemas.ledger import MAX_NAME_BYTES, is_name
 from tokenspool.schemas.settings import EngineSettings
 
 MAX_SAMPLES = 10_000
@@ -36,6 +37,7 @@ class Options:
     retry_failed: bool
     parse_json: bool
     prefix: str
+    group: str | None
 
     @property
     def parses(self) -> bool:
@@ -45,6 +47,10 @@ class Options:
         if self.output and source.holds(self.output):
             cause = "-o names the input file, or one in the input's folder"
             raise SetupError(f"{cause}: {self.output}; choose another")
+        if self.group is not None and not is_name(self.group):
+            raise SetupError(
+                f"--group is 1 to {MAX_NAME_BYTES:,} bytes of text, not {self.group!r:.60}"
+            )
         if self.prefix and not is_table(self.output):
             raise SetupError("--prefix names a table's columns; give -o a .parquet or .csv file")
         if self.parses and recipe.is_openai(source):
@@ -70,7 +76,9 @@ def running(
         watchers.append(layout.expect)
     with _writable(options.output), open_output(options.output, layout, readers) as results:
         check_resumable(results.journal, recipe.model, source.name, recipe.rows(source))
-        file_run = FileRun(results, progress, options.window, options.retry_failed, options.parses)
+        file_run = FileRun(
+            results, progress, options.window, options.retry_failed, options.parses, options.group
+        )
         todos = file_run.sift(watching_schemas(recipe.rows(source), *watchers))
         # Neither Redis nor a model is needed until some row has to run.
         if first := next(filter(None, todos), None):

@@ -14,6 +14,7 @@ from tokenspool.producer.private import private_stack
 from tokenspool.producer.terminal import tell
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.flags import settings_flags
+from tokenspool.schemas.ledger import is_name
 from tokenspool.schemas.settings import EngineSettings
 
 HostOption = Annotated[str, typer.Option(envvar="TOKENSPOOL_HOST", help="The address to bind.")]
@@ -39,6 +40,13 @@ ReasoningOption = Annotated[
         help="Put thinking in reasoning_content, unless a chat request says otherwise.",
     ),
 ]
+ExpectedOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        envvar="TOKENSPOOL_EXPECT_MODEL",
+        help="Queue this model's jobs even if it has never had a worker. Repeat it for more.",
+    ),
+]
 
 
 @settings_flags("engine", EngineSettings)
@@ -53,10 +61,14 @@ def serve(
     api_key: KeyOption = None,
     allow_origin: OriginsOption = None,
     reasoning: ReasoningOption = False,
+    expect_model: ExpectedOption = None,
 ) -> None:
     """Serve OpenAI's routes, and our own, over HTTP. Each request names its model."""
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
         raise SetupError("--api-key must be printable ASCII without spaces, and not empty")
+    for name in expect_model or ():
+        if not (name.isprintable() and is_name(name)):
+            raise SetupError(f"--expect-model takes a model's name, not {name!r:.80}")
     if redis is not None:
         stack: AbstractContextManager[str] = nullcontext(redis)
     elif model is not None:
@@ -84,5 +96,6 @@ def serve(
                     private=redis is None,
                     batches=batches,
                     defaults=defaults,
+                    expected_models=expect_model or (),
                 )
             )

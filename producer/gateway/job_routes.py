@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from dataclasses import asdict
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -15,22 +16,21 @@ from tokenspool.producer.gateway.spool import Spool
 from tokenspool.producer.gateway.transport import EventStream, event, json_response, read_json
 from tokenspool.producer.openai.errors import refusal
 from tokenspool.producer.openai.request import split_model
+from tokenspool.producer.openai.scheduling import take_scheduling
 from tokenspool.schemas.errors import ApiError, JobFailed, RedisUnreachable, UnknownJob
 from tokenspool.schemas.job import explain, parse_job
 from tokenspool.schemas.keys import seq_of
-from tokenspool.schemas.ledger import Priority, Status
+from tokenspool.schemas.ledger import Status
 
 _RETRY = b"retry: 1000\n\n"  # How many milliseconds a browser waits before it reconnects.
 
 
 class _Options(BaseModel):
-    """The keys that stand beside the model and a job's fields in `POST /jobs`."""
+    """The keys that stand beside the model and a job's fields in `POST /jobs` alone."""
 
     model_config = ConfigDict(strict=True)
 
     id: str | None = Field(default=None, min_length=1)
-    priority: Priority = "normal"
-    expires: float | None = Field(default=None, gt=0, le=1e9)
     interval: float | None = Field(default=None, gt=0, le=1e9)
 
 
@@ -40,10 +40,10 @@ def job_routes(spool: Spool, api_key: str | None) -> APIRouter:
     @router.post("")
     async def submit(http: Request) -> Response:
         model, fields = split_model(await read_json(http))
-        options = _take_options(fields)
+        options = _take_options(fields).model_dump() | asdict(take_scheduling(fields))
         job = await asyncio.to_thread(parse_job, fields)
         await spool.require(model)
-        handle = await spool.client.submit(job, model=model, **options.model_dump())
+        handle = await spool.client.submit(job, model=model, **options)
         path = f"/jobs/{quote(handle.id, safe='')}"
         response = json_response({"id": handle.id, "events": events_url(path, api_key)}, 201)
         response.headers["Location"] = path

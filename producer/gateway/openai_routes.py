@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
+from dataclasses import asdict
 from typing import Any
 from urllib.parse import unquote
 
@@ -93,8 +94,9 @@ async def _submitted(
 ) -> AsyncIterator[list[AsyncHandle]]:
     """Run the request's jobs. However it ends, none goes on and none is left in Redis."""
     ids = [f"{id}-{index}" for index in range(len(request.jobs))]
+    options = asdict(request.scheduling)
     submits = (
-        spool.client.submit(job, id=job_id, model=request.model)
+        spool.client.submit(job, id=job_id, model=request.model, usage=True, **options)
         for job, job_id in zip(request.jobs, ids, strict=True)
     )
     try:

@@ -41,9 +41,13 @@ async def run(
     private: bool,
     batches: BatchSettings | None = None,
     defaults: Mapping[str, Any] = {},
+    expected_models: Sequence[str] = (),
 ) -> None:
     """Serve until a signal comes or, if it is `private`, until Redis is gone."""
-    async with Spool(url) as spool, Feeder(url, spool, batches or BatchSettings()) as feeder:
+    async with (
+        Spool(url, expected_models) as spool,
+        Feeder(url, spool, batches or BatchSettings()) as feeder,
+    ):
         try:
             await spool.models()
         except RedisUnreachable as error:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterable
 from typing import Self
 
 from tokenspool.producer.async_client import AsyncClient
@@ -15,7 +16,8 @@ WORKERS_RETURN_WITHIN = 5.0  # Seconds after an outage, which has taken them off
 class Spool:
     """A new request hears at once that Redis is down. One under way rides out a restart."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, expected_models: Iterable[str] = ()) -> None:
+        self._expected = set(expected_models)
         self.client = AsyncClient(url, patience=REQUEST_PATIENCE)
         self.reader = AsyncClient(url, patience=READER_PATIENCE)
         self._failed_at = -math.inf
@@ -42,12 +44,18 @@ class Spool:
             self._failed_at = time.monotonic()
 
     async def models(self) -> list[str]:
-        """The names that live workers serve."""
+        """The names that live workers serve, and those that are expected."""
         overview = await self.client.overview()
-        return sorted(name for name, model in overview.items() if model.workers)
+        return sorted({name for name, model in overview.items() if model.workers} | self._expected)
+
+    async def accepted_models(self) -> list[str]:
+        """Also those that lately had a worker, since one may be on its way."""
+        return sorted({*await self.client.served_models(), *await self.models()})
 
     async def require(self, model: str) -> None:
-        """A job for a model that nobody serves would only wait, so it is refused."""
+        """A job for a model that nobody serves, or is likely to, would wait for ever."""
+        if model in await self.client.served_models():
+            return
         models = await self.models()
         if model not in models:
             if time.monotonic() - self._failed_at < WORKERS_RETURN_WITHIN:

@@ -32,6 +32,9 @@ def read_batch_line(
         raise refusal(f'"url" must be {_CHAT_URLS[0]} or {_COMPLETION_URLS[0]}, got {url!r:.60}')
     if not isinstance(body := row.get("body"), dict):
         raise refusal('"body" must be an object')
+    for name in ("priority", "expires", "group"):
+        if body.get(name) is not None:
+            raise refusal(f'"{name}" is not for a batch, whose lines all run as one low group')
     if model is not None:
         body = body | {"model": model}
     return read_request(body, chat=url in _CHAT_URLS, defaults=defaults)

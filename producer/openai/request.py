@@ -7,6 +7,7 @@ from typing import Any
 from tokenspool.producer.openai.agents import extras_for, take_agent_fields
 from tokenspool.producer.openai.answer_size import check_answer_size
 from tokenspool.producer.openai.errors import refusal
+from tokenspool.producer.openai.scheduling import Scheduling, take_scheduling
 from tokenspool.producer.samples import samples
 from tokenspool.schemas.bounds import MAX_ALTERNATIVES
 from tokenspool.schemas.codec import encode_job
@@ -32,8 +33,8 @@ _JOB_FIELDS = (
 )
 # No value of these changes the answer.
 _IGNORED = (
-    *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "parallel_tool_calls"),
+    *("user", "safety_identifier", "metadata", "store", "prediction"),
+    *("prompt_cache_options", "prompt_cache_retention", "parallel_tool_calls"),
 )
 # These we do not honour, so they pass only with a value that asks for nothing.
 _IDLE_VALUES: dict[str, tuple[object, ...]] = {
@@ -66,6 +67,7 @@ class ApiRequest:
     n: int
     stream: bool
     include_usage: bool
+    scheduling: Scheduling
 
 
 def read_request(body: object, *, chat: bool, defaults: Mapping[str, Any] = {}) -> ApiRequest:
@@ -75,6 +77,7 @@ def read_request(body: object, *, chat: bool, defaults: Mapping[str, Any] = {}) 
     n = _take_count(rest, "n", 1, MAX_CHOICES) or 1
     stream = _take_flag(rest, "stream")
     include_usage = _take_include_usage(rest)
+    scheduling = take_scheduling(rest)
 
     usable = {} if chat else {"max_tokens": COMPLETION_TOKENS}
     usable |= {name: defaults[name] for name in defaults if name in _JOB_FIELDS}
@@ -84,7 +87,7 @@ def read_request(body: object, *, chat: bool, defaults: Mapping[str, Any] = {}) 
     if chat:
         fields |= take_agent_fields(rest, defaults)
     _refuse_unhonoured(rest, n)
-    return ApiRequest(chat, model, _jobs(fields, prompts, n), n, stream, include_usage)
+    return ApiRequest(chat, model, _jobs(fields, prompts, n), n, stream, include_usage, scheduling)
 
 
 def split_model(body: object) -> tuple[str, dict[str, Any]]:

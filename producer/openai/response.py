@@ -26,7 +26,7 @@ class Response:
         self._created = int(time.time())
         self._lengths: dict[int, int] = {}  # Of the text so far, for each choice that has begun.
         self._calls: Counter[int] = Counter()  # How many each choice has made so far.
-        self._prompt_tokens = 0
+        self._prompt_tokens = self._cached_tokens = 0
         self._completion_tokens = 0
         self._reasoning_tokens = 0
 
@@ -75,6 +75,7 @@ class Response:
             self._calls[index] += len(output.tool_calls)
         if index % self._request.n == 0:  # A prompt counts once, however many samples it has.
             self._prompt_tokens += output.prompt_tokens or 0
+            self._cached_tokens += output.cached_tokens or 0
 
         choice: dict[str, Any] = {"index": index}
         if self._request.chat:
@@ -105,6 +106,7 @@ class Response:
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }
         if self._request.jobs[0].wants_reasoning:
             usage["completion_tokens_details"] = {"reasoning_tokens": self._reasoning_tokens}

@@ -28,12 +28,33 @@ class Bulk:
         self._accepted = 0
         self._turn = asyncio.Lock()
 
-    async def run(self, model: str, id: str, payload: bytes, priority: ledger.Priority) -> Result:
-        """Submit a job, unless it is there already, and wait for it. It is not released."""
+    async def run(
+        self,
+        model: str,
+        id: str,
+        payload: bytes,
+        priority: ledger.Priority,
+        *,
+        group: str | None = None,
+        affinity: str | None = None,
+        usage: bool = False,
+    ) -> Result:
+        """Submit a job, unless it is there already, and wait for it. It is not released.
+
+        The jobs that name no group are in one of this bulk's own.
+        """
         ending = self._expect(id)
         try:
             call = ledger.submit(
-                model, id, payload, priority=priority, notify=self._name, interval=CHUNK_SECONDS
+                model,
+                id,
+                payload,
+                priority=priority,
+                notify=self._name,
+                interval=CHUNK_SECONDS,
+                group=self._name if group is None else group,
+                affinity=affinity,
+                usage=usage,
             )
             fresh = await self._submit(call) == b"queued"
             self._accepted += 1

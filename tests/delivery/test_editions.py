@@ -78,4 +78,4 @@ def test_held_jobs_keep_their_turn_for_a_worker_that_knows_their_fields(
     start_worker(max_jobs=1)
     assert result(redis, "low-1")["text"] == standin.text(1, 2)
     ended = [fields[b"id"].decode() for _, fields in redis.xrange("tokenspool:done:n")]
-    assert ended[1:] == ["started", "high-1", "normal-1", "normal-2", "normal-3", "low-1"]
+    assert ended[1:] == ["high-1", "started", "normal-1", "normal-2", "normal-3", "low-1"]

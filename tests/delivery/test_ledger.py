@@ -105,6 +105,8 @@ def test_another_job_under_a_taken_id_is_a_conflict(redis, model, payload):
         ("m", "x", "job", "PRIORITY", "takeover"),
         ("m", "x", "job", "PRIORITY", "high@2"),
         ("m", "x", "job", "NOTIFY", ""),
+        ("m", "x", "job", "GROUP", ""),
+        ("m", "x", "job", "AFFINITY", "x" * 1025),
         ("m", "x", "job", "COLOUR", "red"),
         ("m", "x", "job", "TRACE", "00-abc-def-01"),
         ("m", "x", "job", "USAGE", "maybe"),
@@ -160,12 +162,12 @@ def test_at_maxmemory_only_submit_is_refused(redis):
     assert replies == ["queued", "queued", "done", "unknown"]
 
 
-def test_takeovers_come_first_then_priorities_each_in_order(redis):
+def test_priorities_come_in_order_each_with_its_takeovers_first(redis):
     started = running(redis)
     for id in ("low-1", "normal-1", "high-1", "normal-2", "high-2"):
         submit(redis, "m", {}, "priority", id[:-2].upper(), id=id)
     ask(redis, "hand_back", jobs=[(started, "a", False)])
-    expected = [started, "high-1", "high-2", "normal-1", "normal-2", "low-1"]
+    expected = ["high-1", "high-2", started, "normal-1", "normal-2", "low-1"]
     assert [pop(redis) for _ in expected] == expected
 
 

@@ -1,7 +1,8 @@
 """How many jobs a worker takes from the queue, and which it gives to another. There is no I/O here.
 
 A job that a worker holds and cannot run is out of every other worker's reach. So a worker takes
-jobs only while it has both slots and pages for them, and only its share of a burst.
+jobs only while it has both slots and pages for them, and only its share of a burst. Jobs of a
+lower priority do not count against a new one, since the engine will pause them for it.
 """
 
 from collections import deque
@@ -9,7 +10,7 @@ from collections.abc import Iterable
 
 from tokenspool.schemas.overview import WorkerOverview
 from tokenspool.worker.delivery.connection import CALL_BYTES
-from tokenspool.worker.handoff import BYTES_PER_TOKEN, Load, Profile
+from tokenspool.worker.handoff import BYTES_PER_TOKEN, LOW, NORMAL, Load, Profile
 
 DEFERENCE = 0.01  # Seconds for which a worker that has more than its share lets others pop first.
 PAUSE_AFTER_PASSING_ON = 1.0  # Or it would take the same jobs again.
@@ -23,30 +24,34 @@ class Admission:
         self._paused_until = 0.0
         self._usual_bytes = 1.0  # Of the last jobs that were claimed.
         self._sent = 0
-        self._unreported: deque[int] = deque()  # The sizes of the last jobs sent to the engine.
+        # The last jobs that were sent to the engine, each as its priority and its size.
+        self._unreported: deque[tuple[int, int]] = deque()
 
     def new_engine(self, load: Load) -> None:
         self._sent = load.started
         self._unreported.clear()
 
-    def sent(self, payload_bytes: int, tokens: int) -> None:
+    def sent(self, payload_bytes: int, tokens: int, priority: int = NORMAL) -> None:
         """A job has gone to the engine, with the tokens that it had generated."""
         size = payload_bytes + BYTES_PER_TOKEN * tokens
         self._sent += 1
-        self._unreported.append(size)
+        self._unreported.append((priority, size))
         self._usual_bytes += (size - self._usual_bytes) / min(self._sent, 16)
 
-    def free_bytes(self, load: Load) -> int:
+    def free_bytes(self, load: Load, priority: int = LOW) -> int:
         """The free pages, as the size of jobs that would fill them. Only engines count tokens."""
         while len(self._unreported) > self._sent - load.started:
             self._unreported.popleft()
-        return BYTES_PER_TOKEN * load.free_tokens - sum(self._unreported)
+        unreported = sum(size for own, size in self._unreported if own >= priority)
+        return BYTES_PER_TOKEN * (load.free_tokens + load.pausable_tokens[priority]) - unreported
 
-    def room(self, profile: Profile, load: Load, held: int, now: float) -> int:
-        """How many more jobs the worker could claim."""
-        if load.starved or self.free_bytes(load) <= 0 or now < self._paused_until:
+    def room(self, profile: Profile, load: Load, held: int, now: float, priority: int = LOW) -> int:
+        """How many more jobs of a priority it could claim. `held` leaves out the lower ones."""
+        if load.starved and load.starved_priority >= priority:
             return 0
-        return profile.max_jobs - held
+        if self.free_bytes(load, priority) <= 0 or (priority == LOW and now < self._paused_until):
+            return 0
+        return max(profile.max_jobs - held, 0)
 
     def to_pop(self, room: int, load: Load, now: float) -> int:
         """A race for the queue would give a whole burst to whichever worker woke first."""

@@ -5,12 +5,14 @@ Redis goes into the next call, so the busier a worker is, the less each job cost
 
 The loop only connects its parts. `Admission` says how many jobs to take, and `Suspects` when each
 may start. `Leases` owns them, and `Outbox` publishes. `Supervisor` keeps an engine running, and
-`Outages` says when to try Redis again.
+`Outages` says when to try Redis again. `Offers` holds the jobs that are on their way between
+workers, and `Drain` says when to stop.
 """
 
 import logging
 import math
 import select
+import threading
 import time
 from collections.abc import Iterable
 
@@ -20,15 +22,19 @@ from tokenspool.schemas import failures, ledger
 from tokenspool.schemas.errors import LedgerError
 from tokenspool.worker.delivery.admission import Admission
 from tokenspool.worker.delivery.connection import CALL_ERRORS
+from tokenspool.worker.delivery.drain import Drain
 from tokenspool.worker.delivery.engine_process import EngineDied, EngineProcess
-from tokenspool.worker.delivery.inbox import Inbox, drain
+from tokenspool.worker.delivery.inbox import Inbox, take_all
 from tokenspool.worker.delivery.intake import Intake
 from tokenspool.worker.delivery.leases import LEASE, TICK, Leases
 from tokenspool.worker.delivery.metrics import Metrics
+from tokenspool.worker.delivery.notices import listen_for_notices
+from tokenspool.worker.delivery.offers import Offers
 from tokenspool.worker.delivery.outages import Outages
 from tokenspool.worker.delivery.outbox import Outbox
 from tokenspool.worker.delivery.supervisor import Supervisor
 from tokenspool.worker.delivery.suspects import Suspects
+from tokenspool.worker.handoff import HIGH, LOW, NORMAL, PRIORITIES, Profile
 from tokenspool.worker.settings import WorkerSettings
 
 logger = logging.getLogger(__name__)
@@ -54,29 +60,46 @@ class Dispatcher:
         self._leases = Leases(redis, self._outbox, model, settings, metrics)
         self._supervisor = Supervisor(engine, model, settings.step_timeout, metrics)
         self._outages = Outages()
-        self._offered: list[str] = []  # Ids of started jobs that wait for our weights.
+        self._offers = Offers()
+        self._drain = Drain(settings.drain_seconds)
         self._tick_at = 0.0
+        notices = redis, model, self._leases.name, inbox
+        threading.Thread(target=listen_for_notices, args=notices, daemon=True).start()
 
     def run(self) -> int:
         """Serve until told to stop. Returns the exit status."""
         try:
-            while self._inbox.exit_status is None:
+            while not (self._inbox.failed or self._must_stop()):
                 self._wait()
                 try:
                     self._hear_engine()
-                    self._drop(drain(self._inbox.cancelled))
+                    self._drop(take_all(self._inbox.cancelled))
                     self._talk_to_redis()
                 except EngineDied as death:
                     self._restart_engine(death)
                 self._engine.pipe.flush(wait=False)
-                load, now = self._engine.load, time.monotonic()
-                self._intake.allow(self._admission.to_pop(self._room(), load, now))
+                self._pace_intake()
+            return int(self._inbox.failed)
         except LedgerError as error:
             logger.error("%s; stopping, since trying again would fail again", error)
             return 1
         finally:
             self._leave()
-        return self._inbox.exit_status
+
+    def _must_stop(self) -> bool:
+        was_draining, serving = self._draining, self._supervisor.profile is not None
+        over = self._drain.is_over(self._inbox.signals, serving, time.monotonic())
+        if self._draining and (not was_draining or self._drain.needs_review(self._busy)):
+            self._tick_at = 0.0
+        return over
+
+    @property
+    def _draining(self) -> bool:
+        return self._drain.deadline is not None
+
+    @property
+    def _busy(self) -> bool:
+        return bool(self._leases.held or self._outbox.has_chunks or self._outbox.returns)
 
     def _wait(self) -> None:
         pipe, bell = self._engine.pipe, self._inbox.bell
@@ -85,20 +108,30 @@ class Dispatcher:
         elif self._outbox.has_chunks or self._outbox.returns or self._leases.incomplete:
             until = 0
         else:
-            until = min(self._admission.wake_at or math.inf, self._tick_at)
+            until = min(self._admission.wake_at or math.inf, self._offers.next_lapse, self._tick_at)
+            until = min(until, self._drain.deadline or math.inf)
         timeout = max(until - time.monotonic(), 0)
         writers = [pipe.socket] if pipe.unsent else []
         if bell in select.select([pipe.socket, bell], writers, [], timeout)[0]:
             bell.recv(4096)
 
-    def _room(self) -> int:
+    def _room(self, priority: int = LOW) -> int:
         """A worker whose link to Redis cannot keep up leaves new jobs to others."""
         profile, leases = self._supervisor.profile, self._leases
         lagging = self._outages.retry_at or self._outbox.behind or leases.incomplete
         if lagging or not (profile and self._supervisor.ready):
             return 0
-        room = self._admission.room(profile, self._engine.load, len(leases.held), time.monotonic())
+        held, now = sum(leases.held_at[priority:]), time.monotonic()
+        room = self._admission.room(profile, self._engine.load, held, now, priority)
         return self._suspects.limit(room)
+
+    def _pace_intake(self) -> None:
+        room = 0 if self._draining else self._room()
+        count = self._admission.to_pop(room, self._engine.load, time.monotonic())
+        self._intake.allow(count)
+        for priority in (NORMAL, HIGH):
+            could_pause = not (count or self._draining) and any(self._leases.held_at[:priority])
+            self._intake.allow_urgent(priority, self._room(priority) if could_pause else 0)
 
     def _running(self) -> int:
         """How many of our jobs the engine has."""
@@ -149,8 +182,7 @@ class Dispatcher:
             self._outbox.hand_back()
             self._outages.ended()
             self._tick_if_due()
-            self._claim()
-            self._start_jobs()
+            self._take_jobs()
             self._outbox.hand_back()
         except LedgerError:
             raise
@@ -159,17 +191,38 @@ class Dispatcher:
             self._redis.connection_pool.disconnect(inuse_connections=False)
             self._metrics.healthy_until = 0
 
-    def _claim(self) -> None:
-        room, leases, profile = self._room(), self._leases, self._supervisor.profile
-        ids = self._offered[:room] + self._intake.collect()
-        del self._offered[:room]
-        leases.decline(ids[room:])
-        if ids[:room] and profile:
-            free_bytes = self._admission.free_bytes(self._engine.load)
-            self._suspects.waiting += leases.claim(ids[:room], profile, free_bytes)
-            self._admission.claimed(leases.share, len(leases.held), time.monotonic())
-        elif leases.incomplete:
+    def _take_jobs(self) -> None:
+        leases, offers, now = self._leases, self._offers, time.monotonic()
+        if leases.incomplete:
             self._suspects.waiting += leases.read_on()
+        self._start_jobs()
+        leases.decline(offers.lapsed(now))
+        received = [*take_all(self._inbox.offers)]
+        offers.receive([] if self._draining else received, now)
+        for priority in reversed(PRIORITIES):
+            if offers.are_open(priority):
+                self._claim(offers.accept(priority, self._room(priority)), priority, popped=False)
+            if ids := self._intake.collect(priority):
+                room = 0 if self._draining else self._room(priority)
+                leases.decline(ids[room:])
+                self._claim(ids[:room], priority, popped=True)
+
+    def _claim(self, ids: list[str], priority: int, *, popped: bool) -> None:
+        leases, profile = self._leases, self._supervisor.profile
+        if not (ids and profile):
+            return
+        claims, offered = leases.claim(
+            ids,
+            profile,
+            self._admission.free_bytes(self._engine.load, priority),
+            popped_from=priority if popped else None,
+            pausing=self._room() == 0,
+        )
+        now = time.monotonic()
+        self._offers.made(offered, now)
+        self._admission.claimed(leases.share, len(leases.held), now)
+        self._suspects.waiting += claims
+        self._start_jobs()
 
     def _start_jobs(self) -> None:
         running = self._running()
@@ -179,7 +232,9 @@ class Dispatcher:
                 self._leases.isolate(assignment.key)
             self._suspects.started()
             self._engine.start(assignment)
-            self._admission.sent(len(assignment.payload), len(assignment.token_ids))
+            self._admission.sent(
+                len(assignment.payload), len(assignment.token_ids), assignment.priority
+            )
             if takeover:
                 self._metrics.takeovers.inc()
             running += 1
@@ -192,24 +247,36 @@ class Dispatcher:
         self._outbox.in_parts = ledger.load(self._redis)
         if (profile := self._supervisor.profile) is None:
             return
-        ready, load, leases = self._supervisor.ready, self._engine.load, self._leases
-        refused, self._offered = leases.renew(
-            profile, ready=ready, room=self._room(), kv_use=load.kv_use
+        load, leases = self._engine.load, self._leases
+        ready = self._supervisor.ready and not self._draining
+        refused, self._offers.started = leases.renew(
+            profile, ready=ready, room=self._room() if ready else 0, kv_use=load.kv_use
         )
         self._drop(refused)
+        if self._draining:
+            self._review_drain(profile)
         self._outages.renewed(now)
         leases.reap(owners_too=self._outages.is_steady(now))
         if load.stalled:
-            keys = self._admission.pass_on(profile, load, leases.others(), now)
-            leases.hand_back(keys)
-            for key in keys:
-                self._suspects.forget(key)
-                self._engine.drop(key)
+            self._give_away(self._admission.pass_on(profile, load, leases.others(), now))
         self._metrics.healthy_until = now + LEASE if ready else 0
         self._metrics.running.set(len(leases.held))
         self._metrics.kv_use.set(load.kv_use)
         if not self._outages.retry_at:  # Retries come more often than once a second.
             self._supervisor.tick(has_jobs=self._running() > 0)
+
+    def _review_drain(self, profile: Profile) -> None:
+        has_successor, orphans = self._leases.look_for_successor(profile)
+        self._drain.review(busy=self._busy, has_successor=has_successor, orphans=bool(orphans))
+        self._offers.started = [] if has_successor else orphans
+        if has_successor:
+            self._give_away([*self._leases.held])
+
+    def _give_away(self, keys: list[str]) -> None:
+        self._leases.hand_back(keys)
+        for key in keys:
+            self._suspects.forget(key)
+            self._engine.drop(key)
 
     def _leave(self) -> None:
         self._intake.stop()
@@ -220,7 +287,9 @@ class Dispatcher:
                 self._outbox.publish_part()
             self._leases.hand_back(self._leases.held)
             self._outbox.give_up_chunks()
-            self._leases.decline(self._intake.collect())
+            self._leases.decline(self._offers.lapsed(math.inf))
+            for priority in PRIORITIES:
+                self._leases.decline(self._intake.collect(priority))
             self._outbox.hand_back()
             self._leases.leave()
         except CALL_ERRORS as error:

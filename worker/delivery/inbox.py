@@ -4,15 +4,19 @@ import contextlib
 import socket
 from collections import deque
 from collections.abc import Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class Inbox:
     """`bell` turns readable when there is news, so the dispatcher sleeps on it and its engine."""
 
     def __init__(self) -> None:
-        self.popped: deque[str] = deque()  # Ids of jobs that Celery took from the queue.
+        self.offers: deque[tuple[int, str]] = deque()  # A priority and an id. See offers.py.
         self.cancelled: deque[str] = deque()  # Keys, of any worker of this model.
-        self.exit_status: int | None = None
+        self.signals = 0  # How many have asked the worker to stop.
+        self.failed = False  # Celery has ended.
         self.bell, self._wake_up = socket.socketpair()
         self._wake_up.setblocking(False)
 
@@ -20,12 +24,15 @@ class Inbox:
         with contextlib.suppress(BlockingIOError):
             self._wake_up.send(b"!")
 
-    def stop(self, exit_status: int) -> None:
-        if self.exit_status is None:
-            self.exit_status = exit_status
+    def signal(self) -> None:
+        self.signals += 1
+        self.ring()
+
+    def fail(self) -> None:
+        self.failed = True
         self.ring()
 
 
-def drain(items: deque[str]) -> Iterator[str]:
+def take_all(items: deque[T]) -> Iterator[T]:
     while items:
         yield items.popleft()

@@ -3,6 +3,9 @@
 Its one task passes the ids of one pop to the dispatcher and returns. Celery acknowledges at once,
 because from the pop on it is the ledger that sees a job through.
 
+A worker that is full of jobs still has room for those of a higher priority. A pop that is under way
+cannot be changed, so each higher priority has a thread that waits on its own lanes meanwhile.
+
 This file subclasses parts of Celery and kombu that are not public, so both are pinned to a minor
 version. `connection.py` gives kombu its connections.
 """
@@ -13,6 +16,7 @@ import logging
 import os
 import threading
 import time
+from collections import deque
 from queue import Empty
 from typing import Any
 
@@ -28,21 +32,32 @@ from tokenspool.schemas.failures import is_outage
 from tokenspool.schemas.keys import PREFIX, lane_keys, queue_key
 from tokenspool.schemas.ledger import EDITION
 from tokenspool.worker.delivery.connection import CALL_ERRORS, RETRY_DELAY, ask, new_pool
-from tokenspool.worker.delivery.inbox import Inbox
+from tokenspool.worker.delivery.inbox import Inbox, take_all
+from tokenspool.worker.handoff import HIGH, LOW, NORMAL, PRIORITIES, PRIORITY_NAMES
 
 logger = logging.getLogger(__name__)
 
 _TASK = "tokenspool.take"
 _FORM = (_TASK, "application/json", "[[],{},{}]")  # Of each message that ledger.lua pushes.
 _MAX_POP = 256  # Redis serves nobody else while it claims them.
+_MAX_URGENT_POP = 8  # Few, so that a burst is spread over the workers.
 
 
 class Intake:
     """Celery runs in a thread. It pops no more jobs than the dispatcher has allowed."""
 
     def __init__(self, redis: Redis, url: str, model: str, inbox: Inbox) -> None:
-        self.url, self.lanes = url, lane_keys(model, EDITION)
-        self._redis, self._model, self.inbox = redis, model, inbox
+        self._redis, self.url, self._model, self.inbox = redis, url, model, inbox
+        ranks = lane_keys(model, EDITION)
+        # The priority of each lane's jobs, the most urgent lane first.
+        self.lanes = dict.fromkeys(ranks["takeover"], HIGH)
+        for priority in reversed(PRIORITIES):
+            self.lanes |= dict.fromkeys(ranks[PRIORITY_NAMES[priority]], priority)
+        self._ids: list[deque[str]] = [deque() for _ in PRIORITIES]  # Popped, and not collected.
+        self._urgent = {
+            priority: _UrgentIntake(self, redis, ranks[PRIORITY_NAMES[priority]])
+            for priority in (NORMAL, HIGH)
+        }
         # Each of these counts is written by one thread only, so they need no lock.
         self._popped = self._collected = self._allowed = 0
         self._worker = _create_worker(self, queue_key(model).removeprefix(PREFIX))
@@ -53,27 +68,43 @@ class Intake:
         try:
             self._worker.start()
         finally:
-            self.inbox.stop(1)  # Unless we asked for it, this is a failure, whatever Celery says.
+            self.inbox.fail()  # Unless we asked for it, this is a failure, whatever Celery says.
 
     @property
     def room(self) -> int:
         return self._allowed - self._popped
 
-    def take(self, ids: list[str]) -> None:
+    def take(self, priority: int, ids: list[str]) -> None:
         self._popped += len(ids)
-        self.inbox.popped.extend(ids)
+        self._ids[priority].extend(ids)
 
-    def set_aside(self, message: bytes) -> None:
+    def ids_in(self, messages: list[bytes]) -> list[str]:
+        return [*filter(None, map(self._id_in, messages))]
+
+    def _id_in(self, raw: bytes) -> str | None:
+        """kombu would let one malformed message end the worker, and run Celery's own tasks."""
+        try:
+            message = json.loads(raw)
+            form = message["headers"]["task"], message["content-type"], message["body"]
+            id: str = message["headers"]["id"]
+            if form == _FORM and id.encode():
+                return id
+        except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
+            pass
+        self._set_aside(raw)
+        return None
+
+    def _set_aside(self, message: bytes) -> None:
         # Its bytes could be anything, a prompt included, so they stay out of the log.
         logger.warning("set aside %d bytes from the queue that were not a job", len(message))
         with contextlib.suppress(*CALL_ERRORS):
             ask(self._redis, "set_aside", model=self._model, message=message[:65536])
 
-    def collect(self) -> list[str]:
-        """The ids of the jobs popped since the last call."""
-        ids = [self.inbox.popped.popleft() for _ in range(len(self.inbox.popped))]
+    def collect(self, priority: int) -> list[str]:
+        """The ids of this priority's jobs that were popped since the last call."""
+        ids = [*take_all(self._ids[priority])]
         self._collected += len(ids)
-        return ids
+        return ids if priority == LOW else [*take_all(self._urgent[priority].ids), *ids]
 
     def allow(self, room: int) -> None:
         """Let this many more jobs be collected. A pop already under way may bring more."""
@@ -81,14 +112,63 @@ class Intake:
         if before <= self._popped < self._allowed:
             self._wake()
 
+    def allow_urgent(self, priority: int, room: int) -> None:
+        """As `allow`, for the jobs of one priority above the lowest."""
+        self._urgent[priority].allow(room)
+
     def stop(self) -> None:
         self.allow(0)
+        for each in self._urgent.values():
+            each.stop()
         state.should_stop = 0
         self._wake()
         self._thread.join(timeout=0.5)
 
     def _wake(self) -> None:
         self._worker.hub.call_soon(lambda: None)
+
+
+class _UrgentIntake:
+    """Pops from the lanes of one priority, once for each time that it is allowed to."""
+
+    def __init__(self, intake: Intake, redis: Redis, lanes: list[str]) -> None:
+        self.ids: deque[str] = deque()  # Popped, and not collected.
+        self._intake, self._lanes = intake, lanes
+        self._connection = redis.connection_pool.make_connection()
+        self._room, self._allowed = 0, threading.Event()
+        threading.Thread(target=self._run, name="urgent", daemon=True).start()
+
+    def allow(self, room: int) -> None:
+        self._room = 0 if self.ids else room
+        if self._room and not self._allowed.is_set():
+            self._allowed.set()
+
+    def stop(self) -> None:
+        """A pop that is under way could take a job that we are about to hand back."""
+        self._room = 0
+        self._connection.disconnect()
+
+    def _run(self) -> None:
+        while self._allowed.wait():
+            count = min(self._room, _MAX_URGENT_POP)
+            messages = self._pop(count) if count else []
+            if messages or not count:
+                self._allowed.clear()
+                self.ids += self._intake.ids_in(messages)
+                self._intake.inbox.ring()  # The dispatcher answers by allowing the next pop.
+
+    def _pop(self, count: int) -> list[bytes]:
+        try:
+            self._connection.send_command(
+                "BLMPOP", 1, len(self._lanes), *self._lanes, "RIGHT", "COUNT", count
+            )
+            popped = self._connection.read_response()
+        except (*CALL_ERRORS, AttributeError, OSError, ValueError):
+            # Redis is away, which the dispatcher reports, or `stop` has closed the connection.
+            self._connection.disconnect()
+            time.sleep(RETRY_DELAY)
+            return []
+        return list(popped[1]) if popped else []
 
 
 class _Channel(kombu_redis.Channel):  # type: ignore[misc]
@@ -129,13 +209,13 @@ class _Channel(kombu_redis.Channel):  # type: ignore[misc]
             self._in_poll = None
         if not popped:
             raise Empty
-        ids = [*filter(None, map(self._id_in, popped[1]))]
+        priority, ids = self._intake.lanes[popped[0].decode()], self._intake.ids_in(popped[1])
         if not self.active_queues:  # Celery is stopping or reconnecting, and takes no task now.
-            self._intake.take(ids)
+            self._intake.take(priority, ids)
         elif ids:
             # Celery spends more on a task than the ledger and the engine spend on a short job.
             message = {
-                "body": json.dumps([[ids], {}, {}]),
+                "body": json.dumps([[priority, ids], {}, {}]),
                 "content-type": "application/json",
                 "content-encoding": "utf-8",
                 "headers": {"task": _TASK, "id": ids[0], "argsrepr": "()"},
@@ -143,19 +223,6 @@ class _Channel(kombu_redis.Channel):  # type: ignore[misc]
             }
             self.connection._deliver(message, *self.active_queues)
         self._intake.inbox.ring()
-
-    def _id_in(self, raw: bytes) -> str | None:
-        """kombu would let one malformed message end the worker, and run Celery's own tasks."""
-        try:
-            message = json.loads(raw)
-            form = message["headers"]["task"], message["content-type"], message["body"]
-            id: str = message["headers"]["id"]
-            if form == _FORM and id.encode():
-                return id
-        except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
-            pass
-        self._intake.set_aside(raw)
-        return None
 
     def close(self) -> None:
         # kombu would wait out the pop, and could take a job that we are about to hand back.
@@ -212,8 +279,8 @@ def _create_worker(intake: Intake, queue: str) -> Any:
         worker_enable_remote_control=False,
     )
 
-    def take(ids: list[str]) -> None:
-        intake.take(ids)
+    def take(priority: int, ids: list[str]) -> None:
+        intake.take(priority, ids)
 
     app.task(take, name=_TASK, shared=False)
     setup_worker_optimizations(app)

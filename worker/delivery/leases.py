@@ -22,7 +22,7 @@ from tokenspool.schemas.overview import OVERVIEW, WorkerOverview, read_overview
 from tokenspool.worker.delivery.connection import CALL_BYTES, CALL_ERRORS, ask
 from tokenspool.worker.delivery.metrics import Metrics
 from tokenspool.worker.delivery.outbox import Outbox, Return
-from tokenspool.worker.handoff import Assignment, EncodedChunk, Profile
+from tokenspool.worker.handoff import PRIORITIES, PRIORITY_NAMES, Assignment, EncodedChunk, Profile
 from tokenspool.worker.settings import WorkerSettings
 
 LEASE = 5.0  # Seconds, as in ledger.lua.
@@ -34,6 +34,7 @@ class Lease:
     id: str
     seq: int  # Of the last chunk that the engine made.
     submitted: float  # On our monotonic clock.
+    priority: int
 
 
 @dataclass(slots=True)
@@ -56,6 +57,7 @@ class Leases:
     ) -> None:
         self.name = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(6)}"
         self.held: dict[str, Lease] = {}  # By key, which the ledger knows as the job's owner.
+        self.held_at = [0 for _ in PRIORITIES]  # How many of those have each priority.
         self.share = 0  # Our part of the model's unfinished jobs, as of the last claim.
         # By key: claims whose job is too large for one call, with the part that has come so far.
         self.incomplete: dict[str, Claim] = {}
@@ -64,28 +66,46 @@ class Leases:
         self._settings, self._metrics = settings, metrics
         self._keys = (f"{self.name[-12:]}.{count}" for count in itertools.count())
 
-    def claim(self, ids: list[str], profile: Profile, free_bytes: int) -> list[Claim]:
-        """Own those of the jobs that still wait, until `free_bytes` is spent. Decline the rest."""
+    def claim(
+        self,
+        ids: list[str],
+        profile: Profile,
+        free_bytes: int,
+        *,
+        popped_from: int | None,
+        pausing: bool,
+    ) -> tuple[list[Claim], list[str]]:
+        """Own those of the jobs that still wait, until `free_bytes` is spent. Decline the rest.
+
+        `popped_from` is the priority of their lane, and `pausing` whether we would have to pause
+        other jobs for them. Also returns the ids that the ledger offered to other workers instead.
+        """
         seeds = struct.unpack(f"{len(ids)}Q", os.urandom(8 * len(ids)))
         jobs = [
             (id, next(self._keys), str(seed >> 11)) for id, seed in zip(ids, seeds, strict=True)
         ]
         worker = {"model": self._model, "weights": _weights(profile), "slots": profile.max_jobs}
         limits = {"bytes": min(free_bytes, CALL_BYTES), "part_bytes": CALL_BYTES}
+        lane = None if popped_from is None else PRIORITY_NAMES[popped_from]
+        routing = {"name": self.name, "pausing": pausing, "popped_from": lane}
         try:
-            answers, self.share = ask(self._redis, "claim", jobs=jobs, **limits, **worker)
+            answers, self.share = ask(
+                self._redis, "claim", jobs=jobs, **limits, **worker, **routing
+            )
         except CALL_ERRORS:
             # The claim may have been made. Handing back is right whether it was or not.
             self._outbox.returns += [Return(id, key, False) for id, key, _ in reversed(jobs)]
             raise
         self.decline(ids[len(answers) :])
-        claims = []
+        claims, offered = [], []
         for (id, key, _), answer in zip(jobs, answers, strict=False):
-            if answer and b"incomplete" in answer:
+            if answer is True:
+                offered.append(id)
+            elif answer and b"incomplete" in answer:
                 self.incomplete[key], self._part_bytes = self._hold(id, key, answer), CALL_BYTES
             elif answer:
                 claims.append(self._hold(id, key, answer))
-        return claims
+        return claims, offered
 
     def _hold(self, id: str, key: str, answer: dict[bytes, Any]) -> Claim:
         tokens, first_chunk = answer[b"tokens"], answer.get(b"first_chunk")
@@ -105,9 +125,11 @@ class Leases:
             submitted=answer.get(b"submitted", 0) / 1000,
             traceparent=answer[b"trace"].decode() if b"trace" in answer else None,
             usage=b"usage" in answer,
+            priority=PRIORITY_NAMES.index(answer.get(b"priority", b"normal").decode()),
         )
         submitted = time.monotonic() - assignment.queued - assignment.elapsed
-        self.held[key] = Lease(id, answer[b"seq"], submitted)
+        self.held[key] = Lease(id, answer[b"seq"], submitted, assignment.priority)
+        self.held_at[assignment.priority] += 1
         return Claim(assignment, answer[b"takeover"], suspicion)
 
     def read_on(self) -> list[Claim]:
@@ -146,17 +168,20 @@ class Leases:
                 self._metrics.first_token.observe(time.monotonic() - lease.submitted)
             if chunk.finish_reason:
                 del self.held[chunk.key]
+                self.held_at[lease.priority] -= 1
                 finished[chunk.finish_reason] += 1
         for reason, count in finished.items():
             self._metrics.finished.labels(reason).inc(count)
 
     def drop(self, key: str) -> Lease | None:
         self.incomplete.pop(key, None)
-        return self.held.pop(key, None)
+        if lease := self.held.pop(key, None):
+            self.held_at[lease.priority] -= 1
+        return lease
 
     def hand_back(self, keys: Iterable[str], *, crashed: bool = False) -> None:
         """Give up jobs, by way of the outbox. Only a crash can cost them an attempt."""
-        for key in list(keys):
+        for key in reversed(list(keys)):  # Each goes to the front of its lane.
             if lease := self.drop(key):
                 self._outbox.returns.append(Return(lease.id, key, crashed))
 
@@ -176,6 +201,7 @@ class Leases:
                 "name": self.name,
                 "model": self._model,
                 "weights": _weights(profile),
+                "edition": ledger.EDITION,
                 "ready": ready,
                 "running": len(self.held),
                 "slots": len(self.held) + room,
@@ -194,6 +220,14 @@ class Leases:
         if model is None or model.resuming or any(model.queued.values()):
             return []
         return [worker for worker in model.workers if worker.name != self.name]
+
+    def look_for_successor(self, profile: Profile) -> tuple[bool, list[str]]:
+        """Whether another worker could take our jobs over, and the ids of the started jobs that
+        need our weights and have no owner."""
+        found, orphans = ask(
+            self._redis, "drain", name=self.name, model=self._model, weights=_weights(profile)
+        )
+        return bool(found), [id.decode() for id in orphans]
 
     def reap(self, *, owners_too: bool) -> None:
         ask(self._redis, "reap", model=self._model, owners_too=owners_too)

@@ -2,12 +2,10 @@
 
 import contextlib
 import signal
-import threading
 from collections.abc import Sequence
 
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.settings import EngineSettings
-from tokenspool.worker.delivery.cancels import listen_for_cancels
 from tokenspool.worker.delivery.connection import connect
 from tokenspool.worker.delivery.engine_process import HOST, EngineProcess
 from tokenspool.worker.delivery.inbox import Inbox
@@ -28,7 +26,7 @@ def serve(
     start_logging(settings.log_level)
     inbox = Inbox()
     for stop in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(stop, lambda *_: inbox.stop(0))
+        signal.signal(stop, lambda *_: inbox.signal())
     redis = connect(settings.redis)
 
     engine = EngineProcess(engine_command, model, name, engine_settings, settings.log_level)
@@ -40,5 +38,4 @@ def serve(
         metrics = Metrics(redis, name)
         if settings.metrics_port:
             metrics.serve(settings.metrics_host, settings.metrics_port)
-        threading.Thread(target=listen_for_cancels, args=(redis, name, inbox), daemon=True).start()
         return Dispatcher(redis, name, settings, engine, inbox, metrics).run()

@@ -150,6 +150,9 @@ class Generation:
         self.opened, self._first_token = True, time.monotonic() - self._submitted
         plan, job, prompt = self._plan, self._plan.job, self._plan.prompt
         chunk: dict[str, Any] = {"prompt_tokens": len(prompt.ids)}
+        if self._assignment.usage or "cached_tokens" in job.include:
+            cached = self.sequences[0].cached if self.sequences else 0
+            chunk["cached_tokens"] = min(cached or 0, len(prompt.ids))
         if job.echo:
             chunk["prompt"] = prompt.text
         if self._arrays:

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Collection
 from contextlib import closing
 from typing import IO, Any, NamedTuple
 
+from tokenspool.producer.affinity import affinity_of
 from tokenspool.producer.gateway.batches.lines import Line, read_lines
 from tokenspool.producer.gateway.batches.records import Batch
 from tokenspool.producer.gateway.batches.store import PART_BYTES, Answer, Store
@@ -165,9 +166,12 @@ class Feed:
         self._answers.put_nowait((answer, payloads))
 
     async def _run_job(self, request: ApiRequest, id: str, payload: bytes) -> Result:
+        affinity = affinity_of(request.jobs[0], request.scheduling.affinity)
         while True:
             try:
-                return await self._bulk.run(request.model, id, payload, "low")
+                return await self._bulk.run(
+                    request.model, id, payload, "low", affinity=affinity, usage=True
+                )
             except JobConflict:  # A gateway of another version made other bytes of this line.
                 await self._bulk.discard([id], cancel=True)
             except (UnknownJob, RedisFull):  # Redis has lost the job, or has no room for it yet.

@@ -93,7 +93,7 @@ class Feeder:
 
     async def _feed(self, batch: Batch) -> None:
         try:
-            await Feed(self._feeds_store, batch, self._spool.models).run()
+            await Feed(self._feeds_store, batch, self._spool.accepted_models).run()
         except* (TokenspoolError, OSError, sqlite3.OperationalError) as errors:
             log.warning("%s pauses for a few seconds: %s", batch.id, _first(errors))
         except* Exception:

@@ -1,0 +1,43 @@
+"""What the ledger tells a worker unasked: that a job is cancelled, or that one is on offer.
+
+So a worker hears of a cancel at once, even for a job in a long prefill that publishes nothing.
+"""
+
+import logging
+import time
+
+from redis import Redis
+from redis.exceptions import NoPermissionError
+
+from tokenspool.schemas.keys import cancelled_channel, offers_channel
+from tokenspool.worker.delivery.connection import CALL_ERRORS, RETRY_DELAY
+from tokenspool.worker.delivery.inbox import Inbox
+from tokenspool.worker.handoff import PRIORITY_NAMES
+
+logger = logging.getLogger(__name__)
+
+
+def listen_for_notices(redis: Redis, model: str, worker: str, inbox: Inbox) -> None:
+    """Runs for ever, in a thread. The next renewal finds the cancels that it misses, and a job
+    whose offer it misses goes back to the queue."""
+    cancels = cancelled_channel(model).encode()
+    while True:
+        try:
+            with redis.pubsub(ignore_subscribe_messages=True) as channels:
+                channels.subscribe(cancels, offers_channel(worker))
+                for message in channels.listen():
+                    text = message["data"].decode(errors="replace")
+                    priority, _, id = text.partition(" ")
+                    if message["channel"] == cancels:
+                        inbox.cancelled.append(text)
+                    elif priority in PRIORITY_NAMES:
+                        inbox.offers.append((PRIORITY_NAMES.index(priority), id))
+                    inbox.ring()
+        except NoPermissionError:
+            logger.warning(
+                "this Redis user may not subscribe, so a cancel may take a second, "
+                "and AFFINITY has no effect"
+            )
+            return
+        except CALL_ERRORS:
+            time.sleep(RETRY_DELAY)
