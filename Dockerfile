@@ -8,7 +8,7 @@ WORKDIR /home/tokenspool
 
 FROM base AS gateway
 COPY . /usr/src/tokenspool
-RUN pip install "/usr/src/tokenspool[gateway]"
+RUN pip install "/usr/src/tokenspool[gateway,tracing]"
 USER tokenspool
 CMD ["tokenspool", "serve", "--host", "0.0.0.0"]
 
@@ -22,6 +22,6 @@ RUN apt-get update \
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "torch>=2.11"
 COPY . /usr/src/tokenspool
-RUN pip install "/usr/src/tokenspool[worker]"
+RUN pip install "/usr/src/tokenspool[worker,tracing]"
 USER tokenspool
 CMD ["tokenspool", "worker"]

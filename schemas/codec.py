@@ -24,6 +24,11 @@ def encode_job(job: Job, **changes: object) -> bytes:
 
 
 def decode_job(payload: bytes) -> Job:
+    return parse_job(unpack_job(payload))
+
+
+def unpack_job(payload: bytes) -> Any:
+    """Whatever it holds, not yet validated."""
     try:
         # Unpacking allocates each array at its declared length, up to the payload's. Skipping
         # allocates nothing, and shows first that everything declared is really there.
@@ -31,13 +36,12 @@ def decode_job(payload: bytes) -> Job:
             skipper = msgpack.Unpacker(max_buffer_size=len(payload))
             skipper.feed(payload)
             skipper.skip()
-        fields = msgpack.unpackb(payload, strict_map_key=False)
+        return msgpack.unpackb(payload, strict_map_key=False)
     except msgpack.StackError:
         raise InvalidJob(f"the job nests more than {MAX_DEPTH} deep") from None
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         cause = str(error) or type(error).__name__
         raise InvalidJob(f"the job is not valid msgpack: {cause}") from None
-    return parse_job(fields)
 
 
 def encode_chunk(chunk: Mapping[str, Any]) -> bytes:

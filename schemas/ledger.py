@@ -15,6 +15,7 @@ from tokenspool.schemas.bundles import Bundles, left_out
 from tokenspool.schemas.bundles import Call as Call
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.failures import from_reply, is_not_now
+from tokenspool.schemas.tracing import current_traceparent
 
 if TYPE_CHECKING:
     from redis import Redis
@@ -61,6 +62,8 @@ def submit(
     trace: str | None = None,
     usage: bool = False,
 ) -> Call:
+    """By default, `trace` is that of OpenTelemetry's current span."""
+    trace = trace or current_traceparent()
     command = call("submit", model, id, payload, "PRIORITY", priority)
     options = {
         "NOTIFY": notify,

@@ -35,6 +35,7 @@ class EncodedChunk(NamedTuple):
     payload: bytes  # The chunk, as msgpack.
     token_ids: list[int]  # The tokens that it covers, whether or not the job asked for them.
     finish_reason: str | None  # Set on the last chunk only.
+    prompt_tokens: int = 0  # For the job's trace, which a later owner has to complete.
 
 
 class Profile(NamedTuple):

@@ -6,18 +6,22 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
 
 from tokenspool.producer.gateway.batches.feeder import Feeder
 from tokenspool.producer.gateway.batches.routes import batch_routes, file_routes
 from tokenspool.producer.gateway.failures import as_api_error
 from tokenspool.producer.gateway.guard import Guard
 from tokenspool.producer.gateway.job_routes import job_routes
+from tokenspool.producer.gateway.metrics import Metrics
+from tokenspool.producer.gateway.observer import REQUEST_ID, Observer
 from tokenspool.producer.gateway.openai_routes import openai_routes
 from tokenspool.producer.gateway.page_routes import page_routes
 from tokenspool.producer.gateway.queue_routes import queue_routes
 from tokenspool.producer.gateway.spool import Spool
 from tokenspool.producer.gateway.transport import error_response, json_response, quiet_departures
 from tokenspool.schemas.errors import TokenspoolError
+from tokenspool.schemas.tracing import start_tracing
 
 
 def create_app(
@@ -27,15 +31,17 @@ def create_app(
     *,
     feeder: Feeder | None = None,
     defaults: Mapping[str, Any] = {},
-) -> FastAPI:
+) -> ASGIApp:
     """With no `feeder`, it has no routes for files and batches."""
-    app = FastAPI(openapi_url=None)
+    metrics = Metrics()
+    # FastAPI's own spans would repeat ours, and hold the token in a job's `events` URL.
+    app = FastAPI(openapi_url=None, telemetry={"tracing": False})
     app.include_router(openai_routes(spool, defaults))
     app.include_router(job_routes(spool, api_key))
     if feeder:
         app.include_router(file_routes(feeder))
         app.include_router(batch_routes(feeder))
-    app.include_router(queue_routes(spool))
+    app.include_router(queue_routes(spool, metrics))
     app.include_router(page_routes())
 
     @app.api_route("/health", methods=["GET", "HEAD"])
@@ -50,9 +56,13 @@ def create_app(
     app.add_middleware(Guard, api_key=api_key, origins=origins)
     if origins:
         app.add_middleware(
-            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=[REQUEST_ID],
         )
-    return app
+    return Observer(app, metrics, start_tracing("tokenspool-gateway"))
 
 
 async def _answer_error(_: Request, error: Exception) -> Response:

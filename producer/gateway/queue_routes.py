@@ -1,15 +1,17 @@
-"""`GET /queues`: how each model's queue stands, and what its workers can do."""
+"""How the queues stand: `/queues` for the page, and `/metrics` for Prometheus."""
 
 from typing import Any
 
 from fastapi import APIRouter, Response
 
+from tokenspool.producer.gateway.metrics import MEDIA_TYPE, Metrics
 from tokenspool.producer.gateway.spool import Spool
 from tokenspool.producer.gateway.transport import json_response
+from tokenspool.schemas.errors import TokenspoolError
 from tokenspool.schemas.overview import ModelOverview
 
 
-def queue_routes(spool: Spool) -> APIRouter:
+def queue_routes(spool: Spool, metrics: Metrics) -> APIRouter:
     router = APIRouter()
 
     @router.get("/queues")
@@ -17,6 +19,15 @@ def queue_routes(spool: Spool) -> APIRouter:
         names, overview = await spool.models(), await spool.client.overview()
         queues = [overview.get(name) or ModelOverview(name) for name in names]
         return json_response({"queues": list(map(_described, queues))})
+
+    @router.get("/metrics")
+    async def scrape() -> Response:
+        try:
+            idle = {name: ModelOverview(name) for name in await spool.models()}
+            queues = idle | await spool.client.overview()
+        except TokenspoolError:  # No value is better than a zero, to an autoscaler.
+            queues = {}
+        return Response(metrics.text(queues.values()), media_type=MEDIA_TYPE)
 
     return router
 

@@ -3,8 +3,8 @@
 import pytest
 
 from support.plain import fcall, result, submit
+from support.scraping import scrape
 from support.stack import Worker, free_port, wait_until
-from tests.delivery.scraping import scrape
 from tokenspool.schemas import ledger
 from tokenspool.schemas.overview import WorkerOverview
 from tokenspool.worker.delivery.admission import Admission

@@ -3,8 +3,8 @@
 import pytest
 
 from support.plain import fcall, result, submit, wait_for_chunk
+from support.scraping import scrape
 from support.stack import Worker, free_port, wait_until
-from tests.delivery.scraping import scrape
 from tests.delivery.test_admission import IDLE, PROFILE
 from tokenspool.worker.delivery.admission import Admission
 from tokenspool.worker.handoff import HIGH, LOW, NORMAL

@@ -11,8 +11,8 @@ from redis import OutOfMemoryError
 
 from support import standin
 from support.plain import fcall, follow, published, result, submit, wait_for_chunk
+from support.scraping import fetch, scrape
 from support.stack import RedisServer, free_port, wait_until
-from tests.delivery.scraping import fetch, scrape
 from tokenspool.schemas import ledger
 
 SHORT = {"seed": 1, "max_tokens": 3}

@@ -10,9 +10,9 @@ from support import plain
 from support.checkpoints import SMOL, random_model
 from support.drafts import CHEAP_ROWS, informed, key_of
 from support.driving import assignment, drain, engine_for, result_of, results_of, unpack
+from support.scraping import scrape
 from support.stack import Stack, free_port, wait_until
 from tests.cuda.requests import decoder_of, mixed_requests, outcomes
-from tests.delivery.scraping import scrape
 from tests.engine.test_same_bits import random_jobs
 from tokenspool.schemas.chunk import fold
 from tokenspool.schemas.settings import EngineSettings

@@ -15,11 +15,13 @@ import select
 import threading
 import time
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from redis import Redis
 
 from tokenspool.schemas import failures, ledger
 from tokenspool.schemas.errors import LedgerError
+from tokenspool.schemas.tracing import start_tracing
 from tokenspool.worker.delivery.admission import Admission
 from tokenspool.worker.delivery.connection import CALL_ERRORS
 from tokenspool.worker.delivery.drain import Drain
@@ -36,6 +38,9 @@ from tokenspool.worker.delivery.supervisor import Supervisor
 from tokenspool.worker.delivery.suspects import Suspects
 from tokenspool.worker.handoff import HIGH, LOW, NORMAL, PRIORITIES, Profile
 from tokenspool.worker.settings import WorkerSettings
+
+if TYPE_CHECKING:
+    from tokenspool.worker.delivery.traces import Traces
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +65,7 @@ class Dispatcher:
         self._leases = Leases(redis, self._outbox, model, settings, metrics)
         self._supervisor = Supervisor(engine, model, settings.step_timeout, metrics)
         self._outages = Outages()
+        self._traces = _traces(model, self._leases.name)
         self._offers = Offers()
         self._drain = Drain(settings.drain_seconds)
         self._tick_at = 0.0
@@ -79,6 +85,8 @@ class Dispatcher:
                     self._restart_engine(death)
                 self._engine.pipe.flush(wait=False)
                 self._pace_intake()
+                if self._traces:
+                    self._traces.keep_only(self._leases.held)
             return int(self._inbox.failed)
         except LedgerError as error:
             logger.error("%s; stopping, since trying again would fail again", error)
@@ -143,6 +151,8 @@ class Dispatcher:
             if self._leases.drop(key):
                 self._suspects.forget(key)
                 self._engine.drop(key)
+                if self._traces and self._outages.leases_hold(time.monotonic()):
+                    self._traces.cancelled(key)
 
     # The engine
 
@@ -151,6 +161,8 @@ class Dispatcher:
         chunks = self._supervisor.receive()
         self._leases.add(chunks)
         self._suspects.saw(chunks)
+        if self._traces:
+            self._traces.saw(chunks)
         if self._supervisor.ready and not was_ready:
             self._admission.new_engine(self._engine.load)
             self._tick_at = 0.0
@@ -237,6 +249,9 @@ class Dispatcher:
             )
             if takeover:
                 self._metrics.takeovers.inc()
+            if self._traces:
+                lease = self._leases.held[assignment.key]
+                self._traces.started(lease, assignment, takeover=takeover)
             running += 1
 
     def _tick_if_due(self) -> None:
@@ -280,6 +295,8 @@ class Dispatcher:
 
     def _leave(self) -> None:
         self._intake.stop()
+        if self._traces:
+            self._traces.keep_only(())
         count, deadline = len(self._leases.held), time.monotonic() + _LAST_CHUNKS_SECONDS
         try:
             while self._outbox.has_chunks and time.monotonic() < deadline:
@@ -298,3 +315,11 @@ class Dispatcher:
         else:
             if self._supervisor.profile:
                 logger.info("stopped, and handed back %d jobs", count)
+
+
+def _traces(model: str, worker: str) -> "Traces | None":
+    if (tracer := start_tracing("tokenspool-worker")) is None:
+        return None
+    from tokenspool.worker.delivery.traces import Traces
+
+    return Traces(tracer, model, worker)

@@ -7,16 +7,16 @@ from collections.abc import Iterator
 from http.server import ThreadingHTTPServer
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, MetricsHandler
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 from redis import Redis
 
 from tokenspool.schemas import ledger
 from tokenspool.schemas.errors import SetupError
+from tokenspool.schemas.metrics import SECONDS_BUCKETS, queue_metrics
 from tokenspool.schemas.overview import OVERVIEW, ModelOverview, read_overview
 from tokenspool.worker.delivery.connection import CALL_ERRORS
 
-_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
 _ENGINE_COUNTS = {  # Each is a field of the engine's `Load`.
     "prompt_tokens": "Prompt tokens processed.",
     "generated_tokens": "Tokens generated.",
@@ -49,7 +49,7 @@ class Metrics:
         self.first_token = Histogram(
             "tokenspool_first_token_seconds",
             "From submission to the first chunk.",
-            buckets=_SECONDS,
+            buckets=SECONDS_BUCKETS,
             registry=registry,
         )
 
@@ -85,16 +85,4 @@ class _QueueCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         with contextlib.suppress(*CALL_ERRORS):  # No value is better than a zero, to an autoscaler.
             models = read_overview(ledger.accepted(*ledger.execute(self._redis, [OVERVIEW])))
-            queue = models.get(self._model) or ModelOverview(self._model)
-            depth = GaugeMetricFamily(
-                "tokenspool_queued_jobs",
-                "Jobs that wait for a worker.",
-                labels=["model", "priority"],
-            )
-            for priority, count in [*queue.queued.items(), ("takeover", queue.resuming)]:
-                depth.add_metric([self._model, priority], count)
-            age = GaugeMetricFamily(
-                "tokenspool_queue_age_seconds", "The oldest queued job's wait.", labels=["model"]
-            )
-            age.add_metric([self._model], queue.oldest or 0)
-            yield from (depth, age)
+            yield from queue_metrics([models.get(self._model) or ModelOverview(self._model)])

@@ -38,6 +38,10 @@ class Outages:
             logger.warning("Redis is back")
             self.retry_at = self._refused = None
 
+    def leases_hold(self, now: float) -> bool:
+        """If so, nobody can have taken over a job of ours."""
+        return now - self._renewed_at < LEASE
+
     def is_steady(self, now: float) -> bool:
         """If Redis was out of our reach it may have been out of everybody's, so the others get a
         whole lease to renew theirs before we take their jobs."""

@@ -144,7 +144,8 @@ class Generation:
     ) -> EncodedChunk:
         if "token_counts" in self._plan.job.include:
             chunk["token_counts"] = [len(tokens)]
-        return EncodedChunk(self.key, encode_chunk(chunk), tokens, finish_reason)
+        prompt_tokens = len(self._plan.prompt.ids)
+        return EncodedChunk(self.key, encode_chunk(chunk), tokens, finish_reason, prompt_tokens)
 
     def _opening(self) -> dict[str, Any]:
         self.opened, self._first_token = True, time.monotonic() - self._submitted

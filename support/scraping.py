@@ -1,4 +1,4 @@
-"""A worker's /metrics and /health."""
+"""A worker's or a gateway's /metrics and /health."""
 
 import urllib.error
 import urllib.request
