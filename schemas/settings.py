@@ -25,6 +25,9 @@ class EngineSettings(BaseModel):
         default="auto", description="Which kernels run the model."
     )
     exact: bool = Field(default=False, description="On a GPU, the same bits whatever the batch.")
+    tensor_parallel: int = Field(
+        default=1, ge=1, le=64, description="Split the model over this many GPUs or CPU processes."
+    )
     threads: int | None = Field(
         default=None, ge=1, description="CPU threads; by default, one per core that it may use."
     )

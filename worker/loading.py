@@ -9,16 +9,15 @@ from transformers.utils import logging as transformers_logging
 from tokenspool.schemas.errors import SetupError, first_line
 from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.engine.engine import Engine
-from tokenspool.worker.engine.limits import choose_limits
 from tokenspool.worker.engine.speculation.cost import measure_cost
 from tokenspool.worker.engine.speculation.speculator import Speculator
 from tokenspool.worker.engine.step import Limits
+from tokenspool.worker.followers import Followers, limits_for, load_rank
 from tokenspool.worker.handoff import Profile
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
 from tokenspool.worker.models.checkpoint import open_checkpoint
 from tokenspool.worker.models.decoder import Decoder
 from tokenspool.worker.models.interface import Model
-from tokenspool.worker.models.load import load_model
 from tokenspool.worker.text.plan import Planner
 from tokenspool.worker.text.replies.response_template import read_response_template
 from tokenspool.worker.text.tokenizer import load_tokenizer
@@ -36,26 +35,14 @@ def load_text_engine(model: str, name: str, settings: EngineSettings) -> TextEng
     try:
         checkpoint = open_checkpoint(model, settings.revision, settings.trust_remote_code)
         tokenizer = load_tokenizer(checkpoint.folder, settings.trust_remote_code)
-        loaded = load_model(
-            checkpoint,
-            settings.device,
-            settings.dtype,
-            settings.backend,
-            settings.threads,
-            settings.exact,
-            settings.context,
-        )
+        followers = Followers(model, settings)
+        loaded = load_rank(checkpoint, settings, 0)
+        followers.join(loaded)
         if loaded.kernels.device.type == "cpu":  # The cores belong to the kernels.
             os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         planner = Planner(tokenizer, checkpoint.eos_ids, loaded.vocabulary, loaded.context, replies)
-        limits = choose_limits(
-            loaded,
-            settings.max_jobs,
-            settings.step_tokens,
-            settings.kv_tokens,
-            settings.memory_fraction,
-        )
-        engine = Engine(loaded, limits)
+        engine = Engine(loaded, limits := limits_for(loaded, settings))
+        engine.runner.followers = followers.pipes
         if depth := _draft_depth(loaded, settings):
             engine.speculator = Speculator(measure_cost(engine.runner, limits.draws), depth)
     except SetupError:

@@ -1,7 +1,6 @@
 """The engine process: a `TextEngine` that takes its orders from the pipe on its standard input."""
 
 import contextlib
-import ctypes
 import os
 import signal
 import socket
@@ -15,11 +14,11 @@ from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.delivery.logs import start_logging
 from tokenspool.worker.delivery.pipe import Pipe
 from tokenspool.worker.handoff import Assignment
+from tokenspool.worker.lifetime import die_with_parent
 
 if TYPE_CHECKING:
     from tokenspool.worker.text_engine import TextEngine
 
-_PR_SET_PDEATHSIG = 1
 _PULSE = 0.5  # Seconds of silence after which a step is reported, to show that it ended.
 
 
@@ -49,9 +48,7 @@ def _live_with_the_worker() -> None:
     # that died of it would count against its jobs.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    # The end of the pipe is noticed only between steps. This works in a hung one too.
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
 
 
 def _run(engine: "TextEngine", pipe: Pipe) -> None:

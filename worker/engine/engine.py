@@ -38,8 +38,6 @@ class Engine:
         buckets: list[int] | None = None,
     ) -> None:
         """With `overlap`, the default on a GPU, a step is launched before the last is collected."""
-        if buckets is None:
-            buckets = model.kernels.buckets(limits.step_tokens) if model.capturable else []
         gpu = model.kernels.device.type == "cuda"
         windows = Windows(model.layout.windows, limits.step_tokens)
         states = StatePool(limits.states) if model.recurrences else None
@@ -47,9 +45,7 @@ class Engine:
         copying = model.kernels.device.type == "cpu"
         pool = PagePool(limits.pages * windows.tables, windows, states, copying)
         self.scheduler = Scheduler(pool, limits, model.vocabulary)
-        self.runner = Runner(model, limits, buckets)
-        if gpu:
-            self.runner.capture_all()
+        self.runner = Runner.started(model, limits, buckets)
         self.prompt_tokens = self.generated_tokens = 0  # Computed so far, for metrics.
         self.drafted_tokens = self.accepted_tokens = 0
         self.speculator: Speculator | None = None
@@ -125,7 +121,8 @@ class Engine:
             self._in_flight = scheduled, self.runner.sample(scheduled.step, masks)
             self.prompt_tokens += scheduled.prompt_tokens
         except (MemoryError, RuntimeError) as error:
-            if not _is_out_of_memory(error):
+            # A rank that has left a step halfway cannot get back in time with the others.
+            if not _is_out_of_memory(error) or self.runner.followers:
                 raise
             uncomputed = scheduled.pages_written(self.scheduler.pool.tables)
             self._collect()

@@ -31,13 +31,15 @@ def choose_limits(
     kv_tokens: int | None = None,
     memory_fraction: float = 0.9,
 ) -> Limits:
-    gpu = model.kernels.device.type == "cuda"
+    """Ranks call this together. Each sizes its own share, and the tightest decides."""
+    gpu, ranks = model.kernels.device.type == "cuda", model.ranks
     token_bytes = model.layout.token_bytes(model.kernels.dtype.itemsize)
     if gpu:
         spare = spare_memory(model.kernels.device, memory_fraction) - (kv_tokens or 0) * token_bytes
-        default_jobs, default_tokens = gpu_defaults(spare)
     else:
-        spare, (default_jobs, default_tokens) = usable_memory() // 4, CPU_DEFAULTS
+        spare = usable_memory() // 4 // ranks.size
+    spare = min(ranks.of_all(spare))
+    default_jobs, default_tokens = gpu_defaults(spare) if gpu else CPU_DEFAULTS
     states = 0
     if state_bytes := sum(each.state_bytes for each in model.recurrences):
         # Half of the spare memory at most, with a quarter of that for snapshots and drafts.
@@ -52,9 +54,9 @@ def choose_limits(
 
     if gpu:
         room = room_for_cache(model, max_jobs, step_tokens, logit_rows, memory_fraction)
-        room -= states * state_bytes
+        room = min(ranks.of_all(room)) - states * state_bytes
     else:
-        room = min(max(2 * GIB, model.context * token_bytes), spare)
+        room = min(max(2 * GIB // ranks.size, model.context * token_bytes), spare)
     pages = min(room // (token_bytes * PAGE_TOKENS), 4 * max_jobs * pages_for(model.context))
     if pages < 1:
         advice = "raise --memory-fraction, or lower --step-tokens or --max-jobs"

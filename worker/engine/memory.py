@@ -33,6 +33,8 @@ def room_for_cache(
     try:
         runner = _run_heaviest_step(model, max_jobs, step_tokens, logit_rows)
     except torch.OutOfMemoryError:
+        if model.ranks.size > 1:  # The others are in the middle of the step, and wait for this one.
+            raise
         return 0
     peak = torch.cuda.max_memory_reserved(device)
     torch.cuda.empty_cache()

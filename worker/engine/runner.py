@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from multiprocessing.connection import Connection
 
 import numpy as np
 import torch
@@ -32,6 +33,7 @@ class Runner:
         """A step is padded to the next of `buckets`. One past the last runs kernel by kernel."""
         self.steps = 0
         self.replayed_steps = 0  # Those that called no model code, not even to capture.
+        self.followers: list[Connection] = []  # The other ranks' runners repeat each call.
         self.model, self._limits, self._buckets = model, limits, buckets
         kernels, drawing_slots = model.kernels, limits.drawing_slots.stop
         windows = model.layout.windows
@@ -53,6 +55,16 @@ class Runner:
         self._sampling_replays: dict[int, Launch] = {}
         self._logits: dict[int, Tensor] = {}  # Where sampling leaves them, by their number.
 
+    @staticmethod
+    def started(model: Model, limits: Limits, buckets: list[int] | None = None) -> "Runner":
+        """Ready for its first step."""
+        if buckets is None:
+            buckets = model.kernels.buckets(limits.step_tokens) if model.capturable else []
+        runner = Runner(model, limits, buckets)
+        if model.kernels.device.type == "cuda":
+            runner.capture_all()
+        return runner
+
     @torch.inference_mode()
     def capture_all(self) -> None:
         """Otherwise each shape is captured when it first comes, which on a GPU is slow."""
@@ -64,6 +76,7 @@ class Runner:
 
     def forward(self, step: Step) -> None:
         """The first half of a step. `sample` must follow."""
+        self._tell_followers("forward", step)
         limits, rows = self._limits, len(step.tokens)
         decoding = rows == len(step.slots) <= limits.max_jobs
         shape = ForwardShape(self._padded(rows, limits.step_tokens), decoding)
@@ -82,6 +95,7 @@ class Runner:
             self._run_forward(shape, size)
 
     def sample(self, step: Step, masks: Masks | None) -> PendingOutcome:
+        self._tell_followers("sample", masks)
         if masks:
             slot_writes.write_masks(self._tables, masks)
         if not (size := self._logit_rows):
@@ -93,9 +107,15 @@ class Runner:
 
     def not_finite(self, pages: list[int]) -> list[int]:
         """Those of `pages` that hold an infinity or a NaN in some layer."""
+        self._tell_followers("not_finite", pages)
         halves = [half.view(self._pages, -1) for cache in self.model.caches for half in cache]
         finite = torch.stack([half[pages].isfinite().all(1) for half in halves]).all(0)
-        return [page for page, sound in zip(pages, finite.tolist(), strict=True) if not sound]
+        by_rank = self.model.ranks.of_all(finite.tolist())
+        return [page for page, *sound in zip(pages, *by_rank, strict=True) if not all(sound)]
+
+    def _tell_followers(self, call: str, argument: object) -> None:
+        for follower in self.followers:
+            follower.send((call, argument))
 
     def _write_slots(self, step: Step) -> None:
         if step.admissions:

@@ -34,6 +34,7 @@ from tokenspool.worker.kernels.layers import (
     Weight,
 )
 from tokenspool.worker.kernels.paging import pages_for
+from tokenspool.worker.kernels.quantised import Matrix
 from tokenspool.worker.kernels.reference import ReferenceKernels
 from tokenspool.worker.kernels.slots import (
     LAST_DRAWN,
@@ -45,7 +46,7 @@ from tokenspool.worker.kernels.slots import (
     SKIP,
     UNSCORED,
 )
-from tokenspool.worker.kernels.synthetic import batch_of
+from tokenspool.worker.kernels.synthetic import batch_of, quantised_like
 
 # Of a row's error over its norm: several roundings to the type, and far under any real fault.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -85,8 +86,8 @@ class SelfCheck:
     def linear(self, product: Product) -> None:
         inputs, like, gated, logits = product
         kernels, outputs = self._kernels, min(like.outputs, self._outputs)
-        matrix = self._random((1 + gated) * outputs, inputs, scale=inputs**-0.5)
-        bias = None if like.bias is None else self._random(len(matrix), scale=0.5)
+        matrix = self._matrix_like(like, (1 + gated) * outputs, inputs)
+        bias = None if like.bias is None else self._random(matrix.shape[0], scale=0.5)
         x, results = self._random(self._rows, inputs), []
         for each in kernels, self._reference:
             weight = _packed_like(like, each, matrix, bias, gated)
@@ -158,9 +159,9 @@ class SelfCheck:
     def experts(self, routing: Routing, gate_up: Weight, down: Weight) -> None:
         """The choice, both grouped products and the sum, with experts of few inputs and outputs."""
         count, chosen, _ = routing
-        hidden, inner = min(down.outputs, self._expert), min(gate_up.outputs, self._expert)
+        hidden, inner = (min(each.all_outputs, self._expert) for each in (down, gate_up))
         shapes = (count, 2 * inner, hidden), (count, hidden, inner)
-        matrices = [self._random(*shape, scale=shape[2] ** -0.5) for shape in shapes]
+        matrices = [self._matrix_like(gate_up, *shapes[0]), self._matrix_like(down, *shapes[1])]
         biases = [None if down.bias is None else self._random(*shape[:2]) for shape in shapes]
         x, scores = self._random(self._rows, hidden), self._random(self._rows, count)
 
@@ -269,6 +270,11 @@ class SelfCheck:
         numbers = torch.randn(shape, generator=self._generator, device=self._device) * scale
         return numbers.to(self._kernels.dtype).float()
 
+    def _matrix_like(self, like: Weight, *shape: int) -> Matrix:
+        if isinstance(like.matrix, Tensor):
+            return self._random(*shape, scale=shape[-1] ** -0.5)
+        return quantised_like(like.matrix, shape, self._generator)
+
     def _gain(self, size: int) -> Tensor:
         return (1 + self._random(size, scale=0.2)).to(self._kernels.activations)
 
@@ -291,7 +297,7 @@ class SelfCheck:
 
 
 def _packed_like(
-    like: Weight, kernels: Kernels, matrix: Tensor, bias: Tensor | None, gated: bool
+    like: Weight, kernels: Kernels, matrix: Matrix, bias: Tensor | None, gated: bool
 ) -> Weight:
     packed = (kernels.pack_gated if gated else kernels.pack)(matrix, bias)
     return replace(packed, gate=like.gate, scale=like.scale)

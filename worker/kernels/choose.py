@@ -12,14 +12,16 @@ from tokenspool.worker.kernels.resources import usable_cores
 log = logging.getLogger(__name__)
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, rank: int = 0, ranks: int = 1) -> torch.device:
+    """Ranks take consecutive GPUs, from the named one on."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     index = int(name.partition(":")[2] or 0)
-    if index >= torch.cuda.device_count():
-        raise SetupError(f"--device {name}: PyTorch sees {torch.cuda.device_count()} CUDA devices")
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    if index + ranks > torch.cuda.device_count():
+        flags = f"--device {name}" + f" --tensor-parallel {ranks}" * (ranks > 1)
+        raise SetupError(f"{flags}: PyTorch sees {torch.cuda.device_count()} CUDA devices")
+    torch.cuda.set_device(index + rank)
+    return torch.device("cuda", index + rank)
 
 
 def choose_kernels(

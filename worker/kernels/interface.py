@@ -20,6 +20,7 @@ from tokenspool.worker.kernels.layers import (
     States,
     Weight,
 )
+from tokenspool.worker.kernels.quantised import Matrix
 from tokenspool.worker.kernels.ragged import Ints
 from tokenspool.worker.kernels.slots import SETTINGS, SKIP, mask_words
 
@@ -140,13 +141,13 @@ class Kernels(Protocol):
     dtype: torch.dtype  # Of weights and of the KV cache.
     activations: torch.dtype  # Of every matrix between kernels, and of norm gains.
 
-    def pack(self, matrix: Tensor, bias: Tensor | None) -> Weight:
-        """Lay out `matrix` [outputs, inputs] for `linear` and `embed`.
+    def pack(self, matrix: Matrix, bias: Tensor | None) -> Weight:
+        """Lay out `matrix` [outputs, inputs] for `linear`, and if it is plain, for `embed`.
 
         Experts' matrices and biases have one more axis in front, and are for `grouped_linear`.
         """
 
-    def pack_gated(self, matrix: Tensor, bias: Tensor | None) -> Weight:
+    def pack_gated(self, matrix: Matrix, bias: Tensor | None) -> Weight:
         """Lay out `matrix` [2 * outputs, inputs], gate above up, for `gated_linear`."""
 
     def new_cache(self, attention: Attention, pages: int) -> Cache: ...
@@ -271,3 +272,6 @@ class Kernels(Protocol):
 
         This calls `step`, and its kernels may run: give it inputs on which they do no harm.
         """
+
+    def in_order(self, action: Callable[[], object]) -> None:
+        """Run PyTorch operations between two kernels, so that a captured step repeats them too."""

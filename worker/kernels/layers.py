@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tokenspool.worker.kernels.quantised import Matrix
+
 # The convolution before a recurrence sees this many positions, its own included.
 TAPS = 4
 
@@ -32,11 +34,16 @@ GELU = Gate(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi
 class Weight:
     """A linear layer, laid out as its back end likes. Experts have one more axis, in front."""
 
-    matrix: Tensor
+    matrix: Matrix
     bias: Tensor | None
     outputs: int
     gate: Gate = SILU  # For a gated product.
     scale: float = 1.0  # Multiplies the results of a plain product or an embedding.
+    shared_outputs: int = 0  # If ranks share the layer, how many it has; `outputs` are this rank's.
+
+    @property
+    def all_outputs(self) -> int:
+        return self.shared_outputs or self.outputs
 
 
 class Product(NamedTuple):
@@ -91,6 +98,8 @@ class Attention:
     soft_cap: float = 0.0  # Scores become cap * tanh(score / cap); 0 for none.
     # [heads] float32: one more score in each softmax, which takes its share and adds no value.
     sinks: Tensor | None = field(default=None, compare=False, repr=False)
+    # If ranks share the layer, how many it has; `kv_heads` are this rank's.
+    shared_kv_heads: int = field(default=0, repr=False)
 
     @property
     def group(self) -> int:

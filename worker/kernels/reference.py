@@ -14,6 +14,7 @@ from tokenspool.worker.kernels import reference_draws, reference_experts, refere
 from tokenspool.worker.kernels.interface import Batch, SlotTables
 from tokenspool.worker.kernels.layers import Attention, Cache, Product, Rotation, Routes, Weight
 from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
+from tokenspool.worker.kernels.quantised import Matrix, dequantised, expert_of
 from tokenspool.worker.kernels.ragged import Ints
 from tokenspool.worker.kernels.slots import LAST_DRAWN
 
@@ -37,13 +38,14 @@ class ReferenceKernels:
         self.device = device
         self.dtype = dtype
 
-    def pack(self, matrix: Tensor, bias: Tensor | None) -> Weight:
+    def pack(self, matrix: Matrix, bias: Tensor | None) -> Weight:
         bias = None if bias is None else bias.to(self.device, self.activations)
-        return Weight(matrix.to(self.device, self.dtype), bias, matrix.shape[-2])
+        if isinstance(matrix, Tensor):
+            matrix = matrix.to(self.device, self.dtype)
+        return Weight(matrix, bias, matrix.shape[-2])
 
-    def pack_gated(self, matrix: Tensor, bias: Tensor | None) -> Weight:
-        both = self.pack(matrix, bias)
-        return Weight(both.matrix, both.bias, both.outputs // 2)
+    def pack_gated(self, matrix: Matrix, bias: Tensor | None) -> Weight:
+        return replace(self.pack(matrix, bias), outputs=matrix.shape[-2] // 2)
 
     def new_cache(self, attention: Attention, pages: int) -> Cache:
         shape = (2, pages * PAGE_TOKENS, attention.kv_heads, attention.head_size)
@@ -62,13 +64,13 @@ class ReferenceKernels:
         torch.index_select(x, 0, rows, out=out)
 
     def embed(self, tokens: Tensor, weight: Weight, out: Tensor) -> None:
-        out.copy_(weight.matrix.index_select(0, tokens).float() * weight.scale)
+        out.copy_(dequantised(weight.matrix).index_select(0, tokens).float() * weight.scale)
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        out.copy_(functional.linear(x, weight.matrix.float(), weight.bias) * weight.scale)
+        out.copy_(self._product(x, weight) * weight.scale)
 
     def gated_linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        gate, up = functional.linear(x, weight.matrix.float(), weight.bias).chunk(2, dim=-1)
+        gate, up = self._product(x, weight).chunk(2, dim=-1)
         slope, cubic, limit, shift = weight.gate
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + shift
         out.copy_(gate * torch.sigmoid(slope * gate + cubic * gate**3) * up)
@@ -80,8 +82,11 @@ class ReferenceKernels:
         for expert, (start, end) in enumerate(pairwise(routes.starts.tolist())):
             if start < end:
                 bias = None if weight.bias is None else weight.bias[expert]
-                own = replace(weight, matrix=weight.matrix[expert], bias=bias)
+                own = replace(weight, matrix=expert_of(weight.matrix, expert), bias=bias)
                 multiply(by_place[start:end], own, out[start:end])
+
+    def _product(self, x: Tensor, weight: Weight) -> Tensor:
+        return functional.linear(x, dequantised(weight.matrix).to(self.dtype).float(), weight.bias)
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> None:
         x *= gates.sigmoid()
@@ -150,6 +155,9 @@ class ReferenceKernels:
 
     def buckets(self, most: int) -> list[int]:
         return []
+
+    def in_order(self, action: Callable[[], object]) -> None:
+        action()
 
     def capture(self, step: Callable[[], object]) -> Callable[[], None]:
         def replay() -> None:

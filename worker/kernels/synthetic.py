@@ -9,6 +9,7 @@ import torch
 from tokenspool.worker.kernels.interface import Batch, Kernels
 from tokenspool.worker.kernels.layers import Attention
 from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
+from tokenspool.worker.kernels.quantised import Format, Quantised
 
 
 def batch_of(
@@ -40,3 +41,27 @@ def batch_of(
     buffer = torch.tensor([*chain(*parts.values())], dtype=torch.int32, device=kernels.device)
     views = buffer.split_with_sizes([len(part) for part in parts.values()])
     return Batch(**dict(zip(parts, views, strict=True)), decoding=decoding, states=None)
+
+
+def quantised_like(like: Quantised, shape: Sequence[int], generator: torch.Generator) -> Quantised:
+    """Random weights of the same kind, whose product keeps the size of its input, more or less."""
+    (*leading, inputs), device = shape, generator.device
+
+    def integers(high: int, *size: int) -> torch.Tensor:
+        return torch.randint(high, size, generator=generator, dtype=torch.uint8, device=device)
+
+    codes, by_group = (
+        integers(256, *leading, inputs // like.format.per_byte),
+        -(-inputs // like.group),
+    )
+    if like.format is Format.FP8:
+        codes[codes & 127 == 127] = 0  # NaN, which no checkpoint may hold.
+    typical = (100 if like.format is Format.FP8 else 5) * inputs**0.5
+    scales = ((64 + integers(128, *leading, by_group)) / (128 * typical)).to(like.scales.dtype)
+    zeros = None if like.zeros is None else integers(16, *leading, by_group)
+    order = None
+    if like.order is not None:
+        order = (
+            torch.rand(*leading[:-1], inputs, generator=generator, device=device).argsort().int()
+        )
+    return Quantised(like.format, like.group, codes, scales, zeros, order)

@@ -17,6 +17,8 @@ from tokenspool.worker.kernels.paging import PAGE_TOKENS
 from tokenspool.worker.kernels.synthetic import batch_of
 from tokenspool.worker.models.cache_layout import Place, cache_layout
 from tokenspool.worker.models.checkpoint import LAYER_KINDS, Checkpoint, context_of, window_of
+from tokenspool.worker.models.lora import Merged
+from tokenspool.worker.models.ranks import ALONE
 from tokenspool.worker.models.tensors import refuse_unused
 
 
@@ -48,7 +50,7 @@ class Adapter:
     def __init__(
         self, checkpoint: Checkpoint, kernels: Kernels, context: int | None = None
     ) -> None:
-        self.kernels = kernels
+        self.kernels, self.ranks = kernels, ALONE
         self.attentions: list[Attention] = []
         self.recurrences: list[Recurrence] = []
         self.caches: list[Cache] = []
@@ -125,7 +127,7 @@ def _check_configuration(checkpoint: Checkpoint) -> None:
 
 def _load(checkpoint: Checkpoint, kernels: Kernels) -> Any:
     loaded: Any = AutoModelForCausalLM.from_pretrained(
-        checkpoint.folder,
+        checkpoint.weights_folder,
         dtype=kernels.dtype,
         use_safetensors=True,
         trust_remote_code=checkpoint.trust_remote_code,
@@ -135,6 +137,10 @@ def _load(checkpoint: Checkpoint, kernels: Kernels) -> Any:
     if report["missing_keys"]:  # transformers would fill them with random numbers.
         raise ValueError(f"the checkpoint has no tensor named {min(report['missing_keys'])}")
     refuse_unused(report["unexpected_keys"])
+    if checkpoint.lora:
+        merged = Merged(model.state_dict(), checkpoint.lora, checkpoint.tied)
+        changed = {name: merged[name].to(kernels.dtype) for name in merged.changed}
+        model.load_state_dict(changed, strict=False, assign=True)
     return model.to(kernels.device).eval()
 
 

@@ -1,6 +1,7 @@
 """What a layer is made of: a mixer, in which tokens meet, and then a feed-forward block.
 
-Each block is kernel calls and nothing else, on the buffers of a `Workspace`.
+Each block is kernel calls and nothing else, on the buffers of a `Workspace`. With several ranks, a
+block reads whole rows, and writes only this rank's heads or columns.
 """
 
 from collections.abc import Iterator
@@ -9,52 +10,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tokenspool.worker.kernels.interface import Batch, Kernels
+from tokenspool.worker.kernels.interface import Batch
 from tokenspool.worker.kernels.layers import (
     Attention,
     Cache,
     Product,
     Recurrence,
     Rotation,
-    Routes,
     Routing,
     States,
     Weight,
 )
-
-
-class Workspace:
-    """The buffers between kernels, which all layers share.
-
-    Each is made when it is first asked for, large enough for any step. It never moves after that,
-    so a captured step can be replayed.
-    """
-
-    def __init__(self, kernels: Kernels, tokens: int) -> None:
-        self.kernels, self.tokens = kernels, tokens
-        self._matrices: dict[tuple[str, int, int], Tensor] = {}
-        self._routes: dict[Routing, Routes] = {}
-
-    def matrix(
-        self, name: str, tokens: int, columns: int, each: int = 1, dtype: torch.dtype | None = None
-    ) -> Tensor:
-        """With `each` rows for a token."""
-        if (key := (name, columns, each)) not in self._matrices:
-            dtype, device = dtype or self.kernels.activations, self.kernels.device
-            self._matrices[key] = torch.empty(
-                self.tokens * each, columns, dtype=dtype, device=device
-            )
-        return self._matrices[key][: tokens * each]
-
-    def linear(self, name: str, x: Tensor, weight: Weight) -> Tensor:
-        out = self.matrix(name, len(x), weight.outputs)
-        self.kernels.linear(x, weight, out)
-        return out
-
-    def routes(self, routing: Routing, tokens: int) -> Routes:
-        if routing not in self._routes:
-            self._routes[routing] = Routes.empty(self.tokens, routing, self.kernels.device)
-        return self._routes[routing].first(tokens)
+from tokenspool.worker.models.workspace import Workspace
 
 
 @dataclass(slots=True)
@@ -73,8 +40,8 @@ class SelfAttention:
         return self.attention.heads * self.attention.head_size
 
     def products(self, hidden: int) -> Iterator[Product]:
-        yield from (Product(hidden, each) for each in (self.qkv, self.gate) if each)
-        yield Product(self.width, self.output)
+        """But for `output`."""
+        return (Product(hidden, each) for each in (self.qkv, self.gate) if each)
 
     def mix(self, space: Workspace, x: Tensor, batch: Batch, out: Tensor) -> None:
         """All but the product with `output`."""
@@ -88,7 +55,7 @@ class SelfAttention:
 
 @dataclass(slots=True)
 class DeltaNet:
-    inputs: Weight
+    inputs: list[Weight]  # More than one, if they are not quantised alike.
     recurrence: Recurrence
     output: Weight
     table: int = 0  # It uses no pages, so any table's batch will do.
@@ -99,12 +66,13 @@ class DeltaNet:
         return self.recurrence.outputs
 
     def products(self, hidden: int) -> Iterator[Product]:
-        yield from (Product(hidden, self.inputs), Product(self.width, self.output))
+        """But for `output`."""
+        return (Product(hidden, each) for each in self.inputs)
 
     def mix(self, space: Workspace, x: Tensor, batch: Batch, out: Tensor) -> None:
         """All but the product with `output`."""
         assert self.states
-        inputs = space.linear("recurrent inputs", x, self.inputs)
+        inputs = space.linear("recurrent inputs", x, *self.inputs)
         space.kernels.recur(inputs, self.recurrence, self.states, batch, out)
 
 
@@ -116,13 +84,14 @@ class Dense:
 
     def products(self, hidden: int) -> Iterator[Product]:
         yield Product(hidden, self.gate_up, gated=True)
-        yield Product(self.gate_up.outputs, self.down)
+        yield Product(self.gate_up.all_outputs, self.down)
         if self.gate:
             yield Product(hidden, self.gate)
 
     def feed(self, space: Workspace, x: Tensor, out: Tensor) -> None:
-        kernels, inner = space.kernels, space.matrix("inner", len(x), self.gate_up.outputs)
-        kernels.gated_linear(x, self.gate_up, inner)
+        kernels, inner = space.kernels, space.matrix("inner", len(x), self.gate_up.all_outputs)
+        with space.own_columns("inner", self.gate_up, inner) as own:
+            kernels.gated_linear(x, self.gate_up, own)
         kernels.linear(inner, self.down, out)
         if self.gate:
             kernels.sigmoid_gate(out, space.linear("gates", x, self.gate))
@@ -143,18 +112,19 @@ class Experts:
             yield from self.shared.products(hidden)
 
     def feed(self, space: Workspace, x: Tensor, out: Tensor) -> None:
-        kernels, routing, (tokens, hidden) = space.kernels, self.routing, x.shape
+        kernels, routing, (tokens, columns) = space.kernels, self.routing, out.shape
         scores = space.matrix("scores", tokens, routing.experts, dtype=torch.float32)
-        inner = space.matrix("inner", tokens, self.gate_up.outputs, routing.chosen)
-        parts = space.matrix("parts", tokens, hidden, routing.chosen)
+        inner = space.matrix("inner", tokens, self.gate_up.all_outputs, routing.chosen)
+        parts = space.matrix("parts", tokens, columns, routing.chosen)
         routes, shared = space.routes(routing, tokens), None
 
         kernels.linear(x, self.router, scores)
         kernels.route(scores, routing, routes)
-        kernels.grouped_linear(x, self.gate_up, routes, True, inner)
+        with space.own_columns("inner", self.gate_up, inner, routing.chosen) as own:
+            kernels.grouped_linear(x, self.gate_up, routes, True, own)
         kernels.grouped_linear(inner, self.down, routes, False, parts)
         if self.shared:
-            self.shared.feed(space, x, shared := space.matrix("shared", tokens, hidden))
+            self.shared.feed(space, x, shared := space.matrix("shared", tokens, columns))
         kernels.mix_experts(parts, routes, shared, out)
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ from huggingface_hub import snapshot_download
 from transformers import AutoConfig
 
 from tokenspool.schemas.errors import SetupError, first_line
+from tokenspool.worker.models.lora import CONFIG, WEIGHTS, Lora
+from tokenspool.worker.models.schemes import scheme_of
 
 # With the weights, these decide what a job's output is.
 DEFINING_FILES = (
@@ -26,10 +28,19 @@ LAYER_KINDS = {"full_attention", "sliding_attention"}  # Those that paged attent
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
-    folder: Path
+    folder: Path  # With the tokenizer, which a LoRA adapter may bring in place of its base's.
     config: Any
     shards: list[Path]
     trust_remote_code: bool
+    lora: Lora | None = None
+
+    @property
+    def weights_folder(self) -> Path:
+        return self.shards[0].parent
+
+    @property
+    def tied(self) -> bool:
+        return is_tied(self.config)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -39,14 +50,17 @@ class Checkpoint:
     @property
     def eos_ids(self) -> list[int]:
         """The only thing taken from generation_config.json."""
-        path = self.folder / "generation_config.json"
-        ids = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else None
+        paths = (each / "generation_config.json" for each in (self.folder, self.weights_folder))
+        path = next(filter(Path.exists, paths), None)
+        ids = json.loads(path.read_bytes()).get("eos_token_id") if path else None
         if ids is None:
             ids = getattr(self.config.get_text_config(), "eos_token_id", None)
         return [ids] if isinstance(ids, int) else list(ids or [])
 
     def fingerprint(self) -> str:
-        files = [self.folder / name for name in DEFINING_FILES] + self.shards
+        files = [self.weights_folder / name for name in DEFINING_FILES] + self.shards
+        if self.lora:
+            files += [self.lora.folder / name for name in (*DEFINING_FILES, CONFIG, WEIGHTS)]
         with ThreadPoolExecutor() as pool:
             digests = pool.map(_digest, filter(Path.exists, files))
         return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
@@ -55,11 +69,33 @@ class Checkpoint:
 def open_checkpoint(
     model: str, revision: str | None = None, trust_remote_code: bool = False
 ) -> Checkpoint:
+    folder = _folder_of(model, revision, trust_remote_code)
+    if not (folder / CONFIG).exists() or any(folder.glob("model*.safetensors")):
+        return _open_weights(model, folder, trust_remote_code)
+    lora = Lora(folder)
+    try:
+        base_folder = _folder_of(lora.base, lora.revision, trust_remote_code)
+        base = _open_weights(lora.base, base_folder, trust_remote_code)
+    except SetupError as error:
+        raise SetupError(f"the base that {folder / CONFIG} names cannot be used: {error}") from None
+    if scheme_of(base.config):
+        raise SetupError(f"the adapter's base, {lora.base!r}, is quantised, which is not supported")
+    if vocabulary := lora.vocabulary:
+        base.config.get_text_config().vocab_size = vocabulary
+    has_tokenizer = (folder / "tokenizer_config.json").exists()
+    return replace(base, folder=folder if has_tokenizer else base.folder, lora=lora)
+
+
+def _folder_of(model: str, revision: str | None, with_code: bool) -> Path:
     folder = Path(model).expanduser()
     if not folder.is_dir():
-        folder = _download(model, revision, trust_remote_code)
-    elif revision is not None:
+        return _download(model, revision, with_code)
+    if revision is not None:
         raise SetupError(f"--revision is for Hugging Face models, and {model!r} is a folder")
+    return folder
+
+
+def _open_weights(model: str, folder: Path, trust_remote_code: bool) -> Checkpoint:
     if not (folder / "config.json").exists():
         raise SetupError(f"model {model!r} has no config.json")
     try:
@@ -69,11 +105,10 @@ def open_checkpoint(
             raise
         message = f"model {model!r} comes with its own code; to run it, pass --trust-remote-code"
         raise SetupError(message) from None
-    if getattr(config, "quantization_config", None):
-        raise SetupError(f"model {model!r} is quantised, which is not supported")
-    if (folder / "adapter_config.json").exists():
-        message = f"model {model!r} has an adapter beside its weights, which would be ignored"
-        raise SetupError(f"{message}; merge it into them, or remove adapter_config.json")
+    scheme_of(config)  # It refuses a quantisation that we cannot read.
+    if (folder / CONFIG).exists():
+        message = f"model {model!r} has an adapter beside its weights, which may have it already"
+        raise SetupError(f"{message}; move the adapter to a folder of its own, or remove {CONFIG}")
 
     shards = _shards(folder, config)
     for shard in shards:
@@ -106,6 +141,10 @@ def context_of(config: Any, asked: int | None = None) -> int:
     return asked or context
 
 
+def is_tied(config: Any) -> bool:
+    return any(getattr(c, "tie_word_embeddings", False) for c in (config, config.get_text_config()))
+
+
 def window_of(config: Any, layer: int) -> int:
     """How many positions a token sees in this layer; 0 for all."""
     kinds = getattr(config, "layer_types", None)
@@ -127,7 +166,7 @@ def _shards(folder: Path, config: Any) -> list[Path]:
 
 
 def _download(model: str, revision: str | None, with_code: bool) -> Path:
-    wanted = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors"]
+    wanted = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors", WEIGHTS]
     if with_code:
         wanted.append("*.py")
     try:

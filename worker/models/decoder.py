@@ -8,8 +8,11 @@ from torch import Tensor
 
 from tokenspool.worker.kernels.interface import Batch, Kernels
 from tokenspool.worker.kernels.layers import Cache, Product, States, Weight
-from tokenspool.worker.models.blocks import DeltaNet, FeedForward, Mixer, SelfAttention, Workspace
+from tokenspool.worker.kernels.quantised import kind_of
+from tokenspool.worker.models.blocks import DeltaNet, FeedForward, Mixer, SelfAttention
 from tokenspool.worker.models.cache_layout import cache_layout
+from tokenspool.worker.models.ranks import Ranks
+from tokenspool.worker.models.workspace import Workspace
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +37,7 @@ class Decoder:
     head: Weight
     eps: float
     context: int
+    ranks: Ranks
 
     def __post_init__(self) -> None:
         mixers = [layer.mixer for layer in self.layers]
@@ -42,16 +46,22 @@ class Decoder:
         self.attentions = [each.attention for each in self._attending]
         self.recurrences = [each.recurrence for each in self._recurrent]
         self.layout = cache_layout(self.attentions, self.context)
-        self.vocabulary, self.hidden = self.head.outputs, len(self.final_gain)
+        self.vocabulary, self.hidden = self.head.all_outputs, len(self.final_gain)
         self.capturable = True
 
     @property
     def products(self) -> list[Product]:
-        """One of each shape."""
+        """One of each shape and kind of weight."""
         blocks = [block for layer in self.layers for block in (layer.mixer, layer.feed_forward)]
         every = [product for block in blocks for product in block.products(self.hidden)]
+        mixers = [layer.mixer for layer in self.layers]
+        every += [Product(each.width * self.ranks.size, each.output) for each in mixers]
         every.append(Product(self.hidden, self.head, logits=True))
-        return [*{(p.inputs, p.weight.outputs, p.gated, p.logits): p for p in every}.values()]
+        by_shape = {
+            (each.inputs, each.weight.outputs, kind_of(each.weight.matrix), *each[2:]): each
+            for each in every
+        }
+        return [*by_shape.values()]
 
     def reserve(self, pages: int, tokens: int, logit_rows: int, states: int = 1) -> None:
         kernels, layout = self.kernels, self.layout
@@ -60,7 +70,9 @@ class Decoder:
             attending.table, attending.cache = table, self.caches[cache]
         for recurrent in self._recurrent:
             recurrent.states = States.empty(states, recurrent.recurrence, kernels.device)
-        self._space, self._wanted = Workspace(kernels, tokens), Workspace(kernels, logit_rows)
+        self._space, self._wanted = (
+            Workspace(kernels, self.ranks, rows) for rows in (tokens, logit_rows)
+        )
 
     def forward(self, batches: Sequence[Batch], logit_rows: Tensor) -> None:
         """Stops inside the last layer's mixer: the rest is only for rows that need logits."""
@@ -68,7 +80,7 @@ class Decoder:
         residual = space.matrix("residual", len(tokens), self.hidden)
         normed, delta = space.matrix("normed", len(tokens), self.hidden), None
 
-        kernels.embed(tokens, self.embedding, residual)
+        space.embed(tokens, self.embedding, residual)
         for layer in self.layers:
             mixed = space.matrix("mixed", len(tokens), layer.mixer.width)
             kernels.add_rms_norm(residual, delta, layer.mixer_gain, self.eps, normed)
@@ -85,7 +97,8 @@ class Decoder:
         mixed = self._rows_of("mixed", last.mixer.width, logit_rows)
         delta = self._finish_layer(last, residual, mixed)
         kernels.add_rms_norm(residual, delta, self.final_gain, self.eps, normed)
-        kernels.linear(normed, self.head, logits)
+        with self._wanted.own_columns("logits", self.head, logits) as own:
+            kernels.linear(normed, self.head, own)
         return logits
 
     def _rows_of(self, name: str, width: int, rows: Tensor) -> Tensor:
@@ -96,10 +109,13 @@ class Decoder:
     def _finish_layer(self, layer: Layer, residual: Tensor, mixed: Tensor) -> Tensor:
         """Returns the feed-forward block's output, for the next norm to add."""
         space, normed = self._space, self._space.matrix("normed", len(residual), self.hidden)
-        delta = space.linear("delta", mixed, layer.mixer.output)
+        delta = space.matrix("delta", len(residual), self.hidden)
+        with space.own_columns("delta", layer.mixer.output, delta) as own:
+            self.kernels.linear(space.of_all_ranks("mixed", mixed), layer.mixer.output, own)
         self._normalise(delta, layer.mixer_output_gain)
         self.kernels.add_rms_norm(residual, delta, layer.feed_forward_gain, self.eps, normed)
-        layer.feed_forward.feed(space, normed, delta)
+        with space.own_columns("delta", layer.feed_forward.down, delta) as own:
+            layer.feed_forward.feed(space, normed, own)
         self._normalise(delta, layer.feed_forward_output_gain)
         return delta
 

@@ -8,10 +8,12 @@ from torch import Tensor
 from tokenspool.worker.kernels.interface import Batch, Kernels
 from tokenspool.worker.kernels.layers import Attention, Cache, Recurrence
 from tokenspool.worker.models.cache_layout import CacheLayout
+from tokenspool.worker.models.ranks import Ranks
 
 
 class Model(Protocol):
     kernels: Kernels
+    ranks: Ranks  # With several, the layers and caches below are this process's share.
     vocabulary: int  # The width of the logits.
     context: int
     attentions: list[Attention]  # One for each layer that attends,

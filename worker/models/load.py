@@ -1,15 +1,22 @@
 """From a checkpoint to a model on a back end."""
 
+from collections.abc import Mapping
+
 import torch
 
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.kernels.check import SelfCheck
 from tokenspool.worker.kernels.choose import choose_device, choose_kernels
+from tokenspool.worker.kernels.quantised import kind_of
+from tokenspool.worker.kernels.resources import usable_cores
 from tokenspool.worker.models.blocks import Experts, SelfAttention
 from tokenspool.worker.models.checkpoint import Checkpoint
 from tokenspool.worker.models.decoder import Decoder
 from tokenspool.worker.models.families import build_decoder, family_of
 from tokenspool.worker.models.interface import Model
+from tokenspool.worker.models.lora import Merged
+from tokenspool.worker.models.ranks import ALONE, Ranks
+from tokenspool.worker.models.schemes import scheme_of
 from tokenspool.worker.models.tensors import Tensors
 
 
@@ -21,20 +28,30 @@ def load_model(
     threads: int | None = None,
     exact: bool = False,
     context: int | None = None,
+    ranks: Ranks = ALONE,
 ) -> Model:
-    where, fused = choose_device(device), family_of(checkpoint.config) is not None
+    """With several `ranks`, this one's share, on the device that many places after `device`."""
+    where = choose_device(device, ranks.index, ranks.size)
+    fused = family_of(checkpoint.config) is not None
+    needs = {"--exact": exact, "--tensor-parallel": ranks.size > 1}
+    needs["a quantised checkpoint"] = scheme_of(checkpoint.config) is not None
+    if not fused and (need := next(filter(needs.get, needs), None)):
+        raise SetupError(f"{need} needs a model of a fused family; see docs/models.md")
+    if ranks.size > 1:
+        threads = max((threads or usable_cores()) // ranks.size, 1)
     # A transformers class does its own matrix products, which on a CPU are quickest in float32.
     natural = checkpoint.dtype if fused or where.type == "cuda" else torch.float32
     kernels = choose_kernels(backend, where, dtype, natural, threads, exact)
     if not fused:
-        if exact:
-            raise SetupError("--exact needs a model of a fused family; see docs/models.md")
         from tokenspool.worker.models.adapter import Adapter  # Slow to import.
 
         adapter = Adapter(checkpoint, kernels, context)
         kernels.tune([], adapter.attentions)
         return checked(adapter, exact)
-    decoder = build_decoder(checkpoint.config, Tensors(checkpoint.shards, where), kernels, context)
+    tensors: Mapping[str, torch.Tensor] = Tensors(checkpoint.shards, where)
+    if checkpoint.lora:
+        tensors = Merged(tensors, checkpoint.lora, checkpoint.tied)
+    decoder = build_decoder(checkpoint.config, tensors, kernels, context, ranks)
     if kernels.name == "c":
         torch.set_num_threads(1)  # Its idle threads would spin on the cores that ours need.
     kernels.tune(decoder.products, decoder.attentions)
@@ -65,7 +82,8 @@ def _check_blocks(model: Decoder, check: SelfCheck) -> None:
         check.linear(product)
     for each in {b.attention: b for b in blocks if isinstance(b, SelfAttention)}.values():
         check.attention(each.attention, each.rotation)
-    for experts in {b.routing: b for b in blocks if isinstance(b, Experts)}.values():
+    mixtures = [each for each in blocks if isinstance(each, Experts)]
+    for experts in {(m.routing, kind_of(m.down.matrix)): m for m in mixtures}.values():
         check.experts(experts.routing, experts.gate_up, experts.down)
     for recurrence in dict.fromkeys(model.recurrences):
         check.recurrence(recurrence)

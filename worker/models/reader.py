@@ -1,8 +1,8 @@
 """From a checkpoint's tensors to blocks. A family says which blocks its layers have."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,44 +11,47 @@ from torch import Tensor
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.kernels.interface import Kernels
 from tokenspool.worker.kernels.layers import SILU, Attention, Gate, Rotation, Routing, Weight
+from tokenspool.worker.kernels.quantised import (
+    Matrix,
+    Quantised,
+    dequantised,
+    joined,
+    rearranged,
+    stacked,
+)
 from tokenspool.worker.models.blocks import Dense, Experts, FeedForward, Mixer, SelfAttention
+from tokenspool.worker.models.checkpoint import is_tied
 from tokenspool.worker.models.decoder import Decoder, Layer
+from tokenspool.worker.models.ranks import Ranks
 from tokenspool.worker.models.rope import rope_table
+from tokenspool.worker.models.schemes import scheme_of
+from tokenspool.worker.models.tensors import Stored
 
-Linear = tuple[Tensor, Tensor | None]  # A matrix [outputs, inputs], and its bias.
+Linear = tuple[Matrix, Tensor | None]  # A matrix [outputs, inputs], and its bias.
 
 
 class Reader:
     """Names are those of a text model. Only one block's tensors are unpacked at any time."""
 
     def __init__(
-        self, config: Any, tensors: Mapping[str, Tensor], kernels: Kernels, context: int
+        self, config: Any, stored: Stored, kernels: Kernels, context: int, ranks: Ranks
     ) -> None:
         self.config, self.kernels, self.context = config.get_text_config(), kernels, context
+        self.ranks, self.has, self.tensor = ranks, stored.has, stored.tensor
         self.hidden: int = self.config.hidden_size
         self.heads: int = self.config.num_attention_heads
         self.head_size: int = getattr(self.config, "head_dim", None) or self.hidden // self.heads
-        self.unused = set(tensors)
         # A family changes these two before it reads anything.
         self.gains_from_zero = False  # A norm multiplies by 1 + its weight.
         self.residual_scale = 1.0  # Multiplies every block's output.
         self.rope_table = cache(self._rope_table)
-        self._tensors = tensors
-        self._tied = any(getattr(c, "tie_word_embeddings", False) for c in (config, self.config))
+        self._stored, self._scheme, self._tied = stored, scheme_of(config), is_tied(config)
 
-    def has(self, name: str) -> bool:
-        return self._stored_name(name) is not None
+    def quantised(self, name: str, *shape: int) -> Quantised | None:
+        return self._scheme(self._stored, name, shape) if self._scheme else None
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        """With no `shape`, it may have any."""
-        if (stored := self._stored_name(name)) is None:
-            raise SetupError(f"the checkpoint has no tensor named {name}")
-        self.unused.discard(stored)
-        tensor = self._tensors[stored]
-        if shape and tensor.shape != shape:
-            found = f"{stored} has shape {tuple(tensor.shape)}"
-            raise SetupError(f"{found}; config.json implies {shape}")
-        return tensor
+    def matrix(self, name: str, *shape: int) -> Matrix:
+        return self.quantised(name, *shape) or self.tensor(name, *shape)
 
     def floats(self, name: str, *shape: int) -> Tensor:
         return self.tensor(name, *shape).to(self.kernels.device, torch.float32, copy=True)
@@ -61,14 +64,33 @@ class Reader:
     def linear(self, prefix: str, inputs: int, biased: bool = False, **outputs: int) -> Linear:
         """One or more projections of the same input, as a single matrix."""
         sizes = {f"{prefix}.{name}": size for name, size in outputs.items()}
-        matrix = torch.cat([self.tensor(f"{n}.weight", size, inputs) for n, size in sizes.items()])
+        matrix = joined([self.matrix(f"{n}.weight", size, inputs) for n, size in sizes.items()])
         # transformers starts a bias at zero, and leaves it so if the checkpoint has none.
         if not (biased and any(self.has(f"{name}.bias") for name in sizes)):
             return matrix, None
         return matrix, torch.cat([self.tensor(f"{n}.bias", size) for n, size in sizes.items()])
 
-    def block_output(self, matrix: Tensor, bias: Tensor | None) -> Weight:
-        return replace(self.kernels.pack(matrix, bias), scale=self.residual_scale)
+    def packed(self, matrix: Matrix, bias: Tensor | None, gate: Gate | None = None) -> Weight:
+        """This rank's share of the outputs. With a `gate`, the matrix has gate above up."""
+        halves, pack = (2, self.kernels.pack_gated) if gate else (1, self.kernels.pack)
+        outputs = 0
+        if self.ranks.size > 1:
+            outputs, own = matrix.shape[-2] // halves, partial(self.ranks.outputs, halves=halves)
+            matrix = rearranged(matrix, partial(own, axis=-2))
+            bias = None if bias is None else own(bias, -1)
+        return replace(pack(matrix, bias), gate=gate or SILU, shared_outputs=outputs)
+
+    def own_heads(self, matrix: Matrix, bias: Tensor | None, *parts: tuple[int, int]) -> Linear:
+        """This rank's rows, of a matrix whose `parts` are each so many heads of some size."""
+        if self.ranks.size == 1:
+            return matrix, bias
+        every = torch.arange(matrix.shape[0]).split_with_sizes([n * size for n, size in parts])
+        by_head = [rows.view(part) for rows, part in zip(every, parts, strict=True)]
+        rows = torch.cat([each[self.ranks.heads(len(each), True)].flatten() for each in by_head])
+        return rearranged(matrix, lambda each: each[rows]), None if bias is None else bias[rows]
+
+    def block_output(self, matrix: Matrix, bias: Tensor | None) -> Weight:
+        return replace(self.packed(matrix, bias), scale=self.residual_scale)
 
     def rotation(
         self, prefix: str, normed: bool = False, layer_type: str | None = None
@@ -81,9 +103,14 @@ class Reader:
     def attention(
         self, window: int | None = None, scale: float | None = None, sinks: Tensor | None = None
     ) -> Attention:
-        shape = self.heads, self.config.num_key_value_heads, self.head_size
+        """Of this rank's heads."""
+        kv_heads = self.config.num_key_value_heads
+        own, own_kv = self.ranks.heads(self.heads), self.ranks.heads(kv_heads, copied=True)
+        shape = own.stop - own.start, own_kv.stop - own_kv.start, self.head_size
         scale = self.head_size**-0.5 if scale is None else float(scale)
-        return Attention(*shape, scale, window or 0, sinks=sinks)
+        sinks = None if sinks is None else sinks[own].clone()
+        shared = kv_heads if self.ranks.size > 1 else 0
+        return Attention(*shape, scale, window or 0, sinks=sinks, shared_kv_heads=shared)
 
     def self_attention(
         self,
@@ -93,18 +120,20 @@ class Reader:
         biased: bool = False,
         output_biased: bool | None = None,
     ) -> SelfAttention:
-        q, kv = (heads * self.head_size for heads in (attention.heads, attention.kv_heads))
+        q, kv = self.heads * self.head_size, self.config.num_key_value_heads * self.head_size
         qkv = self.linear(prefix, self.hidden, biased, q_proj=q, k_proj=kv, v_proj=kv)
         output_biased = biased if output_biased is None else output_biased
         output = self.block_output(*self.linear(prefix, q, output_biased, o_proj=self.hidden))
-        return SelfAttention(self.kernels.pack(*qkv), rotation, attention, output)
+        return SelfAttention(self.qkv(*qkv), rotation, attention, output)
+
+    def qkv(self, matrix: Matrix, bias: Tensor | None) -> Weight:
+        q, kv = (self.heads, self.head_size), (self.config.num_key_value_heads, self.head_size)
+        return self.kernels.pack(*self.own_heads(matrix, bias, q, kv, kv))
 
     def dense(self, prefix: str, inner: int, biased: bool = False, gate: Gate = SILU) -> Dense:
         gate_up = self.linear(prefix, self.hidden, biased, gate_proj=inner, up_proj=inner)
         down = self.linear(prefix, inner, biased, down_proj=self.hidden)
-        return Dense(
-            replace(self.kernels.pack_gated(*gate_up), gate=gate), self.block_output(*down)
-        )
+        return Dense(self.packed(*gate_up, gate), self.block_output(*down))
 
     def experts(
         self, router: Linear, routing: Routing, gate_up: Linear, down: Linear, gate: Gate = SILU
@@ -113,7 +142,7 @@ class Reader:
         if not 0 < routing.chosen <= routing.experts:
             choice = f"{routing.chosen} of {routing.experts} experts"
             raise SetupError(f"config.json has each token choose {choice}")
-        first = replace(self.kernels.pack_gated(*gate_up), gate=gate)
+        first = self.packed(*gate_up, gate)
         return Experts(self.kernels.pack(*router), routing, first, self.block_output(*down))
 
     def stacked_experts(
@@ -130,19 +159,18 @@ class Reader:
         """
 
         def stack(name: str, *shape: int) -> Linear:
-            if either_way and (stored := self.tensor(name)).shape != shape == stored.mT.shape:
-                return stored.mT, None
-            return self.tensor(name, *shape), None
+            if either_way and (stored := self._stored.peek(name)).shape != shape == stored.mT.shape:
+                return self.tensor(name).mT, None
+            return self.matrix(name, *shape), None
 
         shapes = (count, 2 * inner, self.hidden), (count, self.hidden, inner)
         if self.has(f"{prefix}.gate_up_proj"):
             first = stack(f"{prefix}.gate_up_proj", *shapes[0])
             return first, stack(f"{prefix}.down_proj", *shapes[1])
-        dtype, device = self.kernels.dtype, self.kernels.device
-        gate_up, down = (torch.empty(shape, dtype=dtype, device=device) for shape in shapes)
-        for index in range(count):
-            for name, part in zip(names, (*gate_up[index].chunk(2), down[index]), strict=True):
-                part.copy_(self.tensor(f"{prefix}.{index}.{name}.weight", *part.shape))
+        each = [f"{prefix}.{index}" for index in range(count)]
+        halves, last = dict.fromkeys(names[:2], inner), {names[2]: self.hidden}
+        gate_up = stacked([self.linear(one, self.hidden, False, **halves)[0] for one in each])
+        down = stacked([self.linear(one, inner, False, **last)[0] for one in each])
         return (gate_up, None), (down, None)
 
     def layer(self, prefix: str, mixer: Mixer, feed_forward: FeedForward) -> Layer:
@@ -160,26 +188,21 @@ class Reader:
             head = replace(head, scale=float(logit_scale))
         layers = [layer(i, f"model.layers.{i}") for i in range(self.config.num_hidden_layers)]
         ending = self.gain("model.norm"), head, self.config.rms_norm_eps
-        return Decoder(self.kernels, embedding, layers, *ending, self.context)
+        return Decoder(self.kernels, embedding, layers, *ending, self.context, self.ranks)
 
     def _embedding_and_head(self) -> tuple[Weight, Weight]:
         """As in transformers, the two are tied only if the checkpoint does not tell them apart."""
         names = "model.embed_tokens.weight", "lm_head.weight"
         shape = self.config.vocab_size, self.hidden
-        if self._tied:
-            found = [self.tensor(name, *shape) for name in names if self.has(name)]
-            if found and (len(found) == 1 or found[0].equal(found[1])):
-                shared = self.kernels.pack(found[0], None)
+        head = self.quantised(names[1], *shape)
+        if self._tied and head is None:
+            found = [self.matrix(name, *shape) for name in names if self.has(name)]
+            if found and (len(found) == 1 or torch.equal(*map(dequantised, found))):
+                shared = self.packed(dequantised(found[0]), None)
                 return shared, shared
-        first, second = (self.kernels.pack(self.tensor(name, *shape), None) for name in names)
-        return first, second
+        embedding = self.packed(dequantised(self.matrix(names[0], *shape)), None)
+        return embedding, self.packed(head or self.tensor(names[1], *shape), None)
 
     def _rope_table(self, layer_type: str | None) -> Tensor:
         table = rope_table(self.config, self.head_size, self.context, layer_type)
         return table.to(self.kernels.device)
-
-    def _stored_name(self, name: str) -> str | None:
-        """A model saved without its head has no prefix, and a multimodal one has a longer one."""
-        bare = name.removeprefix("model.")
-        spellings = name, bare, f"model.language_model.{bare}", f"language_model.{name}"
-        return next((each for each in spellings if each in self._tensors), None)

@@ -4,7 +4,7 @@ One that is left over means that the model which was trained is not the one that
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -20,13 +20,31 @@ _HARMLESS_NAMES = (
     r"(v_head|value_head|mtp)\.",
     # The encoders of what is not text.
     r"(visual|vision_tower|vision_model|audio_tower|multi_modal_projector)\.",
+    # For quantising activations and the KV cache, which stay in the model's dtype here.
+    r"(input|output|activation|q|k|v|kv)_(scale|zero_point)$",
+    r"weight_shape$",  # A packed weight's shape, which follows from the configuration.
 )
 _HARMLESS = re.compile(rf"(^|\.)({'|'.join(_HARMLESS_NAMES)})")
-_UNQUANTISED = ("F64", "F32", "F16", "BF16")
+_PLAIN = torch.float64, torch.float32, torch.float16, torch.bfloat16
+# What a multimodal checkpoint puts before the names of its text model, and what it stands for.
+_PREFIXES = ("model.language_model.", "model."), ("language_model.", "")
+
+
+def is_harmless(name: str) -> bool:
+    return bool(_HARMLESS.search(name))
+
+
+def stored_name(names: Container[str], name: str) -> str | None:
+    """A model saved without its head has no prefix, and a multimodal one has a longer one."""
+    for longer, plain in _PREFIXES:
+        name = plain + name.removeprefix(longer) if name.startswith(longer) else name
+    bare = name.removeprefix("model.")
+    spellings = name, bare, f"model.language_model.{bare}", f"language_model.{name}"
+    return next((each for each in spellings if each in names), None)
 
 
 def refuse_unused(names: Iterable[str]) -> None:
-    if unused := sorted(name for name in names if not _HARMLESS.search(name)):
+    if unused := sorted(name for name in names if not is_harmless(name)):
         more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
         raise SetupError(
             f"the model that config.json describes has no place for the tensor {unused[0]}{more};"
@@ -46,8 +64,6 @@ class Tensors(Mapping[str, torch.Tensor]):
 
     def __getitem__(self, name: str) -> torch.Tensor:
         with safe_open(self._shard_of[name], "pt", device=self._device) as file:
-            if (kind := file.get_slice(name).get_dtype()) not in _UNQUANTISED:
-                raise SetupError(f"{name} is quantised, as {kind}, which is not supported")
             tensor: torch.Tensor = file.get_tensor(name)
         return tensor
 
@@ -59,3 +75,35 @@ class Tensors(Mapping[str, torch.Tensor]):
 
     def __len__(self) -> int:
         return len(self._shard_of)
+
+
+class Stored:
+    """Tensors by the names of a text model. It checks each, and notes which were never read."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self._tensors, self.unused = tensors, set(tensors)
+
+    def has(self, name: str) -> bool:
+        return stored_name(self._tensors, name) is not None
+
+    def peek(self, name: str) -> torch.Tensor:
+        """Unchecked, and not counted as read."""
+        return self._tensors[self._find(name)]
+
+    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """A size of -1 is any. With no `dtype`, it must be of plain floats."""
+        self.unused.discard(name := self._find(name))
+        tensor = self._tensors[name]
+        if dtype is None and tensor.dtype not in _PLAIN:
+            raise SetupError(f"{name} is quantised, as {tensor.dtype}, in no way that is supported")
+        if dtype and tensor.dtype != dtype:
+            raise SetupError(f"{name} is of {tensor.dtype}; config.json implies {dtype}")
+        sizes = zip(shape, tensor.shape, strict=False)
+        if shape and (tensor.ndim != len(shape) or any(a not in (-1, b) for a, b in sizes)):
+            raise SetupError(f"{name} has shape {tuple(tensor.shape)}; config.json implies {shape}")
+        return tensor
+
+    def _find(self, name: str) -> str:
+        if (stored := stored_name(self._tensors, name)) is None:
+            raise SetupError(f"the checkpoint has no tensor named {name}")
+        return stored

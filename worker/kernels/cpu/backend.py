@@ -1,18 +1,16 @@
-"""Python's side of the C kernels: weight layouts, and calls packed as 8-byte words."""
+"""Python's side of the C kernels: calls packed as 8-byte words."""
 
-import contextlib
 import ctypes
-import math
-import mmap
 import struct
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from tokenspool.worker.kernels.cpu.build import NATIVE, load_library
+from tokenspool.worker.kernels.cpu.packing import Arena, Packer
 from tokenspool.worker.kernels.interface import Batch, DrawRows, Draws, Scores, SlotTables
 from tokenspool.worker.kernels.layers import (
     Attention,
@@ -37,8 +35,6 @@ KERNELS = (
 )
 # A larger step takes so long that a call from Python for each kernel adds nothing to speak of.
 LARGEST_RECORDING = 1024
-ARENA_BYTES = 2**28
-MARGIN_BYTES = 64  # `load_stored` reads from just before its data. A whole line keeps alignment.
 
 
 class CKernels:
@@ -55,39 +51,20 @@ class CKernels:
         self._run = library.run
         self._run.argtypes = [ctypes.c_char_p, ctypes.c_size_t]
         self._addresses = {n: ctypes.cast(library[n], ctypes.c_void_p).value for n in KERNELS}
-        self._lanes, self._group, self._strip = (
+        self._lanes, group, strip = (
             ctypes.c_int64.in_dll(library, name).value
             for name in ("lanes", "group_outputs", "strip_inputs")
         )
-        self._arena = torch.empty(0, dtype=dtype)
-        self._recording: list[tuple[bytes, tuple[Argument, ...]]] | None = None
-
-    def pack(self, matrix: Tensor, bias: Tensor | None) -> Weight:
-        outputs = matrix.shape[-2]
-        padded = _pad(_pad(matrix.to(self.dtype), -1, self._strip), -2, self._group)
-        words = padded.unflatten(-1, (-1, self._per_word))
-        # [panel, output, word, input in the word] -> [panel, word, output, input in the word]
-        panels = words.unflatten(-3, (-1, 2 * self._lanes)).transpose(-3, -2)
-        if bias is not None:
-            bias = _pad(bias.float(), -1, self._group).contiguous()
-        return Weight(self._allocate(panels.shape).copy_(panels), bias, outputs)
-
-    def pack_gated(self, matrix: Tensor, bias: Tensor | None) -> Weight:
-        axis = matrix.ndim - 2
-
-        def alternate(both: Tensor) -> Tensor:
-            halves = [_pad(half, axis, self._lanes) for half in both.chunk(2, axis)]
-            vectors = [half.unflatten(axis, (-1, self._lanes)) for half in halves]
-            return torch.stack(vectors, axis + 1).flatten(axis, axis + 2)
-
-        packed = self.pack(alternate(matrix), None if bias is None else alternate(bias))
-        return Weight(packed.matrix, packed.bias, matrix.shape[axis] // 2)
+        self._arena = Arena()
+        packer = Packer(self._arena, dtype, self._lanes, group, strip)
+        self.pack, self.pack_gated = packer.pack, packer.pack_gated
+        self._recording: Recording | None = None
 
     def new_cache(self, attention: Attention, pages: int) -> Cache:
         padded = attention.head_size + -attention.head_size % (2 * self._lanes)
         return Cache(
-            self._allocate((pages, attention.kv_heads, padded, PAGE_TOKENS)),
-            self._allocate((pages, attention.kv_heads, PAGE_TOKENS, padded)),
+            self._arena.allocate((pages, attention.kv_heads, padded, PAGE_TOKENS), self.dtype),
+            self._arena.allocate((pages, attention.kv_heads, PAGE_TOKENS, padded), self.dtype),
         )
 
     def tune(self, products: Iterable[Product], attentions: Iterable[Attention]) -> None:
@@ -101,6 +78,7 @@ class CKernels:
         self._call("gather", x, rows, out, *out.shape)
 
     def embed(self, tokens: Tensor, weight: Weight, out: Tensor) -> None:
+        assert isinstance(weight.matrix, Tensor)
         self._call("embed", tokens, weight.matrix, out, *out.shape, float(weight.scale))
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
@@ -115,7 +93,7 @@ class CKernels:
     def grouped_linear(
         self, x: Tensor, weight: Weight, routes: Routes, gated: bool, out: Tensor
     ) -> None:
-        groups = routes.rows if gated else None, routes.starts, len(weight.matrix)
+        groups = routes.rows if gated else None, routes.starts, weight.matrix.shape[0]
         self._call("grouped_linear", *_product_fields(x, weight, out, gated), *groups)
 
     def mix_experts(self, x: Tensor, routes: Routes, shared: Tensor | None, out: Tensor) -> None:
@@ -194,18 +172,18 @@ class CKernels:
         return list(range(1, min(most, LARGEST_RECORDING) + 1))
 
     def capture(self, step: Callable[[], object]) -> Callable[[], None]:
-        calls = self._recording = []
+        recording = self._recording = Recording(self._run)
         try:
             step()
         finally:
             self._recording = None
-        program = b"".join(words for words, _ in calls)
-        tensors = {id(each): each for _, arguments in calls for each in arguments}
+        return recording.replay
 
-        def replay(alive: object = tensors) -> None:  # The program holds only their addresses.
-            self._run(program, len(program))
-
-        return replay
+    def in_order(self, action: Callable[[], object]) -> None:
+        if self._recording is None:
+            action()
+        else:
+            self._recording.add_action(action)
 
     def _call(self, kernel: str, *arguments: Argument) -> None:
         layout = "".join(["d" if type(each) is float else "q" for each in arguments])
@@ -214,34 +192,47 @@ class CKernels:
         if self._recording is None:
             self._run(words, len(words))
         else:
-            self._recording.append((words, arguments))
-
-    @property
-    def _per_word(self) -> int:
-        return 4 // self.dtype.itemsize
-
-    def _allocate(self, shape: Sequence[int]) -> Tensor:
-        """Memory on huge pages where there are any: a step reads far more than the TLB maps."""
-        size = math.prod(shape)
-        if size > len(self._arena):
-            length = max(size * self.dtype.itemsize, ARENA_BYTES) + MARGIN_BYTES
-            memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            with contextlib.suppress(AttributeError, OSError):
-                memory.madvise(mmap.MADV_HUGEPAGE)
-            self._arena = torch.frombuffer(memory, dtype=self.dtype, offset=MARGIN_BYTES)
-        taken, self._arena = self._arena[:size], self._arena[size:]
-        return taken.view(*shape)
+            self._recording.add_call(words, arguments)
 
 
-def _pad(tensor: Tensor, axis: int, multiple: int) -> Tensor:
-    """With zeros at the end of an axis. A tensor that needs none is not copied."""
-    missing, later_axes = -tensor.shape[axis] % multiple, tensor.ndim - 1 - axis % tensor.ndim
-    return functional.pad(tensor, [0, 0] * later_axes + [0, missing]) if missing else tensor
+class Recording:
+    """A step's kernel calls. Those between two of PyTorch's actions are replayed in one C call."""
+
+    def __init__(self, run: Callable[[bytes, int], object]) -> None:
+        self._run = run
+        self._earlier: list[Callable[[], object]] = []
+        self._program = b""
+        self._alive: dict[int, Argument] = {}  # A program holds only the addresses of its tensors.
+
+    def add_call(self, words: bytes, arguments: Iterable[Argument]) -> None:
+        self._program += words
+        self._alive.update((id(each), each) for each in arguments)
+
+    def add_action(self, action: Callable[[], object]) -> None:
+        self._earlier += partial(self._run, self._program, len(self._program)), action
+        self._program = b""
+
+    def replay(self) -> None:
+        for each in self._earlier:
+            each()
+        self._run(self._program, len(self._program))
 
 
 def _product_fields(x: Tensor, weight: Weight, out: Tensor, gated: bool) -> tuple[Argument, ...]:
-    sizes = len(out), x.shape[1], weight.outputs, gated
-    return (x, weight.matrix, weight.bias, out, *sizes, *map(float, (*weight.gate, weight.scale)))
+    matrix, sizes = weight.matrix, (len(out), x.shape[1], weight.outputs, gated)
+    stored: tuple[Argument, ...]
+    if isinstance(matrix, Tensor):
+        stored = matrix, 0, 0, None, None, None
+    else:
+        stored = (
+            matrix.codes,
+            matrix.format,
+            matrix.group,
+            matrix.scales,
+            matrix.zeros,
+            matrix.order,
+        )
+    return (x, *stored, weight.bias, out, *sizes, *map(float, (*weight.gate, weight.scale)))
 
 
 def _cache_fields(cache: Cache, attention: Attention) -> tuple[Argument, ...]:

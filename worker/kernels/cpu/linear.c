@@ -4,9 +4,8 @@
 // two consecutive inputs, which is what the dot-product instruction takes, and costs one mask
 // to widen without it. A gated panel holds a vector of gates and the matching vector of ups.
 #include "pool.h"
-#include "tile.h"
+#include "quantised.h"
 
-#define PANEL (2 * LANES)
 // A task takes a group of panels, and the outputs are padded to whole groups.
 #if DOT
 // One wide panel keeps up with memory even for one row, and small tasks share out evenly.
@@ -23,7 +22,8 @@ const int64_t lanes = LANES, group_outputs = GROUP * PANEL, strip_inputs = STRIP
 
 typedef struct {
     const float *x;
-    const stored *weight;
+    const void *weight;  // `stored` numbers, or codes.
+    Quantisation quantisation;
     const float *bias;
     float *out;
     int64_t rows, inputs, outputs, gated;
@@ -68,10 +68,16 @@ static void interleave(const void *args, int64_t tile) {
     const Plan *plan = args;
     int64_t first = tile * TILE_ROWS, rows = MIN(TILE_ROWS, plan->call.rows - first);
     int64_t inputs = plan->call.inputs, whole = inputs / STRIP * STRIP;
+    const int32_t *order = plan->call.quantisation.order;
     for (int64_t row = 0; row < rows; row++) {
         int64_t source = plan->call.sources ? plan->call.sources[first + row] : first + row;
         const float *from = plan->call.x + source * inputs;
         input *to = plan->tiles + first * plan->inputs + row * STRIP;
+        if (order) {
+            float *ordered = scratch(TASK_SCRATCH, inputs * sizeof(float));
+            for (int64_t i = 0; i < inputs; i++) ordered[i] = from[order[i]];
+            from = ordered;
+        }
         for (int64_t i = 0; i < whole; i += STRIP)
             store_strip(to + i * rows, *(const Strip *)(from + i));
         if (whole < inputs) {
@@ -135,10 +141,10 @@ INLINE void add_word(Sums sums, int rows, int v, const input *x, const stored *w
 
 // `ahead` is read into the cache meanwhile, `pace` bytes a word: weights that are needed soon.
 INLINE void multiply_tile(const Plan *plan, int rows, int panels, int64_t row, int64_t panel,
-                          const char *ahead, int64_t pace) {
+                          const stored *w, const char *ahead, int64_t pace) {
     int64_t panel_size = plan->inputs * PANEL;
     const input *x = plan->tiles + row * plan->inputs;
-    const stored *w = plan->call.weight + panel * panel_size, *end = w + panel_size;
+    const stored *end = w + panel_size;
     Sums sums;
     EACH_SUM(r, rows, v, 2 * panels) sums[r][v] = splat(0);
     do {
@@ -157,15 +163,29 @@ INLINE void multiply_tile(const Plan *plan, int rows, int panels, int64_t row, i
     finish(&plan->call, done, rows, panels, row, panel);
 }
 
-typedef void (*Tile)(const Plan *, int64_t row, int64_t panel, const char *ahead, int64_t pace);
+typedef void (*Tile)(const Plan *, int64_t row, int64_t panel, const stored *w, const char *ahead,
+                     int64_t pace);
 #define DEFINE_TILE(rows)                                                                      \
-    static void tile_##rows(const Plan *plan, int64_t row, int64_t panel, const char *ahead,   \
-                            int64_t pace) {                                                    \
-        multiply_tile(plan, rows, PANELS_AT(rows), row, panel, ahead, pace);                   \
+    static void tile_##rows(const Plan *plan, int64_t row, int64_t panel, const stored *w,     \
+                            const char *ahead, int64_t pace) {                                 \
+        multiply_tile(plan, rows, PANELS_AT(rows), row, panel, w, ahead, pace);                \
     }
 #define NAME_TILE(rows) tile_##rows,
 EACH_TILE_HEIGHT(DEFINE_TILE)
 static const Tile tile_of_height[] = {NULL, EACH_TILE_HEIGHT(NAME_TILE)};
+
+// A group of panels, from panel `from` on. Quantised ones are widened into this thread's buffer.
+static const stored *group_at(const Plan *plan, int64_t from) {
+    const Linear *call = &plan->call;
+    int64_t panel_size = plan->inputs * PANEL;
+    if (call->quantisation.format == PLAIN) return (const stored *)call->weight + from * panel_size;
+    // `load_stored` reads from just before its data. A whole panel's width keeps the alignment.
+    stored *group = scratch(TASK_SCRATCH, (PANEL + GROUP * panel_size) * sizeof(stored));
+    group += PANEL;
+    for (int64_t i = 0; i < GROUP; i++)
+        widen_panel(&call->quantisation, call->weight, from + i, plan->inputs, group + i * panel_size);
+    return group;
+}
 
 // One block of rows against one group of panels.
 static void multiply_block(const void *args, int64_t index) {
@@ -173,22 +193,24 @@ static void multiply_block(const void *args, int64_t index) {
     int64_t first = index / plan->groups * plan->block_tiles * TILE_ROWS;
     int64_t end = MIN(first + plan->block_tiles * TILE_ROWS, plan->call.rows);
     int64_t whole = (end - first) / TILE_ROWS, rest = (end - first) % TILE_ROWS;
-    int64_t words = plan->inputs / PER_WORD, panel_bytes = words * PANEL * 4;
+    int64_t words = plan->inputs / PER_WORD, panel_size = plan->inputs * PANEL;
     int64_t from = index % plan->groups * GROUP;
+    const stored *w = group_at(plan, from);
+    int in_memory = plan->call.quantisation.format == PLAIN;  // If not, there is nothing to fetch.
 
-    for (int64_t panel = from; panel < from + GROUP; panel++) {
-        const char *weights = (const char *)plan->call.weight + panel * panel_bytes;
+    for (int64_t panel = from; panel < from + GROUP; panel++, w += panel_size) {
         for (int64_t tile = 0; tile < whole; tile++) {
             // The tiles of a panel share the fetching of the next, so memory is read evenly.
-            int64_t pace = CEIL_DIV(PANEL * 4, whole);
-            const char *ahead = weights + panel_bytes + tile * pace * words;
-            tile_of_height[TILE_ROWS](plan, first + tile * TILE_ROWS, panel, ahead, pace);
+            int64_t pace = in_memory * CEIL_DIV(PANEL * 4, whole);
+            const char *ahead = (const char *)(w + in_memory * panel_size) + tile * pace * words;
+            tile_of_height[TILE_ROWS](plan, first + tile * TILE_ROWS, panel, w, ahead, pace);
         }
         if (rest && (panel + 1) % PANELS_AT(rest) == 0) {
             int64_t back = PANELS_AT(rest) - 1;
+            const stored *own = w - back * panel_size;
             // A lone stream needs a longer lead.
-            const char *ahead = weights - back * panel_bytes + (back ? 1024 : 8192);
-            tile_of_height[rest](plan, end - rest, panel - back, ahead, PANEL * 4);
+            const char *ahead = (const char *)own + in_memory * (back ? 1024 : 8192);
+            tile_of_height[rest](plan, end - rest, panel - back, own, ahead, in_memory * PANEL * 4);
         }
     }
 }
@@ -197,7 +219,9 @@ static void multiply_block(const void *args, int64_t index) {
 static Plan plan_for(const Linear *call) {
     Plan plan = {*call, .inputs = CEIL_DIV(call->inputs, STRIP) * STRIP};
     int64_t row_bytes = plan.inputs * sizeof(input), tiles = CEIL_DIV(call->rows, TILE_ROWS);
-    int64_t blocks = CEIL_DIV(tiles, MAX(4, BLOCK_BYTES / (row_bytes * TILE_ROWS)));
+    // Each block widens quantised weights anew, so those take taller blocks.
+    int64_t least = call->quantisation.format == PLAIN ? 4 : 192 / TILE_ROWS;
+    int64_t blocks = CEIL_DIV(tiles, MAX(least, BLOCK_BYTES / (row_bytes * TILE_ROWS)));
     plan.block_tiles = CEIL_DIV(tiles, blocks);
     plan.groups = CEIL_DIV(call->outputs * (call->gated ? 2 : 1), GROUP * PANEL);
     return plan;
@@ -257,7 +281,8 @@ void grouped_linear(const GroupedLinear *call) {
         if (own.sources) own.sources += first;
         else own.x += first * own.inputs;
         if (own.bias) own.bias += expert * padded_outputs;
-        own.weight += expert * padded_outputs * all.inputs;
+        if (own.quantisation.order) own.quantisation.order += expert * own.inputs;
+        own.weight = skip_outputs(&own.quantisation, own.weight, expert * padded_outputs, all.inputs);
         own.out += first * own.outputs;
         plans[count] = plan_for(&own);
         plans[count++].tiles = tiles + first * all.inputs;

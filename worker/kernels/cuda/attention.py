@@ -45,12 +45,14 @@ def plan(
     shapes = set(attentions)
     fitting = (_queries(each, itemsize, decoding, exact) // each.group for each in shapes)
     kv_heads = min((each.kv_heads for each in shapes), default=1)
+    # The splits decide the bits, so they must not depend on how many ranks share the heads.
+    all_kv_heads = min((each.shared_kv_heads or each.kv_heads for each in shapes), default=1)
     return work_list.work_list(
         positions,
         lengths,
         tile_tokens=max(min(fitting, default=1), 1),
         at_once=blocks(2 * processors, kv_heads),
-        fixed_splits=work_list.exact_splits(kv_heads) if exact else None,
+        fixed_splits=work_list.exact_splits(all_kv_heads) if exact else None,
     )
 
 

@@ -1,6 +1,6 @@
 """Python's side of the Triton kernels. Nothing here waits for the device."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -28,6 +28,7 @@ from tokenspool.worker.kernels.cuda.work_list import most_words
 from tokenspool.worker.kernels.interface import Batch
 from tokenspool.worker.kernels.layers import Attention, Cache, Product, Routes, Weight
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
+from tokenspool.worker.kernels.quantised import Matrix, kind_of, rearranged
 from tokenspool.worker.kernels.ragged import Ints
 
 # A product takes the tile that won at the next of these numbers of rows.
@@ -59,15 +60,17 @@ class TritonKernels:
         self._graphs = Graphs(device) if device.type == "cuda" else None
         # The interpreter's times say nothing of any tile.
         self.tuner = Tuner(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
-        self._tiles: dict[tuple[int, ...], dict[int, Tile]] = {}  # By a weight's shape, then rows.
+        self._tiles: dict[Hashable, dict[int, Tile]] = {}  # By shape and kind, then by rows.
         self._stages: dict[tuple[Attention, bool], int] = {}  # The flag is `Batch.decoding`.
         torch.set_float32_matmul_precision("highest")  # Some containers turn TF32 on.
 
-    def pack(self, matrix: Tensor, bias: Tensor | None) -> Weight:
-        rows = matrix.to(self.device, self.dtype).contiguous()
-        return Weight(rows, None if bias is None else bias.to(rows).contiguous(), rows.shape[-2])
+    def pack(self, matrix: Matrix, bias: Tensor | None) -> Weight:
+        if isinstance(matrix, Tensor):
+            matrix = matrix.to(self.device, self.dtype)
+        bias = None if bias is None else bias.to(self.device, self.dtype).contiguous()
+        return Weight(rearranged(matrix, Tensor.contiguous), bias, matrix.shape[-2])
 
-    def pack_gated(self, matrix: Tensor, bias: Tensor | None) -> Weight:
+    def pack_gated(self, matrix: Matrix, bias: Tensor | None) -> Weight:
         return replace(self.pack(matrix, bias), outputs=matrix.shape[-2] // 2)
 
     def new_cache(self, attention: Attention, pages: int) -> Cache:
@@ -79,11 +82,11 @@ class TritonKernels:
             return
         for each in products:
             out_dtype = torch.float32 if each.logits else self.dtype
-            if self._uses_own_product(out_dtype):
-                self._tiles[each.weight.matrix.shape] = {
-                    rows: best_tile(self.tuner, each.weight, rows, out_dtype)
+            if self._for_cublas(matrix := each.weight.matrix, out_dtype) is None:
+                self._tiles[matrix.shape, kind_of(matrix)] = {
+                    rows: best_tile(self.tuner, self, each.weight, rows, out_dtype)
                     for rows in TUNED_ROWS
-                    if rows * len(each.weight.matrix) <= TUNED_OUTPUTS
+                    if rows * matrix.shape[0] <= TUNED_OUTPUTS
                 }
         for attention in dict.fromkeys(attentions):
             for decoding in False, True:
@@ -96,18 +99,19 @@ class TritonKernels:
         torch.index_select(x, 0, rows, out=out)
 
     def embed(self, tokens: Tensor, weight: Weight, out: Tensor) -> None:
+        assert isinstance(weight.matrix, Tensor)
         self.gather(weight.matrix, tokens, out)
         if weight.scale != 1:
             out *= weight.scale
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        if self._uses_own_product(out.dtype):
-            product(x, weight, out, self._tile(x, weight))
+        if (matrix := self._for_cublas(weight.matrix, out.dtype)) is None:
+            product(x, weight, out, self._tile(x, weight.matrix))
         elif weight.bias is None:
-            out.addmm_(x, weight.matrix.T, beta=0, alpha=weight.scale)
+            out.addmm_(x, matrix.T, beta=0, alpha=weight.scale)
         else:
             scales = {"beta": weight.scale, "alpha": weight.scale}
-            torch.addmm(weight.bias, x, weight.matrix.T, **scales, out=out)
+            torch.addmm(weight.bias, x, matrix.T, **scales, out=out)
 
     def gated_linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
         both = x.new_empty(x.shape[0], 2 * weight.outputs)
@@ -154,13 +158,19 @@ class TritonKernels:
         repeat()  # As any capture does, this shows the caller where the step leaves its result.
         return repeat
 
-    def _uses_own_product(self, out_dtype: torch.dtype) -> bool:
-        return self._exact or out_dtype != self.dtype
+    def in_order(self, action: Callable[[], object]) -> None:
+        action()
 
-    def _tile(self, x: Tensor, weight: Weight) -> Tile:
-        if tuned := self._tiles.get(weight.matrix.shape):
+    def _for_cublas(self, matrix: Matrix, out_dtype: torch.dtype) -> Tensor | None:
+        """The matrix, unless the product has to be our own."""
+        if self._exact or out_dtype != self.dtype or not isinstance(matrix, Tensor):
+            return None
+        return matrix
+
+    def _tile(self, x: Tensor, matrix: Matrix) -> Tile:
+        if tuned := self._tiles.get((matrix.shape, kind_of(matrix))):
             return tuned[min((rows for rows in tuned if rows >= len(x)), default=max(tuned))]
-        return untuned_tile(x, len(weight.matrix), self._processors)
+        return untuned_tile(x, matrix.shape[0], self._processors)
 
 
 def _processors(device: torch.device, dtype: torch.dtype) -> int:

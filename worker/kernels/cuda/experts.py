@@ -4,11 +4,13 @@ Only the number of rows shapes a launch. Which expert has how many is data on th
 host never waits for it, and one graph serves any routing.
 """
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
 from tokenspool.worker.kernels.cuda.jit import INFINITY, blocks, jit, power_of_two
 from tokenspool.worker.kernels.cuda.product import DEPTH_BYTES, NARROW, WIDE, Tile, multiply_tile
+from tokenspool.worker.kernels.cuda.quantised import arguments_for, order_of
 from tokenspool.worker.kernels.layers import Routes, Routing, Weight
 
 SORT_BLOCK, MIX_BLOCK = 2048, 1024
@@ -37,10 +39,15 @@ def grouped_product(
         tile = WIDE
     elif x.itemsize == 2 and places <= SHORT.rows * experts and not exact:
         tile = SHORT
+    if (order := order_of(weight.matrix)) is not None:
+        every = torch.arange(places, dtype=starts.dtype, device=starts.device)
+        own_order = order[torch.searchsorted(starts, every, right=True) - 1].long()
+        x, sources = (x if sources is None else x[sources]).gather(1, own_order), None
+    tensors, kind = arguments_for(weight.matrix, depth := DEPTH_BYTES // x.itemsize)
     most_tiles = places // tile.rows + min(experts, places)  # Each expert's last may be partial.
     _grouped_product[most_tiles * blocks(outputs, tile.columns),](
-        *(x, sources, weight.matrix, weight.bias, out, starts, weight.scale, inputs, outputs),
-        *(experts, power_of_two(experts), tile.rows, tile.columns, DEPTH_BYTES // x.itemsize),
+        *(x, sources, *tensors, weight.bias, out, starts, weight.scale, inputs, outputs),
+        *(experts, power_of_two(experts), tile.rows, tile.columns, depth, *kind),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -110,7 +117,9 @@ def _sort(
 def _grouped_product(
     x: tl.tensor,
     sources: tl.tensor,
-    matrices: tl.tensor,  # [experts, outputs, inputs]
+    matrices: tl.tensor,  # [experts, outputs, inputs], or their codes
+    scales: tl.tensor,
+    zeros: tl.tensor,
     biases: tl.tensor,
     out: tl.tensor,
     starts: tl.tensor,
@@ -122,6 +131,9 @@ def _grouped_product(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
     # Each expert's places are cut into tiles. Find the expert that has this program's tile.
     across, every = tl.cdiv(outputs, COLUMNS), tl.arange(0, WIDTH)
@@ -137,10 +149,13 @@ def _grouped_product(
     row = place if sources is None else tl.load(sources + place, live, 0)
     column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
 
-    matrix = matrices + expert.to(tl.int64) * outputs * inputs
-    sums = multiply_tile(x, matrix, row, live, column, inputs, outputs, ROWS, COLUMNS, DEPTH)
+    output = expert * outputs + column
+    sums = multiply_tile(
+        x, matrices, scales, zeros, row, live, output, column < outputs, inputs,
+        ROWS, COLUMNS, DEPTH, FORMAT, GROUP, RUN,
+    )  # fmt: skip
     if biases is not None:
-        sums += tl.load(biases + expert * outputs + column, column < outputs, 0.0).to(tl.float32)
+        sums += tl.load(biases + output, column < outputs, 0.0).to(tl.float32)
     tl.store(out + place.to(tl.int64) * outputs + column, sums * scale, live & (column < outputs))
 
 

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenspool.worker.kernels.cuda.jit import blocks, jit
+from tokenspool.worker.kernels.cuda.quantised import arguments_for, order_of, widened
 from tokenspool.worker.kernels.layers import Weight
 
 
@@ -48,9 +49,12 @@ def untuned_tile(x: Tensor, outputs: int, processors: int) -> Tile:
 
 def product(x: Tensor, weight: Weight, out: Tensor, tile: Tile) -> None:
     (rows, inputs), outputs = x.shape, out.shape[1]
+    if (order := order_of(weight.matrix)) is not None:
+        x = x.index_select(1, order)
+    tensors, kind = arguments_for(weight.matrix, depth := DEPTH_BYTES // x.itemsize)
     _product[blocks(rows, tile.rows) * blocks(outputs, tile.columns),](
-        *(x, weight.matrix, weight.bias, out, weight.scale, rows, inputs, outputs),
-        *(tile.rows, tile.columns, DEPTH_BYTES // x.itemsize),
+        *(x, *tensors, weight.bias, out, weight.scale, rows, inputs, outputs),
+        *(tile.rows, tile.columns, depth, *kind),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -59,7 +63,9 @@ def product(x: Tensor, weight: Weight, out: Tensor, tile: Tile) -> None:
 @jit("rows")
 def _product(
     x: tl.tensor,  # [rows, inputs]
-    matrix: tl.tensor,  # [outputs, inputs]
+    matrix: tl.tensor,  # [outputs, inputs], or its codes
+    scales: tl.tensor,
+    zeros: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     scale: tl.float32,
@@ -69,6 +75,9 @@ def _product(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
     per_band = BAND * tl.cdiv(outputs, COLUMNS)
     band_start, within = tl.program_id(0) // per_band * BAND, tl.program_id(0) % per_band
@@ -77,7 +86,10 @@ def _product(
     column = within // height * COLUMNS + tl.arange(0, COLUMNS)[None, :]
 
     live = row < rows
-    sums = multiply_tile(x, matrix, row, live, column, inputs, outputs, ROWS, COLUMNS, DEPTH)
+    sums = multiply_tile(
+        x, matrix, scales, zeros, row, live, column, column < outputs, inputs,
+        ROWS, COLUMNS, DEPTH, FORMAT, GROUP, RUN,
+    )  # fmt: skip
     if bias is not None:
         sums += tl.load(bias + column, column < outputs, 0.0).to(tl.float32)
     tl.store(out + row.to(tl.int64) * outputs + column, sums * scale, live & (column < outputs))
@@ -87,22 +99,33 @@ def _product(
 def multiply_tile(
     x: tl.tensor,
     matrix: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
     row: tl.tensor,  # [ROWS, 1] of x
     live: tl.tensor,  # [ROWS, 1] whether there is such a row
-    column: tl.tensor,  # [1, COLUMNS]
+    output: tl.tensor,  # [1, COLUMNS] rows of the matrix
+    real: tl.tensor,  # [1, COLUMNS] whether there is such a row
     inputs: tl.int32,
-    outputs: tl.int32,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> tl.tensor:
-    depth = tl.arange(0, DEPTH)
+    depth, output = tl.arange(0, DEPTH), output.to(tl.int64)
     left = x + row.to(tl.int64) * inputs + depth[None, :]  # [ROWS, DEPTH]
-    right = matrix + column.to(tl.int64) * inputs + depth[:, None]  # [DEPTH, COLUMNS]
+    right = matrix + output * inputs + depth[:, None]  # [DEPTH, COLUMNS]
     sums = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     for start in range(0, inputs, DEPTH):
         inside = depth < inputs - start
         a = tl.load(left + start, live & inside[None, :], 0.0)
-        b = tl.load(right + start, (column < outputs) & inside[:, None], 0.0)
+        if scales is None:
+            b = tl.load(right + start, real & inside[:, None], 0.0)
+        else:
+            b = widened(
+                matrix, scales, zeros, output.T, real.T, start, inputs,
+                COLUMNS, DEPTH, FORMAT, GROUP, RUN,
+            ).to(a.dtype).T  # fmt: skip
         sums = tl.dot(a, b, sums, input_precision="ieee")
     return sums

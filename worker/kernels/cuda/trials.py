@@ -9,14 +9,17 @@ from tokenspool.worker.kernels.cuda.tuning import Tuner
 from tokenspool.worker.kernels.interface import Kernels
 from tokenspool.worker.kernels.layers import Attention, Weight
 from tokenspool.worker.kernels.paging import pages_for
+from tokenspool.worker.kernels.quantised import kind_of
 from tokenspool.worker.kernels.synthetic import batch_of
 
 DECODING_CONTEXTS, PREFILLED_CONTEXTS, CONTEXT = 64, 4, 1024
 
 
-def best_tile(tuner: Tuner, weight: Weight, rows: int, out_dtype: torch.dtype) -> Tile:
+def best_tile(
+    tuner: Tuner, kernels: Kernels, weight: Weight, rows: int, out_dtype: torch.dtype
+) -> Tile:
     outputs, inputs = weight.matrix.shape
-    x = weight.matrix.new_empty(rows, inputs).normal_()
+    x = torch.randn(rows, inputs, dtype=kernels.dtype, device=kernels.device)
 
     def run(tile: Tile, dtype: torch.dtype) -> Tensor:
         out = x.new_empty(rows, outputs, dtype=dtype)
@@ -24,8 +27,9 @@ def best_tile(tuner: Tuner, weight: Weight, rows: int, out_dtype: torch.dtype) -
         return out
 
     bias = " and a bias" if weight.bias is not None else ""
+    kind = f" in {kind_of(weight.matrix)}" if kind_of(weight.matrix) else ""
     return tuner.choose(
-        f"{rows} by {inputs} by {outputs}{bias}, from {x.dtype} to {out_dtype}",
+        f"{rows} by {inputs} by {outputs}{kind}{bias}, from {x.dtype} to {out_dtype}",
         tiles_for(rows, x.itemsize),
         result=lambda tile: run(tile, torch.float32),  # Rounding to 16 bits would hide most.
         launch=lambda tile: run(tile, out_dtype),

@@ -12,8 +12,9 @@ from tokenspool.worker.kernels.interface import Kernels
 from tokenspool.worker.models.checkpoint import context_of
 from tokenspool.worker.models.decoder import Decoder
 from tokenspool.worker.models.family import Family
+from tokenspool.worker.models.ranks import ALONE, Ranks
 from tokenspool.worker.models.reader import Reader
-from tokenspool.worker.models.tensors import refuse_unused
+from tokenspool.worker.models.tensors import Stored, refuse_unused
 
 
 @cache
@@ -38,11 +39,15 @@ def family_of(config: Any) -> Family | None:
 
 
 def build_decoder(
-    config: Any, tensors: Mapping[str, Tensor], kernels: Kernels, context: int | None = None
+    config: Any,
+    tensors: Mapping[str, Tensor],
+    kernels: Kernels,
+    context: int | None = None,
+    ranks: Ranks = ALONE,
 ) -> Decoder:
     family = family_of(config)
     assert family
-    reader = Reader(config, tensors, kernels, context_of(config.get_text_config(), context))
-    decoder = family.build(reader)
-    refuse_unused(reader.unused)
+    stored, context = Stored(tensors), context_of(config.get_text_config(), context)
+    decoder = family.build(Reader(config, stored, kernels, context, ranks))
+    refuse_unused(stored.unused)
     return decoder

@@ -1,6 +1,7 @@
 """gpt-oss: attention with sinks, and experts with biases and a clamped gate."""
 
 from tokenspool.worker.kernels.layers import Gate, Routing
+from tokenspool.worker.kernels.quantised import Matrix, rearranged
 from tokenspool.worker.models.blocks import Experts
 from tokenspool.worker.models.checkpoint import window_of
 from tokenspool.worker.models.decoder import Decoder, Layer
@@ -14,12 +15,17 @@ def build(reader: Reader) -> Decoder:
     gate = Gate(slope=config.swiglu_alpha, limit=config.swiglu_limit, shift=1.0)
     gates_first = [*range(0, 2 * inner, 2), *range(1, 2 * inner, 2)]  # They are stored in turns.
 
+    def stack(name: str, outputs: int, inputs: int) -> Matrix:
+        """Unless they are quantised, the matrices are stored transposed."""
+        quantised = reader.quantised(name, count, outputs, inputs)
+        return quantised or reader.tensor(name, count, inputs, outputs).mT
+
     def experts(prefix: str) -> Experts:
         router = reader.linear(prefix, hidden, biased=True, router=count)
         first, second = f"{prefix}.experts.gate_up_proj", f"{prefix}.experts.down_proj"
-        gate_up = reader.tensor(first, count, hidden, 2 * inner).mT[:, gates_first]
+        gate_up = rearranged(stack(first, 2 * inner, hidden), lambda each: each[:, gates_first])
         gate_up_bias = reader.tensor(f"{first}_bias", count, 2 * inner)[:, gates_first]
-        down = reader.tensor(second, count, inner, hidden).mT
+        down = stack(second, hidden, inner)
         down_bias = reader.tensor(f"{second}_bias", count, hidden)
         return reader.experts(router, routing, (gate_up, gate_up_bias), (down, down_bias), gate)
 

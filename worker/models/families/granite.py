@@ -1,6 +1,6 @@
 """Granite: Llama with four multipliers. Also with experts, and Granite 4 where it only attends."""
 
-from tokenspool.worker.kernels.layers import Routing
+from tokenspool.worker.kernels.layers import SILU, Routing
 from tokenspool.worker.models.blocks import Dense, Experts, FeedForward
 from tokenspool.worker.models.decoder import Decoder, Layer
 from tokenspool.worker.models.family import Family
@@ -14,15 +14,15 @@ def build(reader: Reader) -> Decoder:
 
     def shared(prefix: str) -> Dense:
         inner = config.shared_intermediate_size
-        gate_up = reader.kernels.pack_gated(*reader.linear(prefix, hidden, input_linear=2 * inner))
+        gate_up = reader.packed(*reader.linear(prefix, hidden, input_linear=2 * inner), SILU)
         down = reader.block_output(*reader.linear(prefix, inner, output_linear=hidden))
         return Dense(gate_up, down)
 
     def experts(prefix: str) -> Experts:
         count, inner = config.num_local_experts, config.intermediate_size
         router = reader.linear(f"{prefix}.router", hidden, layer=count)
-        gate_up = reader.tensor(f"{prefix}.input_linear.weight", count, 2 * inner, hidden)
-        down = reader.tensor(f"{prefix}.output_linear.weight", count, hidden, inner)
+        gate_up = reader.matrix(f"{prefix}.input_linear.weight", count, 2 * inner, hidden)
+        down = reader.matrix(f"{prefix}.output_linear.weight", count, hidden, inner)
         routing = Routing(count, config.num_experts_per_tok)
         return reader.experts(router, routing, (gate_up, None), (down, None))
 

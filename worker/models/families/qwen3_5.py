@@ -1,11 +1,12 @@
 """Qwen3.5, dense or with experts. Most layers are recurrent, and the rest have gated attention."""
 
+import math
 from dataclasses import replace
 
-import torch
 from torch.nn import functional
 
 from tokenspool.worker.kernels.layers import TAPS, Recurrence, Routing
+from tokenspool.worker.kernels.quantised import Matrix, can_join, dequantised, joined, rearranged
 from tokenspool.worker.models.blocks import DeltaNet, Experts, SelfAttention
 from tokenspool.worker.models.decoder import Decoder, Layer
 from tokenspool.worker.models.family import Family
@@ -29,35 +30,50 @@ def build(reader: Reader) -> Decoder:
 
 
 def _delta_net(reader: Reader, prefix: str) -> DeltaNet:
-    config = reader.config
-    key_heads, key_size = config.linear_num_key_heads, config.linear_key_head_dim
-    heads, value_size = config.linear_num_value_heads, config.linear_value_head_dim
-    outputs, taps = heads * value_size, config.linear_conv_kernel_dim
-    convolved = 2 * key_heads * key_size + outputs
+    config, own = reader.config, reader.ranks.heads(reader.config.linear_num_value_heads)
+    keys = config.linear_num_key_heads, config.linear_key_head_dim
+    values = heads, value_size = config.linear_num_value_heads, config.linear_value_head_dim
+    convolved, taps = 2 * math.prod(keys) + math.prod(values), config.linear_conv_kernel_dim
     convolution = reader.floats(f"{prefix}.conv1d.weight", convolved, 1, taps)[:, 0]
+    convolution = dequantised(reader.own_heads(convolution, None, keys, keys, values)[0])
+    own_keys = reader.ranks.heads(keys[0], copied=True)
     recurrence = Recurrence(
-        *(key_heads, heads, key_size, value_size, config.rms_norm_eps),
+        *(own_keys.stop - own_keys.start, own.stop - own.start, keys[1], value_size),
+        eps=config.rms_norm_eps,
         taps=functional.pad(convolution, [TAPS - taps, 0]).T.contiguous(),
-        rates=reader.floats(f"{prefix}.A_log", heads).double().exp().float(),
-        offsets=reader.floats(f"{prefix}.dt_bias", heads),
+        rates=reader.floats(f"{prefix}.A_log", heads).double().exp().float()[own].clone(),
+        offsets=reader.floats(f"{prefix}.dt_bias", heads)[own].clone(),
         gain=reader.floats(f"{prefix}.norm.weight", value_size),
     )
-    sizes = {"in_proj_qkv": convolved, "in_proj_z": outputs, "in_proj_b": heads, "in_proj_a": heads}
-    inputs = reader.kernels.pack(*reader.linear(prefix, reader.hidden, False, **sizes))
-    output = reader.block_output(*reader.linear(prefix, outputs, out_proj=reader.hidden))
+
+    def projection(name: str, *parts: tuple[int, int]) -> Matrix:
+        shape = sum(map(math.prod, parts)), reader.hidden
+        matrix = reader.matrix(f"{prefix}.in_proj_{name}.weight", *shape)
+        return reader.own_heads(matrix, None, *parts)[0]
+
+    large = [projection("qkv", keys, keys, values), projection("z", values)]
+    small = [projection(name, (heads, 1)) for name in "ba"]
+    # Quantised checkpoints mostly leave the small ones plain.
+    products = [large + small] if can_join(large + small) else [large, small]
+    inputs = [reader.kernels.pack(joined(each), None) for each in products]
+    output = reader.block_output(*reader.linear(prefix, heads * value_size, out_proj=reader.hidden))
     return DeltaNet(inputs, recurrence, output)
 
 
 def _gated_attention(reader: Reader, prefix: str) -> SelfAttention:
-    attention, size, pack = reader.attention(), reader.head_size, reader.kernels.pack
-    q, kv = attention.heads * size, attention.kv_heads * size
-    # Each head's queries are followed by its gates.
+    attention, size = reader.attention(), reader.head_size
+    q, kv = reader.heads * size, reader.config.num_key_value_heads * size
     both, _ = reader.linear(prefix, reader.hidden, q_proj=2 * q)
-    queries, gates = (each.flatten(0, 1) for each in both.unflatten(0, (-1, 2, size)).unbind(1))
+
+    def half(which: int) -> Matrix:
+        """Each head's queries are followed by its gates."""
+        return rearranged(both, lambda x: x.unflatten(0, (-1, 2, size))[:, which].flatten(0, 1))
+
     keys_and_values, _ = reader.linear(prefix, reader.hidden, k_proj=kv, v_proj=kv)
-    qkv = pack(torch.cat([queries, keys_and_values]), None)
+    qkv = reader.qkv(joined([half(0), keys_and_values]), None)
+    gates = reader.kernels.pack(*reader.own_heads(half(1), None, (reader.heads, size)))
     output = reader.block_output(*reader.linear(prefix, q, o_proj=reader.hidden))
-    return SelfAttention(qkv, reader.rotation(prefix, True), attention, output, pack(gates, None))
+    return SelfAttention(qkv, reader.rotation(prefix, True), attention, output, gates)
 
 
 def _experts(reader: Reader, prefix: str) -> Experts:

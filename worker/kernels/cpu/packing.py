@@ -1,0 +1,82 @@
+"""Weights in the panels that linear.c and quantised.h describe, in memory of their own."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenspool.worker.kernels.layers import Weight
+from tokenspool.worker.kernels.quantised import Matrix, rearranged
+
+ARENA_BYTES = 2**28
+LINE_BYTES = 64
+
+
+class Arena:
+    """Memory on huge pages where there are any: a step reads far more than the TLB maps."""
+
+    def __init__(self) -> None:
+        self._rest = torch.empty(0, dtype=torch.uint8)
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._rest):
+            # `load_stored` reads from just before its data. A whole line keeps the alignment.
+            length = max(size, ARENA_BYTES) + LINE_BYTES
+            memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            with contextlib.suppress(AttributeError, OSError):
+                memory.madvise(mmap.MADV_HUGEPAGE)
+            self._rest = torch.frombuffer(memory, dtype=torch.uint8, offset=LINE_BYTES)
+        taken, self._rest = self._rest[:size], self._rest[size + -size % LINE_BYTES :]
+        return taken.view(dtype).view(*shape)
+
+
+class Packer:
+    def __init__(
+        self, arena: Arena, dtype: torch.dtype, lanes: int, group: int, strip: int
+    ) -> None:
+        """Outputs are padded to a multiple of `group`, and inputs to one of `strip`."""
+        self._arena, self._dtype = arena, dtype
+        self._lanes, self._group, self._strip = lanes, group, strip
+
+    def pack(self, matrix: Matrix, bias: Tensor | None) -> Weight:
+        outputs = matrix.shape[-2]
+        if isinstance(matrix, Tensor):
+            matrix = self._panels(_pad(matrix, -1, self._strip), self._dtype, self._dtype.itemsize)
+        else:
+            codes = self._panels(matrix.codes.contiguous().view(torch.int32), torch.int32)
+            zeros = None if matrix.zeros is None else self._panels(matrix.zeros, torch.uint8)
+            scales = self._panels(matrix.scales, torch.float32)
+            matrix = replace(matrix, codes=codes, scales=scales, zeros=zeros)
+        if bias is not None:
+            bias = _pad(bias.float(), -1, self._group).contiguous()
+        return Weight(matrix, bias, outputs)
+
+    def pack_gated(self, matrix: Matrix, bias: Tensor | None) -> Weight:
+        axis = len(matrix.shape) - 2
+
+        def alternate(both: Tensor) -> Tensor:
+            halves = [_pad(half, axis, self._lanes) for half in both.chunk(2, axis)]
+            vectors = [half.unflatten(axis, (-1, self._lanes)) for half in halves]
+            return torch.stack(vectors, axis + 1).flatten(axis, axis + 2)
+
+        packed = self.pack(rearranged(matrix, alternate), None if bias is None else alternate(bias))
+        return replace(packed, outputs=matrix.shape[axis] // 2)
+
+    def _panels(self, rows: Tensor, dtype: torch.dtype, itemsize: int = 4) -> Tensor:
+        """Items of `itemsize` stay together in 32-bit words."""
+        words = _pad(rows, -2, self._group).unflatten(-1, (-1, 4 // itemsize))
+        # [panel, output, word, item in the word] -> [panel, word, output, item in the word]
+        panels = words.unflatten(-3, (-1, 2 * self._lanes)).transpose(-3, -2)
+        return self._arena.allocate(panels.shape, dtype).copy_(panels)
+
+
+def _pad(tensor: Tensor, axis: int, multiple: int) -> Tensor:
+    """With zeros at the end of an axis. A tensor that needs none is not copied."""
+    missing, later_axes = -tensor.shape[axis] % multiple, tensor.ndim - 1 - axis % tensor.ndim
+    return functional.pad(tensor, [0, 0] * later_axes + [0, missing]) if missing else tensor

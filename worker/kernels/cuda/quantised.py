@@ -1,0 +1,68 @@
+"""Widening a tile of quantised weights in registers, on its way into a product."""
+
+import math
+
+import triton.language as tl
+from torch import Tensor
+
+from tokenspool.worker.kernels.cuda.jit import jit
+from tokenspool.worker.kernels.quantised import Format, Matrix
+
+FP8, INT4 = tl.constexpr(Format.FP8.value), tl.constexpr(Format.INT4.value)
+
+
+def arguments_for(matrix: Matrix, depth: int) -> tuple[tuple[Tensor | None, ...], tuple[int, ...]]:
+    """The matrix or its codes, its scales and its zeros; and `FORMAT`, `GROUP` and `RUN`."""
+    if isinstance(matrix, Tensor):
+        return (matrix, None, None), (0, 0, 0)
+    kind = matrix.format.value, matrix.group, math.gcd(matrix.group, depth)
+    return (matrix.codes, matrix.scales, matrix.zeros), kind
+
+
+def order_of(matrix: Matrix) -> Tensor | None:
+    return None if isinstance(matrix, Tensor) else matrix.order
+
+
+@jit()
+def widened(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    output: tl.tensor,  # [OUTPUTS, 1] rows of the matrix
+    real: tl.tensor,  # [OUTPUTS, 1] whether there is such a row
+    start: tl.int32,
+    inputs: tl.int32,
+    OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUN: tl.constexpr,  # So many inputs of a tile are always in one group.
+) -> tl.tensor:
+    """Float32 [OUTPUTS, DEPTH], for the inputs from `start` on. Past the last, it is 0."""
+    # A small float's bits, moved into a float16, are its value over a power of two. That holds for
+    # subnormal ones too, and needs no FP8 instruction, which Ampere lacks.
+    if FORMAT == FP8:
+        at = start + tl.arange(0, DEPTH)[None, :]
+        code = tl.load(codes + output * inputs + at, real & (at < inputs), 0).to(tl.uint16)
+        values = _as_float16((code & 127) << 7 | (code & 128) << 8) * 256
+    else:
+        at = start // 2 + tl.arange(0, DEPTH // 2)[None, :]
+        pairs = tl.load(codes + output * (inputs // 2) + at, real & (at < inputs // 2), 0)
+        code = tl.interleave(pairs & 15, pairs >> 4).to(tl.uint16)
+        if FORMAT == INT4:
+            values = code.to(tl.float32)
+        else:
+            values = _as_float16((code & 7) << 9 | (code & 8) << 12) * 16384
+
+    first = start + RUN * tl.arange(0, DEPTH // RUN)[None, :]
+    group, there = output * tl.cdiv(inputs, GROUP) + first // GROUP, real & (first < inputs)
+    runs = tl.reshape(values, (OUTPUTS, DEPTH // RUN, RUN))
+    if zeros is not None:
+        runs -= tl.load(zeros + group, there, 0).to(tl.float32)[:, :, None]
+    runs *= tl.load(scales + group, there, 0.0).to(tl.float32)[:, :, None]
+    return tl.reshape(runs, (OUTPUTS, DEPTH))
+
+
+@jit()
+def _as_float16(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)

@@ -1,0 +1,137 @@
+"""Matrices of 8-bit or 4-bit codes, in the one form that every checkpoint's scheme is read into.
+
+A product widens each weight to the model's dtype just before it is used, and activations are never
+quantised. So the result is that of the dequantised matrix, and only the memory is smaller.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+# Inputs and groups come in multiples of this, which is how many 4-bit codes fill a 32-bit word.
+ALIGNMENT = 8
+_FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+class Format(IntEnum):
+    """What a code stands for. The C and the Triton kernels know these by number."""
+
+    FP8 = 1  # A sign, 4 bits of exponent and 3 of mantissa.
+    INT4 = 2  # 0 to 15, less the group's zero.
+    FP4 = 3  # A sign, 2 bits of exponent and 1 of mantissa, as in MXFP4.
+
+    @property
+    def per_byte(self) -> int:
+        return 1 if self is Format.FP8 else 2
+
+
+@dataclass(frozen=True, slots=True)
+class Quantised:
+    """A weight is its code's value times its group's scale. Experts have one more axis in front."""
+
+    format: Format
+    group: int  # How many consecutive inputs share a scale. The last group may be shorter.
+    codes: Tensor  # [outputs, bytes] uint8. Of two codes in a byte, the first is in the low bits.
+    scales: Tensor  # [outputs, groups]
+    zeros: Tensor | None = None  # [outputs, groups] uint8, for INT4
+    # [inputs] int32: which input each column of codes belongs to, if they are not in order.
+    order: Tensor | None = None
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([*self.codes.shape[:-1], self.codes.shape[-1] * self.format.per_byte])
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Quantised":
+        zeros = None if self.zeros is None else change(self.zeros)
+        return replace(self, codes=change(self.codes), scales=change(self.scales), zeros=zeros)
+
+
+Matrix = Tensor | Quantised
+
+
+def rearranged(matrix: Matrix, change: Callable[[Tensor], Tensor]) -> Matrix:
+    """`change` may move, drop or add outputs, and must leave the last axis alone."""
+    return change(matrix) if isinstance(matrix, Tensor) else matrix.map(change)
+
+
+def kind_of(matrix: Matrix) -> tuple[Format, int, bool] | None:
+    """Two matrices of one kind and shape run the same code."""
+    if isinstance(matrix, Tensor):
+        return None
+    return matrix.format, matrix.group, matrix.order is not None
+
+
+def can_join(matrices: Sequence[Matrix]) -> bool:
+    """Whether they can be one matrix, and stay as they are stored."""
+    orders = [m.order for m in matrices if isinstance(m, Quantised) and m.order is not None]
+    return len({*map(kind_of, matrices)}) == 1 and all(orders[0].equal(each) for each in orders)
+
+
+def joined(matrices: Sequence[Matrix]) -> Matrix:
+    """One below the other. Those that are not alike are dequantised."""
+    if len(matrices) == 1:
+        return matrices[0]
+    if isinstance(matrices[0], Tensor) or not can_join(matrices):
+        return torch.cat([*map(dequantised, matrices)])
+    return _combined([each for each in matrices if isinstance(each, Quantised)], torch.cat)
+
+
+def stacked(matrices: Sequence[Matrix]) -> Matrix:
+    """Experts' matrices along a new first axis. Those that are not alike are dequantised."""
+    parts = [each for each in matrices if isinstance(each, Quantised)]
+    if len(parts) < len(matrices) or len({(each.format, each.group) for each in parts}) > 1:
+        return torch.stack([*map(dequantised, matrices)])
+    whole = _combined(parts, torch.stack)
+    if all(each.order is None for each in parts):
+        return whole
+    # An expert that met no token during calibration keeps its inputs in order.
+    plain = torch.arange(whole.shape[-1], dtype=torch.int32, device=whole.codes.device)
+    return replace(whole, order=torch.stack([plain if p.order is None else p.order for p in parts]))
+
+
+def expert_of(matrix: Matrix, index: int) -> Matrix:
+    if isinstance(matrix, Tensor):
+        return matrix[index]
+    order = None if matrix.order is None else matrix.order[index]
+    return replace(matrix.map(lambda each: each[index]), order=order)
+
+
+def dequantised(matrix: Matrix) -> Tensor:
+    """In float32, unless it was not quantised."""
+    if isinstance(matrix, Tensor):
+        return matrix
+
+    def for_each_input(by_group: Tensor) -> Tensor:
+        return by_group.float().repeat_interleave(matrix.group, -1)[..., : matrix.shape[-1]]
+
+    if matrix.format is Format.FP8:
+        values = matrix.codes.view(torch.float8_e4m3fn).float()
+    elif matrix.format is Format.FP4:
+        table = torch.tensor(_FP4_VALUES, device=matrix.codes.device)
+        values = torch.cat([table, -table])[nibbles_of(matrix.codes).int()]
+    else:
+        assert matrix.zeros is not None
+        values = nibbles_of(matrix.codes).float() - for_each_input(matrix.zeros)
+    values *= for_each_input(matrix.scales)
+    if matrix.order is None:
+        return values
+    return values.scatter(-1, matrix.order.long().unsqueeze(-2).expand_as(values), values)
+
+
+def nibbles_of(packed: Tensor) -> Tensor:
+    """The 4-bit parts of integers of any size, lowest first, along the last axis."""
+    pairs = packed.contiguous().view(torch.uint8)
+    return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
+
+
+def bytes_of(nibbles: Tensor) -> Tensor:
+    return (nibbles[..., ::2] | nibbles[..., 1::2] << 4).contiguous()
+
+
+def _combined(parts: list[Quantised], how: Callable[[list[Tensor]], Tensor]) -> Quantised:
+    zeros = [each.zeros for each in parts if each.zeros is not None]
+    codes, scales = how([each.codes for each in parts]), how([each.scales for each in parts])
+    return replace(parts[0], codes=codes, scales=scales, zeros=how(zeros) if zeros else None)

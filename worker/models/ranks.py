@@ -1,0 +1,63 @@
+"""Tensor parallelism: one process's share of a model, and how the shares come together.
+
+Only a product's outputs are ever split: heads, columns or the vocabulary. Each rank computes its
+own from all the inputs, and then all ranks gather them. No sum is split, so any number of ranks
+gives the same bits.
+"""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from tokenspool.schemas.errors import SetupError
+from tokenspool.worker.kernels.layers import Weight
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Ranks:
+    size: int = 1
+    index: int = 0
+    group: Any = None  # Of `torch.distributed`; None for all of its processes.
+
+    def heads(self, count: int, copied: bool = False) -> slice:
+        """This rank's. If they may be `copied`, several ranks can have the same one."""
+        if count % self.size and not (copied and self.size % count == 0):
+            what = f"{count} KV heads" if copied else f"{count} heads"
+            raise SetupError(f"--tensor-parallel {self.size} does not divide the model's {what}")
+        first = self.index * count // self.size
+        return slice(first, first + max(count // self.size, 1))
+
+    def outputs(self, tensor: Tensor, axis: int, halves: int = 1) -> Tensor:
+        """This rank's share of each half. The last ranks may have to repeat the last output."""
+        count, device = tensor.shape[axis] // halves, tensor.device
+        each = -(-count // self.size)
+        own = (self.index * each + torch.arange(each, device=device)).clamp(max=count - 1)
+        return tensor.index_select(axis, torch.cat([own + half * count for half in range(halves)]))
+
+    def gather(self, own: Tensor, buffer: Tensor, out: Tensor) -> None:
+        """Put all ranks' columns side by side. `buffer` has room for them one below the other."""
+        distributed.all_gather_into_tensor(buffer, own, self.group)
+        side_by_side = buffer.unflatten(0, (self.size, -1)).transpose(0, 1).flatten(1)
+        out.copy_(side_by_side[:, : out.shape[1]])
+
+    def own_rows(self, tokens: Tensor, embedding: Weight, out: Tensor) -> None:
+        """Each token's row in this rank's share of the vocabulary, or any row if it has none."""
+        torch.remainder(tokens, embedding.outputs, out=out)
+
+    def gather_rows(self, tokens: Tensor, embedding: Weight, embedded: Tensor) -> None:
+        """Take each token's embedding from the rank that has it. Adding zeros rounds nothing."""
+        embedded.masked_fill_((tokens // embedding.outputs != self.index)[:, None], 0)
+        distributed.all_reduce(embedded, group=self.group)
+
+    def of_all(self, own: T) -> list[T]:
+        every = [own] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(every, own, self.group)
+        return every
+
+
+ALONE = Ranks()

@@ -1,0 +1,54 @@
+"""compressed-tensors, which llm-compressor writes: 8-bit floats, and packed 4-bit integers."""
+
+from typing import Any
+
+import torch
+
+from tokenspool.worker.kernels.quantised import Quantised, nibbles_of
+from tokenspool.worker.models.schemes import fp8
+from tokenspool.worker.models.schemes.scheme import Scheme, Shape, integers, require, unsupported
+from tokenspool.worker.models.tensors import Stored
+
+METHOD = "compressed-tensors"
+FORMATS = None, "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision"
+STRATEGIES = "tensor", "channel", "group", "block"
+
+
+def scheme(settings: dict[str, Any]) -> Scheme:
+    require(METHOD, settings, format=FORMATS, transform_config=(None, {}))
+    require(METHOD, settings, moe_sparsity_config=(None,))
+    require(METHOD, settings.get("sparsity_config") or {}, format=(None, "dense"))
+    block = group = None
+    for each in settings.get("config_groups", {}).values():
+        weights = each.get("weights") or {}
+        kind = weights.get("num_bits"), weights.get("type")
+        if kind not in ((8, "float"), (4, "int")):
+            raise unsupported(f"{METHOD} and {kind[0]}-bit {kind[1]} weights")
+        require(METHOD, each, format=FORMATS)
+        require(METHOD, weights, strategy=STRATEGIES)
+        if kind == (4, "int"):
+            group = weights.get("group_size")
+            require(METHOD, weights, strategy=("channel", "group"))
+        elif weights["strategy"] in ("group", "block"):
+            block = weights.get("block_structure") or (1, weights["group_size"])
+
+    def read(stored: Stored, name: str, shape: Shape) -> Quantised | None:
+        if stored.has(f"{name}_packed"):
+            return _packed(stored, name, shape, group)
+        return fp8.read(stored, name, shape, block)
+
+    return read
+
+
+def _packed(stored: Stored, name: str, shape: Shape, group: int | None) -> Quantised:
+    """Codes and zeros are both stored plus 8, which cancels."""
+    outputs, inputs = shape[-2:]
+    words = stored.tensor(f"{name}_packed", outputs, inputs // 8, dtype=torch.int32)
+    scales = stored.tensor(f"{name}_scale", outputs, -1)
+    zeros, group_of = torch.full_like(scales, 8, dtype=torch.uint8), None
+    if stored.has(zeros_name := f"{name}_zero_point"):
+        packed = stored.tensor(zeros_name, -(-outputs // 8), scales.shape[1], dtype=torch.int32)
+        zeros = nibbles_of(packed.T).T[:outputs]
+    if stored.has(f"{name}_g_idx"):
+        group_of = stored.tensor(f"{name}_g_idx", inputs, dtype=torch.int32)
+    return integers(name, words.view(torch.uint8), scales, zeros, group, group_of)
