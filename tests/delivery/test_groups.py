@@ -39,7 +39,7 @@ def claim(redis, ids, **request):
 
 
 def take_all(redis):
-    """Plays a worker until the queue is empty. Returns the ids in the order in which it got them."""
+    """Plays a worker until the queue is empty. Returns the ids in the order of its claims."""
     taken = []
     while ids := pop(redis):
         taken += claim(redis, ids)
@@ -84,7 +84,7 @@ def test_no_job_is_lost_or_out_of_its_order_among_cancels_and_declines(server, r
     taken += [(waiting.pop(id), int(id)) for id in take_all(redis)]
     assert not waiting
     assert sorted(taken, key=lambda each: each[0]) == sorted(taken)
-    kinds = {key.split(b":")[1] for key in redis.keys()}
+    kinds = {key.split(b":")[1] for key in redis.scan_iter()}
     assert not kinds & {b"backlog", b"group", b"turns", b"waiting", b"queue"}
 
 

@@ -1,4 +1,4 @@
-"""The parameters that say when and where a request runs, and models that have no worker just now."""
+"""The parameters that say when and where a request runs, and models with no worker just now."""
 
 import concurrent.futures
 import json
