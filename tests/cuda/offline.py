@@ -24,7 +24,8 @@ from tokenspool.worker.engine.step import Limits
 from tokenspool.worker.kernels.cuda import backend
 from tokenspool.worker.kernels.cuda.product import TILES, product
 from tokenspool.worker.kernels.interface import StateRows
-from tokenspool.worker.kernels.layers import Attention
+from tokenspool.worker.kernels.layers import Attention, Routes, Routing
+from tokenspool.worker.kernels.quantised import Format, Quantised, expert_of
 from tokenspool.worker.kernels.synthetic import batch_of
 from tokenspool.worker.models.families import build_decoder
 
@@ -139,6 +140,22 @@ def attend(kernels, attention, *spans):
         kernels.attend(qkv, attention, cache, batch, torch.empty_like(qkv))
 
 
+def multiply_quantised(kernels, format, group):
+    """A dense product and one of experts, at the sizes of Qwen3-30B-A3B."""
+
+    def empty(*shape, dtype=torch.uint8):
+        return torch.empty(shape, dtype=dtype, device=META)
+
+    codes, scales = empty(8, 768, 2048 // format.per_byte), empty(8, 768, 2048 // group)
+    zeros = scales if format is Format.INT4 else None
+    matrix = Quantised(format, group, codes, scales.to(kernels.dtype), zeros)
+    for rows in 1, 4096:
+        x, out = (empty(2 * rows, width, dtype=kernels.dtype) for width in (2048, 768))
+        kernels.linear(x, kernels.pack(expert_of(matrix, 0), None), out)
+        routes = Routes.empty(rows, Routing(8, 2), META)
+        kernels.grouped_linear(x, kernels.pack(matrix, None), routes, False, out)
+
+
 def crowd(size):
     """They leave a few at a time, so the batch takes many sizes."""
     return [Request([index] * (3 + index % 7), 1 + index % 17) for index in range(size)]
@@ -165,6 +182,10 @@ def main(capability):
     for model_type, settings in FAMILIES.items():
         run_layers(usual, model_type, settings)
     report["families"] = gpu.take()
+
+    for format, group in (Format.FP8, 128), (Format.INT4, 128), (Format.FP4, 32):
+        multiply_quantised(usual, format, group)
+    report["quantised"] = gpu.take()
 
     for tile in TILES:
         product(x, exact.pack(matrix, None), x.new_empty(64, 64), tile)

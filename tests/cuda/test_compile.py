@@ -53,6 +53,16 @@ def test_each_family_compiles_at_its_real_sizes(build):
         assert kernel["matrix_units"] == kernel["name"].endswith(("_product", "_attend"))
 
 
+def test_each_quantised_format_compiles_for_dense_layers_and_experts(build):
+    assert sorted(kernel["name"] for kernel in build["quantised"]) == [
+        *["_grouped_product"] * 6,  # Three formats, in the tiles for few rows and for many.
+        *["_product"] * 6,
+    ]
+    for kernel in build["quantised"]:
+        assert kernel["matrix_units"]
+        assert kernel["shared"] <= SHARED_BYTES
+
+
 def test_float32_is_never_rounded_to_tf32(build):
     assert {kernel["name"] for kernel in build["float32"]} >= {"_product", "_attend"}
     for kernel in build["float32"]:

@@ -40,9 +40,8 @@ class Lora:
             raise SetupError(f"{folder / CONFIG} is not JSON: {error}") from None
         settings = self._settings
         unknown = [name for name in settings.keys() - _USED - _HARMLESS if settings[name]]
-        unknown += ["init_lora_weights"] * (
-            settings.get("init_lora_weights", True) not in _PLAIN_STARTS
-        )
+        if settings.get("init_lora_weights", True) not in _PLAIN_STARTS:
+            unknown = ["init_lora_weights"]
         if settings.get("peft_type") != "LORA":
             unknown = ["peft_type"]
         if unknown:
@@ -65,8 +64,8 @@ class Lora:
             if factor := _FACTOR.fullmatch(name):
                 self.factors.setdefault(f"{factor[1]}.weight", {})[factor[3]] = own
                 self._of_embeddings |= {f"{factor[1]}.weight"} if factor[2] else set()
-            else:
-                self.replacements[name.replace(".base_layer.", ".")] = own
+            elif ".original_module." not in name:  # A copy of the one that was replaced.
+                self.replacements[re.sub(r"\.(base_layer|modules_to_save)\.", ".", name)] = own
 
     @property
     def vocabulary(self) -> int | None:
@@ -83,10 +82,8 @@ class Lora:
         if len(factors) < 2:
             raise SetupError(f"the adapter has only one of lora_A and lora_B for {module}")
         a, b = (self._tensors[factors[each]].to(weight.device, torch.float32) for each in "AB")
-        rank, alpha = (
-            self._setting(module, "r", "rank"),
-            self._setting(module, "lora_alpha", "alpha"),
-        )
+        rank = self._setting(module, "r", "rank")
+        alpha = self._setting(module, "lora_alpha", "alpha")
         if len(a) != rank:
             raise SetupError(f"{module} has rank {len(a)} in {WEIGHTS}, and {rank} in {CONFIG}")
         if name in self._of_embeddings or self._settings.get("fan_in_fan_out"):

@@ -4,11 +4,13 @@ import math
 import pytest
 import torch
 
+from tests.matrices import KINDS, quantised
 from tokenspool.worker.kernels.check import SelfCheck
 from tokenspool.worker.kernels.cuda import backend, trials
 from tokenspool.worker.kernels.cuda.product import NARROW, product
 from tokenspool.worker.kernels.cuda.tuning import Tuner
-from tokenspool.worker.kernels.layers import Attention, Product
+from tokenspool.worker.kernels.layers import Attention, Product, Routing
+from tokenspool.worker.kernels.quantised import Format, dequantised, expert_of
 
 
 @pytest.mark.parametrize("size", [8, 576, 4096])
@@ -63,6 +65,30 @@ def test_an_exact_product_gives_a_row_the_same_bits_in_either_tile(kernels_for, 
     for row in 0, 77, 149:
         kernels.linear(x[row : row + 1].clone(), weight, alone)
         assert torch.equal(alone[0], together[row])
+
+
+@pytest.mark.parametrize(("group", "inputs"), [(8, 24), (48, 104), (128, 256)])
+@pytest.mark.parametrize("format", Format)
+def test_quantised_weights_give_the_bits_of_dequantised_ones(
+    kernels_for, device, dtype, format, group, inputs
+):
+    kernels = kernels_for(dtype, exact=True)
+    matrix = quantised(format, group, False, 37, inputs, device=device)
+    x, outs = torch.randn(5, inputs, device=device).to(dtype), torch.empty(2, 5, 37, device=device)
+    for each, out in zip((matrix, dequantised(matrix)), outs, strict=True):
+        kernels.linear(x, kernels.pack(each, None), out)
+    assert torch.equal(*outs)
+
+
+@pytest.mark.parametrize(("format", "act_order"), KINDS)
+def test_quantised_experts_and_act_order_match_the_reference(
+    kernels_for, device, half, format, act_order
+):
+    kernels = kernels_for(half, exact=True)
+    matrix = quantised(format, 16, act_order, 3, 80, 40, device=device)
+    check = SelfCheck(kernels, exact=True)
+    check.experts(Routing(3, 2), kernels.pack_gated(matrix, None), kernels.pack(matrix, None))
+    check.linear(Product(40, kernels.pack(expert_of(matrix, 0), None)))
 
 
 def test_tuning_takes_the_fastest_tiles_and_changes_no_bit(

@@ -1,0 +1,42 @@
+"""One of four processes that run every checkpoint in a folder on four ranks, on two, and on one.
+
+`python -m tests.engine.ranks FOLDER INDEX`. Each runs the same engine, so they keep in step.
+"""
+
+import pickle
+import sys
+from pathlib import Path
+
+import torch
+from torch import distributed
+
+from tests.cuda.requests import mixed_requests, outcomes
+from tokenspool.worker.engine.engine import Engine
+from tokenspool.worker.engine.step import Limits
+from tokenspool.worker.models.checkpoint import open_checkpoint
+from tokenspool.worker.models.load import load_model
+from tokenspool.worker.models.ranks import Ranks
+
+SIZES = 4, 2, 1
+
+
+def run(folder, ranks):
+    model = load_model(open_checkpoint(str(folder)), "cpu", "bfloat16", "c", 1, ranks=ranks)
+    limits = Limits(16, step_tokens=64 + ranks.size, logit_rows=32, pages=64, states=40)
+    return outcomes(Engine(model, limits), mixed_requests(model.vocabulary, tokens=6))
+
+
+@torch.inference_mode()
+def main(folder, index):
+    distributed.init_process_group("gloo", f"file://{folder}/meeting", world_size=4, rank=index)
+    checkpoints, results = sorted(folder.glob("*/model")), {}
+    for size in SIZES:
+        group, groups = distributed.new_subgroups(size)
+        for each in checkpoints[index // size :: len(groups)]:
+            results[each.parent.name, size] = run(each, Ranks(size, index % size, group))
+    (folder / f"{index}.pickle").write_bytes(pickle.dumps(results))
+    distributed.barrier()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))

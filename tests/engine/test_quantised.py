@@ -1,0 +1,135 @@
+"""A quantised checkpoint gives the numbers of its dequantised model, or is refused by name."""
+
+import json
+import math
+from functools import cache
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from support.checkpoints import random_model
+from support.families import FAMILIES
+from support.quantising import SCHEMES, write_quantised
+from tests.cuda.requests import mixed_requests, outcomes
+from tests.engine.test_families import assert_matches
+from tests.engine.test_family_bits import AS_ON_A_GPU, CRAMPED, ROOMY, SEVENS
+from tokenspool.schemas.errors import SetupError
+from tokenspool.worker.engine.engine import Engine
+from tokenspool.worker.engine.request import Request, Sampling
+from tokenspool.worker.engine.sequence import Sequence
+from tokenspool.worker.kernels.quantised import Quantised
+from tokenspool.worker.models.checkpoint import open_checkpoint
+from tokenspool.worker.models.load import load_model
+
+DOWN = "model.layers.1.mlp.down_proj"
+
+
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    return cache(lambda scheme: write_quantised(tmp_path_factory.mktemp(scheme), scheme))
+
+
+def load(folder, dtype="float32"):
+    return load_model(open_checkpoint(str(folder)), "cpu", dtype, "c", threads=2, exact=True)
+
+
+def assert_matches_dequantised(folder, backend="c"):
+    peer = AutoModelForCausalLM.from_pretrained(folder.with_name("plain"), dtype="float32")
+    assert_matches(peer, folder, backend)
+
+
+@pytest.mark.parametrize("backend", ["c", "reference"])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_scheme_matches_its_dequantised_model_in_transformers(folder_of, scheme, backend):
+    assert_matches_dequantised(folder_of(scheme), backend)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_the_weights_stay_packed(folder_of, scheme):
+    layers = load(folder_of(scheme)).layers
+    weights = [w for each in layers for w in (each.feed_forward.gate_up, each.feed_forward.down)]
+    weights += [each.mixer.qkv for each in layers if scheme != "mxfp4"]
+    assert all(isinstance(each.matrix, Quantised) for each in weights)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_the_bits_are_the_dequantised_models_in_any_batch_and_after_a_takeover(folder_of, scheme):
+    def requests():
+        return mixed_requests(211, seed=2, tokens=30)
+
+    model = load(folder := folder_of(scheme), "bfloat16")
+    # With act-order, the sums take their inputs in another order than the plain model's.
+    plain = model if "act-order" in scheme else load(folder.with_name("plain"), "bfloat16")
+    alone = [outcomes(Engine(plain, ROOMY), [each])[0] for each in requests()]
+    for limits, loop in (ROOMY, ()), (SEVENS, ()), (CRAMPED, AS_ON_A_GPU):
+        assert outcomes(Engine(model, limits, *loop), requests()) == alone
+
+    request = Request([*range(5, 25)], 20, top=2, sampling=Sampling(1.0, seed=3))
+    [(tokens, _, scores, _)] = outcomes(Engine(model, ROOMY), [request])
+    engine, sequence = Engine(model, ROOMY), Sequence(request, tokens[20:29])
+    engine.add(sequence)
+    while not engine.idle:
+        engine.step()
+    assert (sequence.tokens, sequence.scores) == (tokens, scores[9:])
+
+
+@pytest.mark.parametrize("skip", ["k_proj", "layers.1.", "experts.1.", "up_proj"])
+@pytest.mark.parametrize("scheme", ["fp8-block", "gptq-act-order"])
+def test_modules_that_were_left_unquantised_are_read_as_they_are(tmp_path, scheme, skip):
+    assert_matches_dequantised(write_quantised(tmp_path, scheme, skip=[skip]))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_takes_quantised_weights(tmp_path, family):
+    peer = random_model(family, vocab_size=211, **FAMILIES[family])
+    skip = [".experts."] if family == "gpt_oss" else []  # Those come only as MXFP4.
+    assert_matches_dequantised(write_quantised(tmp_path, "ct-fp8-channel", peer, skip))
+
+
+def group_of(**weights):
+    return {"config_groups": {"all": {"targets": ["Linear"], "weights": weights}}}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "change", "named"),
+    [
+        ("awq", {"quant_method": "bitsandbytes"}, "the method 'bitsandbytes'"),
+        ("awq", {"version": "gemv"}, "awq and version='gemv'"),
+        ("gptq-v2", {"bits": 8}, "gptq and bits=8"),
+        ("gptq-v2", {"checkpoint_format": "marlin"}, "checkpoint_format='marlin'"),
+        ("gptq-v2", {"rotation": "hadamard"}, "rotation='hadamard'"),
+        ("fp8-block", {"fmt": "e5m2"}, "fmt='e5m2'"),
+        ("fp8-block", {"weight_block_size": [32, 16]}, "does not fit a weight of"),
+        ("ct-int4", {"format": "nvfp4-pack-quantized"}, "format='nvfp4-pack-quantized'"),
+        ("ct-int4", group_of(num_bits=8, type="int"), "8-bit int weights"),
+        ("ct-int4", {"transform_config": {"config_groups": {"u": {}}}}, "transform_config="),
+        ("ct-int4", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
+    ],
+)
+def test_another_scheme_is_refused_by_name(tmp_path, scheme, change, named):
+    config = json.loads((path := write_quantised(tmp_path, scheme) / "config.json").read_bytes())
+    config["quantization_config"] |= change
+    path.write_text(json.dumps(config))
+    with pytest.raises(SetupError, match=named):
+        load(path.parent)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name", "change", "message"),
+    [
+        ("fp8-block", "weight_scale_inv", None, "is quantised, as torch.float8_e4m3fn"),
+        ("fp8-block", "weight", lambda w: (w.float() * math.nan).to(w.dtype), "holds NaN"),
+        ("fp8-block", "weight", lambda w: w.to(torch.float8_e5m2), "is of torch.float8_e5m2"),
+        ("gptq-act-order", "g_idx", None, f"no tensor named {DOWN}.g_idx"),
+        ("gptq-act-order", "g_idx", torch.zeros_like, "groups of unequal sizes"),
+        ("awq", "qweight", lambda words: words.T.contiguous(), "has shape"),
+    ],
+)
+def test_tensors_that_do_not_fit_the_scheme_are_refused(tmp_path, scheme, name, change, message):
+    tensors = load_file(path := write_quantised(tmp_path, scheme) / "model.safetensors")
+    tensor = tensors.pop(name := f"{DOWN}.{name}")
+    save_file(tensors | ({name: change(tensor)} if change else {}), path)
+    with pytest.raises(SetupError, match=message):
+        load(path.parent)

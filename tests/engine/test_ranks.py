@@ -1,0 +1,113 @@
+"""--tensor-parallel: any number of ranks gives the same bits, and each holds only its share."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.checkpoints import random_model
+from support.families import FAMILIES
+from support.plain import fcall, result, stream, submit, wait_for_chunk
+from support.quantising import write_quantised
+from support.stack import ROOT, Worker, clean_environment, is_alive, wait_until
+from tests.engine.ranks import SIZES
+from tokenspool.schemas.errors import SetupError
+from tokenspool.worker.kernels.cpu.packing import Arena
+from tokenspool.worker.models.checkpoint import open_checkpoint
+from tokenspool.worker.models.load import load_model
+from tokenspool.worker.models.ranks import Ranks
+
+# All have two KV heads, so four ranks have to copy them.
+MODELS = FAMILIES | {"llama": {"tie_word_embeddings": True}, "qwen2": {}}
+SCHEMES = ["fp8-block", "ct-int4-zeros", "gptq-act-order", "awq", "mxfp4"]
+JOB = {"prompt": "Once", "seed": 5, "temperature": 1, "max_tokens": 300, "ignore_eos": True}
+JOB |= {"include": ["token_ids"], "logprobs": True, "repetition_penalty": 1.1}
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    for name, settings in MODELS.items():
+        heads = {"linear_num_value_heads": 8} if "qwen3_5" in name else {}
+        random_model(name, vocab_size=211, **settings | heads).save_pretrained(folder / name / "model")
+    for name in SCHEMES:
+        write_quantised(folder / name, name).rename(folder / name / "model")
+    command = sys.executable, "-m", "tests.engine.ranks", folder
+    environment = clean_environment(GLOO_SOCKET_IFNAME="lo")
+    ranks = [subprocess.Popen([*command, str(i)], cwd=ROOT, env=environment) for i in range(4)]
+    try:
+        wait_until(lambda: any(codes := [r.poll() for r in ranks]) or None not in codes, 600)
+        assert [each.poll() for each in ranks] == [0] * 4
+    finally:
+        for each in ranks:
+            each.kill()
+            each.wait()
+    return [pickle.loads((folder / f"{index}.pickle").read_bytes()) for index in range(4)]
+
+
+@pytest.mark.parametrize("name", [*MODELS, *SCHEMES])
+def test_one_two_and_four_ranks_give_the_same_bits(reports, name):
+    runs = [report[name, size] for size in SIZES for report in reports if (name, size) in report]
+    assert len(runs) == sum(SIZES)
+    assert all(each == runs[-1] for each in runs)
+    assert not any(fault for *_, fault in runs[-1])
+
+
+@pytest.mark.parametrize("scheme", [None, "ct-int4"])
+def test_a_rank_holds_only_its_share_of_the_weights_and_the_cache(tmp_path, monkeypatch, scheme):
+    shape = {"hidden_size": 512, "intermediate_size": 1024, "vocab_size": 2048}
+    peer = random_model(**shape, num_attention_heads=8, num_key_value_heads=4)
+    write_quantised(tmp_path, "ct-int4", peer)
+    checkpoint = open_checkpoint(str(tmp_path / ("quantised" if scheme else "plain")))
+    monkeypatch.setattr("tokenspool.worker.models.load.checked", lambda model, exact: model)
+    allocate, held = Arena.allocate, []
+
+    def counted(*arguments):
+        held.append((tensor := allocate(*arguments)).nbytes)
+        return tensor
+
+    def bytes_of(ranks):
+        held.clear()
+        model = load_model(checkpoint, "cpu", "bfloat16", "c", ranks=ranks)
+        return sum(held), model.layout.token_bytes(2)
+
+    monkeypatch.setattr(Arena, "allocate", counted)
+    weights, cache = bytes_of(Ranks())
+    assert bytes_of(Ranks(2, 1)) == (weights / 2, cache / 2)
+    assert bytes_of(Ranks(4, 2)) == (weights / 4, cache / 4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "size", "message"),
+    [("llama", 3, "does not divide the model's 4 heads"), ("gpt2", 2, "needs a model of a fused")],
+)
+def test_a_model_that_cannot_be_split_is_refused(tmp_path, model_type, size, message):
+    random_model(model_type, vocab_size=211).save_pretrained(tmp_path)
+    with pytest.raises(SetupError, match=message):
+        load_model(open_checkpoint(str(tmp_path)), "cpu", ranks=Ranks(size, 0))
+
+
+def ranks_of(worker):
+    engine = worker.engine_pid()
+    return [engine, *map(int, Path(f"/proc/{engine}/task/{engine}/children").read_text().split())]
+
+
+def test_a_job_outlives_a_dead_rank_a_hung_one_and_the_move_to_one_rank(server, tiny_folder):
+    redis, ranks = server.redis, []
+    with Worker(server, tiny_folder, name="m", tensor_parallel=2, step_timeout=5) as split:
+        id = submit(redis, "m", JOB, "INTERVAL", 0)
+        for fault in signal.SIGKILL, signal.SIGSTOP:
+            wait_for_chunk(redis, id, after=redis.xlen(stream(id)) + 2)
+            assert len(ranks := ranks_of(split)) == 2
+            os.kill(ranks[1], fault)
+            wait_until(lambda ranks=ranks: not any(map(is_alive, ranks)))
+        wait_for_chunk(redis, id, after=redis.xlen(stream(id)) + 2)
+        ranks = ranks_of(split)
+    wait_until(lambda: not any(map(is_alive, ranks)))
+    assert fcall(redis, "status", id) == "running"
+    with Worker(server, tiny_folder, name="m", threads=1):
+        assert result(redis, id) == result(redis, submit(redis, "m", JOB))
