@@ -1,6 +1,20 @@
 // What one core can do at best, with the instructions that the kernels use.
+#include "amx.h"
 #include "tile.h"
 
+#if AMX
+// Independent chains of products of registers. Returns the floating-point operations done.
+double compute(int64_t rounds, const float *factors, float *out) {
+    amx_shape(&(Shapes){1, .bytes = {[0 ... 7] = 64}, .rows = {[0 ... 7] = AMX_ROWS}});
+    AMX_LOAD(4, factors, 64);
+    AMX_LOAD(5, factors + 256, 64);
+    for (int64_t round = 0; round < rounds; round += 4) {
+        AMX_ADD_PRODUCT(0, 4, 5); AMX_ADD_PRODUCT(1, 4, 5);
+        AMX_ADD_PRODUCT(2, 4, 5); AMX_ADD_PRODUCT(3, 4, 5);
+    }
+    return 2.0 * rounds * AMX_ROWS * AMX_DEPTH * LANES;
+}
+#else
 // Independent chains of multiply-adds on registers. Returns the floating-point operations done.
 double compute(int64_t rounds, const float *factors, float *out) {
     vec a = load(factors), b = load(factors + LANES), sums[2 * TILE_ROWS];
@@ -19,6 +33,7 @@ double compute(int64_t rounds, const float *factors, float *out) {
 #endif
     return 2.0 * rounds * 2 * TILE_ROWS * LANES;
 }
+#endif
 
 // Read `count` floats as four streams, which is quicker than one. Returns the bytes read.
 double stream(int64_t count, const float *from, float *out) {

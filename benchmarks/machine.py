@@ -21,7 +21,8 @@ CORES = len(os.sched_getaffinity(0))
 def describe():
     info = Path("/proc/cpuinfo").read_text()
     name = re.search(r"model name\s*: (.*)", info)
-    widest = next((f for f in ("avx512_bf16", "avx512f", "avx2") if f" {f}" in info), "portable")
+    flags = "amx_bf16", "avx512_bf16", "avx512f", "avx2"
+    widest = next((flag for flag in flags if f" {flag}" in info), "portable")
     return f"{name[1] if name else platform.machine()}, {CORES} cores, {widest}"
 
 

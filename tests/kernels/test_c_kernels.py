@@ -10,13 +10,15 @@ import pytest
 import torch
 
 from tests.logits import EXPECTED_UNIFORM_NUMBERS, sample, score, uniform_numbers
+from tests.matrices import KINDS, quantised
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.kernels.check import SelfCheck
 from tokenspool.worker.kernels.choose import choose_kernels
 from tokenspool.worker.kernels.cpu import build
 from tokenspool.worker.kernels.cpu.backend import CKernels
-from tokenspool.worker.kernels.layers import Attention, Rotation
+from tokenspool.worker.kernels.layers import Attention, Product, Rotation, Routing
 from tokenspool.worker.kernels.paging import pages_for
+from tokenspool.worker.kernels.quantised import Format, dequantised, expert_of
 from tokenspool.worker.kernels.reference import ReferenceKernels
 from tokenspool.worker.kernels.synthetic import batch_of
 
@@ -31,6 +33,8 @@ BUILDS = {
 if "avx512f" in FLAGS:
     BUILDS["avx2-bf16"] = (torch.bfloat16, ["-march=haswell"])
     BUILDS["avx512-bf16"] = (torch.bfloat16, ["-march=skylake-avx512"])
+if "amx_bf16" in FLAGS:
+    BUILDS["avx512-dot"] = (torch.bfloat16, ["-march=cooperlake"])
 if "avx512_bf16" not in FLAGS:
     BUILDS["emulated-avx512-dot"] = (torch.bfloat16, ["-O1", "-DLANES=16", "-DDOT=1"])
 
@@ -75,8 +79,26 @@ def test_a_product_is_right_and_has_the_same_bits_at_any_height(kernels, outputs
     whole = product(kernels, x, matrix, bias, gated)
     expected = product(REFERENCE, x, matrix, bias, gated)
     torch.testing.assert_close(whole, expected, atol=1e-4, rtol=1e-4)
-    for rows in range(1, 15):
+    for rows in range(1, 35):
         assert product(kernels, x[-rows:], matrix, bias, gated).equal(whole[-rows:])
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("group", "inputs"), [(8, 8), (32, 72), (128, 1024)])
+@pytest.mark.parametrize("format", Format)
+def test_quantised_weights_give_the_bits_of_dequantised_ones(kernels, format, group, inputs, gated):
+    x, bias = torch.randn(61, inputs), torch.randn(202)
+    matrix = quantised(format, group, False, 202, inputs)
+    expected = product(kernels, x, dequantised(matrix), bias, gated)
+    for rows in *range(1, 15), 61:
+        assert product(kernels, x[-rows:], matrix, bias, gated).equal(expected[-rows:])
+
+
+@pytest.mark.parametrize(("format", "act_order"), KINDS)
+def test_quantised_experts_and_act_order_match_the_reference(kernels, format, act_order):
+    check, matrix = SelfCheck(kernels, exact=True), quantised(format, 16, act_order, 3, 80, 40)
+    check.experts(Routing(3, 2), kernels.pack_gated(matrix, None), kernels.pack(matrix, None))
+    check.linear(Product(40, kernels.pack(expert_of(matrix, 0), None)))
 
 
 def test_embedding_reads_rows_back_out_of_the_panels(kernels):
@@ -101,6 +123,11 @@ def test_any_number_of_threads_does_each_task_once():
             residual = start[:rows].clone()
             kernels.add_rms_norm(residual, delta, gain, 1e-5, torch.empty(rows, 8))
             assert residual.equal((start + delta)[:rows])
+
+
+def unrounded(kernels):
+    """The tolerance where the cache rounds nothing. AMX still rounds queries and weights."""
+    return 3e-2 if kernels.amx else 2e-5
 
 
 def attend(kernels, attention, rotation, qkvs, steps):
@@ -144,7 +171,7 @@ def test_attention_is_right_and_has_the_same_bits_however_it_is_split(kernels, a
     ragged = [[15, 0, 1], [1, 5, 0], [1, 1, 0], [47, 10, 0]] + [[1, 0, 0]] * 33
 
     for how in (None, rotation):  # Rotated keys are rounded by a bf16 cache; the others are not.
-        tolerance = 3e-2 if how and kernels.dtype == torch.bfloat16 else 2e-5
+        tolerance = 3e-2 if how and kernels.dtype == torch.bfloat16 else unrounded(kernels)
         whole = attend(kernels, attention, how, qkvs, at_once)
         expected = attend(REFERENCE, attention, how, qkvs, at_once)
         torch.testing.assert_close(whole, expected, atol=tolerance, rtol=0)
@@ -155,7 +182,7 @@ def test_a_head_of_odd_size_reads_no_nan_from_the_other_half_of_its_last_word(ke
     attention = Attention(2, 1, 7, 0.3)
     qkvs = [exact_in_bf16(40, attention.qkv_size)]
     ours, expected = (attend(each, attention, None, qkvs, [[40]]) for each in (kernels, REFERENCE))
-    torch.testing.assert_close(ours, expected, atol=2e-5, rtol=0)
+    torch.testing.assert_close(ours, expected, atol=unrounded(kernels), rtol=0)
 
 
 @pytest.mark.parametrize("column", [70, -1], ids=["key", "value"])
@@ -216,9 +243,10 @@ def test_broken_logits_are_reported_for_their_own_row_only(kernels, fault):
 
 
 @pytest.mark.skipif(not X86, reason="needs a compiler for x86")
-@pytest.mark.parametrize(("target", "bf16"), [("cooperlake", 1), ("skylake-avx512", 0)])
-def test_the_avx512_builds_compile_without_a_warning(tmp_path, target, bf16):
-    flags = [*build.FLAGS, "-O1", f"-march={target}", f"-DBF16={bf16}", "-Wall", "-Werror"]
+@pytest.mark.parametrize("target", ["sapphirerapids", "cooperlake", "skylake-avx512"])
+def test_the_avx512_builds_compile_without_a_warning(tmp_path, target):
+    defines = f"-DBF16={int(target != 'skylake-avx512')}", "-DAMX_PERMITTED=1"
+    flags = [*build.FLAGS, "-O1", f"-march={target}", *defines, "-Wall", "-Werror"]
     command = ["cc", *flags, "-shared", *build.SOURCES.glob("*.c"), "-o", tmp_path / "kernels.so"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")

@@ -15,7 +15,16 @@ from tokenspool.worker.kernels.user_cache import cache_folder
 
 SOURCES = Path(__file__).parent
 FLAGS = ["-std=gnu11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fPIC", "-pthread"]
+
+
+def _amx_permitted() -> bool:
+    """Linux lets a process use AMX once it has asked: arch_prctl(ARCH_REQ_XCOMP_PERM, TILEDATA)."""
+    x86_linux = platform.system() == "Linux" and platform.machine() == "x86_64"
+    return x86_linux and ctypes.CDLL(None).syscall(*map(ctypes.c_long, (158, 0x1023, 18))) == 0
+
+
 NATIVE = ["-march=native" if platform.machine() == "x86_64" else "-mcpu=native"]
+NATIVE += ["-DAMX_PERMITTED=1"] if _amx_permitted() else []
 
 
 def load_library(bf16: bool, target: Sequence[str] = NATIVE) -> ctypes.CDLL:

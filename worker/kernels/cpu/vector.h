@@ -20,6 +20,9 @@
 #define AVX512 1
 #if defined(__AVX512BF16__) && BF16
 #define DOT 1
+#if defined(__AMX_BF16__) && AMX_PERMITTED
+#define AMX 1
+#endif
 #endif
 #elif defined(__AVX2__) && defined(__FMA__)
 #define LANES 8
