@@ -2,6 +2,12 @@
 # A variable with no value here is passed on from your shell or from .env, if it is set there.
 name: tokenspool
 
+x-tracing: &tracing
+  OTEL_EXPORTER_OTLP_ENDPOINT:
+  OTEL_EXPORTER_OTLP_HEADERS:
+  OTEL_TRACES_SAMPLER:
+  OTEL_TRACES_SAMPLER_ARG:
+
 services:
   redis:
     image: redis:7.4-alpine
@@ -22,10 +28,32 @@ services:
     environment:
       TOKENSPOOL_REDIS: redis://redis:6379
       TOKENSPOOL_MODEL: ${TOKENSPOOL_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+      TOKENSPOOL_NAME:
+      TOKENSPOOL_MAX_QUEUED:
+      TOKENSPOOL_RETENTION:
+      TOKENSPOOL_MAX_ATTEMPTS:
+      TOKENSPOOL_STEP_TIMEOUT:
+      TOKENSPOOL_DRAIN_SECONDS:
+      TOKENSPOOL_LOG_LEVEL:
+      TOKENSPOOL_REVISION:
+      TOKENSPOOL_TRUST_REMOTE_CODE:
+      TOKENSPOOL_RESPONSE_TEMPLATE:
+      TOKENSPOOL_DEVICE:
       TOKENSPOOL_DTYPE:
+      TOKENSPOOL_BACKEND:
+      TOKENSPOOL_EXACT:
+      TOKENSPOOL_TENSOR_PARALLEL:
       TOKENSPOOL_THREADS:
+      TOKENSPOOL_CONTEXT:
+      TOKENSPOOL_MAX_JOBS:
+      TOKENSPOOL_STEP_TOKENS:
+      TOKENSPOOL_KV_TOKENS:
+      TOKENSPOOL_SPECULATE:
+      TOKENSPOOL_MEMORY_FRACTION:
       HF_TOKEN:
+      <<: *tracing
     volumes: ["models:/home/tokenspool/.cache"]
+    stop_grace_period: 1h  # It exits by itself: at once, or within TOKENSPOOL_DRAIN_SECONDS.
     depends_on:
       redis: {condition: service_healthy}
     restart: unless-stopped
@@ -40,6 +68,15 @@ services:
     environment:
       TOKENSPOOL_REDIS: redis://redis:6379
       TOKENSPOOL_API_KEY:
+      TOKENSPOOL_ALLOW_ORIGIN:
+      TOKENSPOOL_REASONING:
+      TOKENSPOOL_EXPECT_MODEL:
+      TOKENSPOOL_MAX_FILE_BYTES:
+      TOKENSPOOL_MAX_STORED_BYTES:
+      TOKENSPOOL_FILE_RETENTION:
+      TOKENSPOOL_MAX_BATCH_LINES:
+      TOKENSPOOL_BATCH_WINDOW:
+      <<: *tracing
     ports: ["127.0.0.1:8000:8000"]
     depends_on:
       redis: {condition: service_healthy}

@@ -1,15 +1,17 @@
 """Faults of every kind, one after another, while a fleet works. No result may change.
 
 python -m benchmarks.chaos [--seed 0] [--jobs 600] [--rounds 2] [--only address|sentinel]
+    [--beside REVISION]
 """
 
 import argparse
 import tempfile
 from pathlib import Path
 
-from support.chaos import FAULTS, run
+from support.chaos import run
 from support.checkpoints import tiny_model
 from support.failover import MovingAddress, WithSentinel
+from support.releases import export
 
 KINDS = {"address": MovingAddress, "sentinel": WithSentinel}
 
@@ -20,12 +22,16 @@ def main():
     parser.add_argument("--jobs", type=int, default=600)
     parser.add_argument("--rounds", type=int, default=2, help="of one fault of each kind")
     parser.add_argument("--only", choices=KINDS, help="how programs find the primary")
+    parser.add_argument("--beside", metavar="REVISION", help="one worker is this release's")
     options = parser.parse_args()
-    for name in [options.only] if options.only else KINDS:
-        with tempfile.TemporaryDirectory() as redis, tempfile.TemporaryDirectory() as model:
-            sizes = {"count": options.jobs, "rounds": options.rounds}
-            report = run(redis, tiny_model(Path(model)), KINDS[name], seed=options.seed, **sizes)
-        faults = options.rounds * len(FAULTS[KINDS[name]])
+    only = "address" if options.beside else options.only
+    for name in [only] if only else KINDS:
+        with tempfile.TemporaryDirectory() as redis, tempfile.TemporaryDirectory() as files:
+            released = options.beside and export(options.beside, Path(files, "released"))
+            how = {"seed": options.seed, "count": options.jobs, "rounds": options.rounds}
+            model = tiny_model(Path(files, "model"))
+            report = run(redis, model, KINDS[name], **how, released=released)
+        faults = options.rounds * len(report["streams struck"])
         print(f"{name}: {options.jobs:,} jobs and {faults} faults, and every result the same")
         for figure, value in report.items():
             print(f"  {figure}: {value}", flush=True)

@@ -23,6 +23,7 @@ MODEL = "standin"
 JOB = msgpack.packb({"prompt": "Once upon a time, " * 10, "max_tokens": 1})
 HOLDER = msgpack.packb({"prompt": "mute"})
 BACKLOG = 100_000
+NO_GROUPS = itertools.repeat(None)
 
 ids = map(str, itertools.count())
 
@@ -42,30 +43,32 @@ def send(redis, calls):
         ledger.accepted(reply)
 
 
-def submit(redis, count):
+def submit(redis, count, groups=NO_GROUPS):
     for start in range(0, count, 1000):
         batch = itertools.islice(ids, min(1000, count - start))
-        send(redis, [ledger.submit(MODEL, id, JOB, notify="all") for id in batch])
+        send(
+            redis, [ledger.submit(MODEL, id, JOB, notify="all", group=next(groups)) for id in batch]
+        )
 
 
-def carry(redis, count):
+def carry(redis, count, groups=NO_GROUPS):
     """Jobs a second, while a producer submits one for each that ends."""
     done = keys.done_key("all")
     cursor, ended, start = "$", 0, time.perf_counter()
     while ended < count:
         [[_, entries]] = redis.xread({done: cursor}, block=30_000)
         cursor, ended = entries[-1][0], ended + len(entries)
-        submit(redis, len(entries))
+        submit(redis, len(entries), groups)
         time.sleep(0.01)  # A producer that spins would take a core from what is measured.
     return ended / (time.perf_counter() - start)
 
 
-def throughput(server, depth):
+def throughput(server, depth, groups=NO_GROUPS):
     """Of a new worker, with this many jobs queued."""
     queue = server.overview().get(MODEL)
-    submit(server.redis, depth - (queue.queued["normal"] if queue else 0))
+    submit(server.redis, depth - (queue.queued["normal"] if queue else 0), groups)
     with start_worker(server) as worker:
-        rate = carry(server.redis, 4000)
+        rate = carry(server.redis, 4000, groups)
         worker.process.terminate()
         worker.process.wait()
     return rate

@@ -136,7 +136,7 @@ class Worker(Program):
 
     def __init__(self, server, model, *, command=WORKER, wait=True, **settings):
         super().__init__(server.folder, command, {"model": model, "redis": server.url, **settings})
-        self.server = server
+        self.server, self.command = server, command
         self.model = str(settings.get("name", model))
         if wait:
             self.wait_until(lambda: (presence := self.presence()) and presence.ready, timeout=300)

@@ -11,9 +11,14 @@ from pathlib import Path
 
 import httpx
 import pytest
+import typer
 import yaml
 
 from support.stack import ROOT, clean_environment, free_port, wait_until
+from tokenspool.producer.gateway.command import serve
+from tokenspool.schemas.flags import variable
+from tokenspool.schemas.settings import EngineSettings
+from tokenspool.worker.command import worker
 
 COMPOSE = ROOT / "docker-compose.yml"
 
@@ -23,8 +28,7 @@ COMPOSE = ROOT / "docker-compose.yml"
 def test_compose_accepts_the_files(gpu):
     files = ["-f", COMPOSE] + (["-f", ROOT / "docker-compose.gpu.yml"] if gpu else [])
     config = subprocess.check_output(["docker-compose", *files, "config", "--format", "json"])
-    worker = json.loads(config)["services"]["worker"]
-    assert ("nvidia" in json.dumps(worker)) == gpu
+    assert ("nvidia" in json.dumps(json.loads(config)["services"]["worker"])) == gpu
 
 
 def test_ports_are_on_loopback_and_nothing_keeps_workers_from_scaling():
@@ -32,6 +36,41 @@ def test_ports_are_on_loopback_and_nothing_keeps_workers_from_scaling():
     ports = [port for service in services.values() for port in service.get("ports", [])]
     assert [port.split(":")[0] for port in ports] == ["127.0.0.1", "127.0.0.1"]
     assert not services["worker"].keys() & {"ports", "container_name"}
+
+
+@pytest.mark.parametrize("service", ["worker", "gateway"])
+def test_every_setting_is_passed_on(service):
+    described = yaml.safe_load(COMPOSE.read_text())["services"][service]
+    application = typer.Typer(add_completion=False)
+    application.command()({"worker": worker, "gateway": serve}[service])
+    options = typer.main.get_command(application).params
+    wanted = {each.envvar for each in options if each.opts[0] not in described["command"]}
+    if service == "gateway":  # These are for a private worker.
+        wanted -= {*map(variable, ["model", *EngineSettings.model_fields])}
+    assert {name for name in described["environment"] if name.startswith("TOKENSPOOL_")} == wanted
+
+
+@pytest.mark.parametrize(
+    ("each", "expected"), [("1", ["0", "1", "2"]), ("2", ["0,1", "2,3", "4,5"])]
+)
+def test_workers_take_a_gpu_each_and_a_new_one_takes_a_dead_ones(tmp_path, each, expected):
+    described = yaml.safe_load((ROOT / "docker-compose.gpu.yml").read_text())["services"]["worker"]
+    command = [part.replace("$$", "$") for part in described["entrypoint"]]
+    command += "sh", "-c", "echo $CUDA_VISIBLE_DEVICES; exec cat"
+    environment = clean_environment(HOME=str(tmp_path), TOKENSPOOL_TENSOR_PARALLEL=each)
+    (tmp_path / ".cache").mkdir()
+    with contextlib.ExitStack() as running:
+
+        def start():
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            process = running.enter_context(subprocess.Popen(command, env=environment, **pipes))
+            return process.stdout.readline().strip(), process
+
+        workers = dict(start() for _ in expected)
+        assert [*workers] == expected
+        workers[expected[1]].kill()
+        workers[expected[1]].wait()
+        assert start()[0] == expected[1]
 
 
 def test_each_service_runs_its_own_command_and_passes_its_own_health_check(tmp_path, tiny_folder):

@@ -33,7 +33,9 @@ def reports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     for name, settings in MODELS.items():
         heads = {"linear_num_value_heads": 8} if "qwen3_5" in name else {}
-        random_model(name, vocab_size=211, **settings | heads).save_pretrained(folder / name / "model")
+        random_model(name, vocab_size=211, **settings | heads).save_pretrained(
+            folder / name / "model"
+        )
     for name in SCHEMES:
         write_quantised(folder / name, name).rename(folder / name / "model")
     command = sys.executable, "-m", "tests.engine.ranks", folder
@@ -99,7 +101,7 @@ def ranks_of(worker):
 def test_a_job_outlives_a_dead_rank_a_hung_one_and_the_move_to_one_rank(server, tiny_folder):
     redis, ranks = server.redis, []
     with Worker(server, tiny_folder, name="m", tensor_parallel=2, step_timeout=5) as split:
-        id = submit(redis, "m", JOB, "INTERVAL", 0)
+        id = submit(redis, "m", JOB)
         for fault in signal.SIGKILL, signal.SIGSTOP:
             wait_for_chunk(redis, id, after=redis.xlen(stream(id)) + 2)
             assert len(ranks := ranks_of(split)) == 2

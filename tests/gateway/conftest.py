@@ -2,6 +2,7 @@ import pytest
 
 from support import standin
 from support.gateway import Gateway
+from support.replies import family_model
 from support.stack import Stack
 
 
@@ -14,6 +15,18 @@ def smol(smol_stack, tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tiny_stack, tmp_path_factory):
     with Gateway(tmp_path_factory.mktemp("gateway"), redis=tiny_stack.url) as gateway:
+        yield gateway
+
+
+@pytest.fixture(scope="session")
+def thinker(tmp_path_factory):
+    """Serves `thinker`: random weights, and a chat template that opens the thinking."""
+    folder = tmp_path_factory.mktemp("thinker")
+    with (
+        Stack(folder, family_model(folder / "model", "xml"), name="thinker", threads=1) as stack,
+        Gateway(folder, redis=stack.url) as gateway,
+    ):
+        gateway.redis_url = stack.url
         yield gateway
 
 

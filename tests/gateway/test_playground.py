@@ -145,6 +145,22 @@ def test_a_question_goes_as_a_chat_if_the_model_has_a_template(page, status, smo
 
 
 @on_both
+def test_thinking_is_folded_apart_from_the_answer(page, pick, status, thinker):
+    page.goto(thinker.url)
+    expect(page.get_by_label("Model")).to_have_value("thinker")
+    sent = submissions(page)
+    id = generate(page, "Well?", 12, reasoning_budget=5, seed=1)
+    status.to_contain_text("12 tokens")
+    result, thoughts = result_of(thinker, id), page.locator("#thoughts")
+    assert sent[0].post_data_json["reasoning"] is True
+    assert (thoughts.text_content(), output(page)) == (result["reasoning"], result["text"])
+    expect(thoughts).to_be_hidden()
+    page.get_by_text("Thinking").click()
+    pick(thoughts.locator("span").nth(1))
+    expect(page.locator("#alternatives td").first).to_be_visible()
+
+
+@on_both
 def test_model_text_stays_text(page, pick, status, tiny):
     page.goto(tiny.url)
     text = '<img src=x onerror="document.title=1"> &amp; \\x41 🦜 한글'

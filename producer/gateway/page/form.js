@@ -64,6 +64,8 @@ function request() {
   return {
     model: $("model").value,
     ...($("mode").value === "chat" ? chat : { prompt }),
+    // A worker that is too old to say whether it has a template does not know this field either.
+    ...(hasChatTemplate() ? { reasoning: true } : {}),
     temperature: $("temperature").valueAsNumber,
     max_tokens: $("max-tokens").valueAsNumber,
     logprobs: true,

@@ -1,0 +1,1 @@
+"""Chat and bulk work on one fleet: priorities, groups and affinity. See docs/fleet.md."""
