@@ -1,4 +1,4 @@
-"""OpenTelemetry for producers and workers. None of it is imported until tracing is asked for."""
+"""OpenTelemetry for producers and workers. We import none of it until tracing is asked for."""
 
 import logging
 import os

@@ -53,6 +53,7 @@ class Sequence:
     max_tokens: int
     position: int
     announced: bool
+    priority: int
 
 
 class StandIn:
@@ -80,6 +81,7 @@ class StandIn:
             max_tokens=max(job.get("max_tokens", 16), 1),
             position=len(assignment.token_ids),
             announced=assignment.first_token is not None,
+            priority=assignment.priority,
         )
 
     def drop(self, key):
@@ -113,7 +115,10 @@ class StandIn:
     def load(self):
         kv_use = len(self._sequences) / self.profile.max_jobs
         free_tokens = self.profile.kv_tokens
-        return Load(kv_use, self.starved, free_tokens, 0, [], self._started, 0, self._generated)
+        load = Load(kv_use, self.starved, free_tokens, 0, [], self._started, 0, self._generated)
+        if not self.starved:
+            return load
+        return load._replace(starved_priority=max(s.priority for s in self._sequences.values()))
 
 
 @settings_flags("engine_settings", EngineSettings)

@@ -24,9 +24,9 @@ ROWS = 20_000  # More than `run` will get through.
 
 
 class Users(contextlib.ExitStack):
-    def __init__(self, folder, url, model, *, max_tokens, logprobs, resend_on=(503,)):
+    def __init__(self, folder, url, model, *, max_tokens, logprobs):
         super().__init__()
-        self._url, self._model, self._logprobs, self._resend_on = url, model, logprobs, resend_on
+        self._url, self._model, self._logprobs = url, model, logprobs
         self._jobs = [
             {"prompt": f"User's job {seed}:", "seed": seed, "max_tokens": max_tokens}
             for seed in range(JOBS)
@@ -131,7 +131,7 @@ class Users(contextlib.ExitStack):
         try:
             return self.gateway.openai.completions.create(**request)
         except openai.APIStatusError as error:
-            if error.status_code not in self._resend_on:
+            if error.status_code != 503:
                 raise
             self.resent += 1
             return None

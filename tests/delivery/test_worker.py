@@ -24,10 +24,10 @@ def ended(redis, name):
     return [fields[b"id"].decode() for _, fields in redis.xrange(f"tokenspool:done:{name}")]
 
 
-def test_waiting_jobs_start_by_priority_and_evict_no_running_one(server, start_worker):
+def test_waiting_jobs_start_by_priority_and_pause_none_of_their_own(server, start_worker):
     redis = server.redis
     start_worker(max_jobs=1)
-    first = submit(redis, "m", ENDLESS, "PRIORITY", "low")
+    first = submit(redis, "m", ENDLESS, "PRIORITY", "high")
     wait_for_chunk(redis, first)
     for priority in ("low", "normal", "high"):
         submit(redis, "m", SHORT, "PRIORITY", priority, "NOTIFY", "n", id=priority)
@@ -154,7 +154,8 @@ def test_another_celery_application_can_neither_stop_us_nor_lose_tasks(server, s
     assert result(redis, submit(redis, "m", {"max_tokens": 150}))["completion_tokens"] == 150
     assert worker.process.poll() is None
     assert (redis.llen("celery"), redis.llen("queue:m")) == (1, 1)
-    assert (redis.pubsub_channels(), redis.pubsub_numpat()) == ([b"tokenspool:cancelled:m"], 0)
+    ours = {"tokenspool:cancelled:m", f"tokenspool:offers:{worker.presence().name}"}
+    assert ({*map(bytes.decode, redis.pubsub_channels())}, redis.pubsub_numpat()) == (ours, 0)
 
 
 def test_at_maxmemory_running_jobs_finish_and_the_queue_drains(server, start_worker):

@@ -3,7 +3,7 @@
 `python -m tests.engine.ranks FOLDER INDEX`. Each runs the same engine, so they keep in step.
 """
 
-import pickle
+import json
 import sys
 from pathlib import Path
 
@@ -33,8 +33,8 @@ def main(folder, index):
     for size in SIZES:
         group, groups = distributed.new_subgroups(size)
         for each in checkpoints[index // size :: len(groups)]:
-            results[each.parent.name, size] = run(each, Ranks(size, index % size, group))
-    (folder / f"{index}.pickle").write_bytes(pickle.dumps(results))
+            results[f"{each.parent.name} on {size}"] = run(each, Ranks(size, index % size, group))
+    (folder / f"{index}.json").write_text(json.dumps(results, default=repr))
     distributed.barrier()
 
 

@@ -1,7 +1,7 @@
 """--tensor-parallel: any number of ranks gives the same bits, and each holds only its share."""
 
+import json
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -48,12 +48,13 @@ def reports(tmp_path_factory):
         for each in ranks:
             each.kill()
             each.wait()
-    return [pickle.loads((folder / f"{index}.pickle").read_bytes()) for index in range(4)]
+    return [json.loads((folder / f"{index}.json").read_bytes()) for index in range(4)]
 
 
 @pytest.mark.parametrize("name", [*MODELS, *SCHEMES])
 def test_one_two_and_four_ranks_give_the_same_bits(reports, name):
-    runs = [report[name, size] for size in SIZES for report in reports if (name, size) in report]
+    keys = [f"{name} on {size}" for size in SIZES]
+    runs = [report[key] for key in keys for report in reports if key in report]
     assert len(runs) == sum(SIZES)
     assert all(each == runs[-1] for each in runs)
     assert not any(fault for *_, fault in runs[-1])
@@ -99,13 +100,13 @@ def ranks_of(worker):
 
 
 def test_a_job_outlives_a_dead_rank_a_hung_one_and_the_move_to_one_rank(server, tiny_folder):
-    redis, ranks = server.redis, []
+    redis = server.redis
     with Worker(server, tiny_folder, name="m", tensor_parallel=2, step_timeout=5) as split:
         id = submit(redis, "m", JOB)
         for fault in signal.SIGKILL, signal.SIGSTOP:
             wait_for_chunk(redis, id, after=redis.xlen(stream(id)) + 2)
-            assert len(ranks := ranks_of(split)) == 2
-            os.kill(ranks[1], fault)
+            _, follower = ranks = ranks_of(split)
+            os.kill(follower, fault)
             wait_until(lambda ranks=ranks: not any(map(is_alive, ranks)))
         wait_for_chunk(redis, id, after=redis.xlen(stream(id)) + 2)
         ranks = ranks_of(split)

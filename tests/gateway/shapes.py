@@ -19,6 +19,11 @@ def check(shape, body):
     return body
 
 
+def counts(body):
+    """Its `usage`, less what depends on the prefix cache."""
+    return {name: n for name, n in body["usage"].items() if name != "prompt_tokens_details"}
+
+
 def unknown_keys(value):
     """`model_validate` can refuse them itself only from pydantic 2.12, and we allow 2.11."""
     if isinstance(value, BaseModel):

@@ -11,7 +11,7 @@ from openai.types.shared import ErrorObject
 
 from support.gateway import strict_json
 from support.stack import clean_environment
-from tests.gateway.shapes import chat, check, check_completion, complete
+from tests.gateway.shapes import chat, check, check_completion, complete, counts
 from tokenspool.producer.openai.batch import is_batch_line, read_batch_line
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "seed": 1, "n": 2, "logprobs": True}
@@ -46,7 +46,8 @@ def test_a_file_written_for_openai_gets_the_gateways_answers(tiny, tiny_stack, t
         (check(ChatCompletion, first), chat(tiny, "tiny", **CHAT, max_tokens=5)),
         (check_completion(second), complete(tiny, "tiny", **COMPLETION)),
     ]:
-        assert body | {"id": served["id"], "created": served["created"]} == served
+        assert body | {name: served[name] for name in ("id", "created", "usage")} == served
+        assert counts(body) == counts(served)
     assert run(tmp_path, tiny_stack, lines, *flags) == (0, answers)
 
 

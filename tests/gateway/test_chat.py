@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from support.checkpoints import SMOL
 from support.gateway import strict_json
-from tests.gateway.shapes import chat, joined, stream_chat
+from tests.gateway.shapes import chat, counts, joined, stream_chat
 from tokenspool import Client, Job
 
 MESSAGES = [{"role": "user", "content": "What is the capital of France?"}]
@@ -62,7 +62,7 @@ def test_a_seeded_request_gives_the_same_streamed_and_not(tiny, ending):
         whole = choice["message"]["content"], choice["logprobs"], choice["finish_reason"]
         assert joined(events, index) == whole
     assert ("stop" in [choice["finish_reason"] for choice in body["choices"]]) == bool(ending)
-    assert (last["choices"], last["usage"]) == ([], body["usage"])
+    assert (last["choices"], counts(last)) == ([], counts(body))
     assert len({event["id"] for event in events}) == 1
 
 

@@ -6,7 +6,7 @@ import torch
 
 from support import oracle
 from support.checkpoints import SMOL
-from tests.gateway.shapes import check_error, complete, joined, stream_completion
+from tests.gateway.shapes import check_error, complete, counts, joined, stream_completion
 from tokenspool import Client, Job
 
 # The package marks the whole completions route as deprecated.
@@ -39,7 +39,7 @@ def test_echo_on_token_ids_gives_the_prompts_entries_then_one_more(smol, tokeniz
     greedy = [logprob == max(top.values()) for logprob, top in pairs]
     assert greedy == (scores.argmax(-1) == torch.tensor(every[1:])).tolist()
     assert set(greedy) == {True, False}
-    assert body["usage"] == {"prompt_tokens": 5, "completion_tokens": 1, "total_tokens": 6}
+    assert counts(body) == {"prompt_tokens": 5, "completion_tokens": 1, "total_tokens": 6}
 
 
 def test_logprobs_0_gives_the_chosen_tokens_logprobs(tiny):
@@ -81,7 +81,7 @@ def test_a_seeded_request_gives_the_same_streamed_and_not(tiny, echo, stop):
             choice["logprobs"],
             choice["finish_reason"],
         )
-    assert (last["choices"], last["usage"]) == ([], body["usage"])
+    assert (last["choices"], counts(last)) == ([], counts(body))
     entries = sum(len(choice["logprobs"]["tokens"]) for choice in body["choices"])
     usage = body["usage"]
     assert entries == usage["completion_tokens"] + echo * 3 * usage["prompt_tokens"]
@@ -95,7 +95,7 @@ def test_choices_are_each_prompts_samples_as_the_python_client_draws_them(tiny, 
         texts = [result.text for job in jobs for result in client.sample(job, n=2)]
     assert [choice["text"] for choice in body["choices"]] == texts
     assert len(set(texts)) == 4
-    assert body["usage"] == {"prompt_tokens": 3, "completion_tokens": 16, "total_tokens": 19}
+    assert counts(body) == {"prompt_tokens": 3, "completion_tokens": 16, "total_tokens": 19}
 
 
 def test_text_offset_never_goes_back_inside_a_character(tiny):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tokenspool import Result
+from tokenspool import Job, Result
 from tokenspool.producer.openai.logprobs import chat_logprobs, completion_logprobs
 from tokenspool.producer.openai.offsets import offsets
 
@@ -47,7 +47,7 @@ def test_offsets_find_the_tokens_in_a_text_that_is_not_their_join(text, pieces, 
     ],
 )
 def test_chat_drops_only_the_entries_of_what_was_cut(text, pieces, stop, kept):
-    entries = chat_logprobs(result(text, pieces), [stop])["content"]
+    entries = chat_logprobs(result(text, pieces), Job(prompt="a", stop=stop))["content"]
     assert [bytes(entry["bytes"]) for entry in entries] == pieces[:kept]
 
 
@@ -55,7 +55,7 @@ def test_two_alternatives_that_print_the_same_are_both_kept():
     # A SentencePiece vocabulary has both the token "A" and the byte 0x41.
     output = result("A", [b"A"], top_logprobs=[[(0, b"A", -1.0), (68, b"A", -2.0)]])
     assert completion_logprobs(output, 0)["top_logprobs"] == [{"A": -1.0, "token_id:68": -2.0}]
-    [entry] = chat_logprobs(output, [])["content"]
+    [entry] = chat_logprobs(output, Job(prompt="a"))["content"]
     tops = [(top["token"], top["logprob"]) for top in entry["top_logprobs"]]
     assert tops == [("A", -1.0), ("A", -2.0)]
 
@@ -63,4 +63,4 @@ def test_two_alternatives_that_print_the_same_are_both_kept():
 def test_a_backslash_is_one_character_in_both_shapes():
     output = result("\\n", [b"\\n"], "length")
     assert completion_logprobs(output, 0)["tokens"] == ["\\n"]
-    assert chat_logprobs(output, [])["content"][0]["token"] == "\\n"
+    assert chat_logprobs(output, Job(prompt="a"))["content"][0]["token"] == "\\n"

@@ -208,11 +208,14 @@ def test_a_provider_that_is_set_up_already_is_used(server, tmp_path):
     assert "sesame" not in gateway.log()
 
 
-def test_with_tracing_off_nothing_of_opentelemetry_is_imported(standin_stack):
+def test_with_tracing_off_neither_our_spans_nor_an_exporter_is_imported(standin_stack):
+    """redis-py imports the rest of OpenTelemetry wherever it is installed."""
     program = """if True:
         import sys, tokenspool, tokenspool.worker.delivery.dispatcher as dispatcher
         tokenspool.Client(sys.argv[1], "standin").submit({"prompt": "Hi"}).result()
-        print(dispatcher.start_tracing("worker"), "opentelemetry" in sys.modules)
+        ours = {"tokenspool.worker.delivery.traces"}
+        ours.add("opentelemetry.exporter.otlp.proto.http.trace_exporter")
+        print(dispatcher.start_tracing("worker"), not ours.isdisjoint(sys.modules))
     """
     command = [sys.executable, "-c", program, standin_stack.url]
     assert subprocess.check_output(command, text=True) == "None False\n"
