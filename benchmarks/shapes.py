@@ -1,11 +1,12 @@
 """The shapes of models that are timed with random weights.
 
-    python -m benchmarks.shapes qwen3-0.6b FOLDER
+    python -m benchmarks.shapes qwen3-0.6b FOLDER [QUANTISED]
 
-writes one as a bf16 checkpoint, with SmolLM2's tokenizer.
+writes one as a bf16 checkpoint, with SmolLM2's tokenizer, and perhaps again with 4-bit weights.
 """
 
 import sys
+from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -63,7 +64,10 @@ def layer_weights(config):
 
 if __name__ == "__main__":
     from support.checkpoints import SMOL
+    from support.quantising import INT4, compressed_tensors, quantise
 
-    shape, folder = sys.argv[1:]
+    shape, folder, *quantised = sys.argv[1:]
     random_weights(config_of(shape)).save_pretrained(folder)
     AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    for each in quantised:
+        quantise(Path(folder), Path(each), compressed_tensors(**INT4, group_size=128))

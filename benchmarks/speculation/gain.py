@@ -63,7 +63,8 @@ def contenders_of(options, folder, log, warm_up, outputs):
     yield "`--speculate 0`", tokenspool(ROOT, model, folder, outputs, speculate=0)
     if options.against:
         checkout = export(options.against, Path(tempfile.mkdtemp(dir=folder), "against"))
-        yield f"`{options.against}`", tokenspool(checkout, model, folder, outputs)
+        # Another release may sum in another order, so its texts are not compared.
+        yield f"`{options.against}`", tokenspool(checkout, model, folder, outputs={})
     if options.llama_cpp:
         yield "llama.cpp", llama_cpp(*options.llama_cpp, log, warm_up)
 

@@ -23,6 +23,7 @@ def parse_arguments():
     workloads.add_flags(parser)
     add("--transformers-rounds", type=int, default=1, help="it is slow, and never the closest")
     add("--against", metavar="REVISION", help="also time this commit's worker")
+    add("--quantised", metavar="FOLDER", help="also time this form of the model")
     add("--vllm", type=Path, help="a virtual environment that has vLLM")
     add("--llama-cpp", nargs=2, metavar=("SERVER", "GGUF"))
     add("--interval", type=float, default=0, help="also offer 24 `chat` jobs this many s apart")
@@ -41,8 +42,8 @@ def start_contenders(options, folder, warm_up, stack):
     if options.against:
         older = export(options.against, folder / "against")
         contenders[options.against] = Tokenspool(options.model, folder, warm_up, older)
-    if "chat" in options.workloads:
-        contenders["engine alone"] = library("engine")
+    if options.quantised:
+        contenders["quantised"] = Tokenspool(options.quantised, folder, warm_up)
     if options.vllm:
         contenders["vllm"] = library("vllm", **vllm_environment(options.vllm))
     if options.llama_cpp:
@@ -68,7 +69,6 @@ def main():
                 flops.append(host.flops(0.5))
                 bandwidth.append(host.bandwidth(0.5))
                 sits_out = {
-                    "engine alone": workload != "chat",
                     "llama.cpp": not jobs[workload][0]["max_tokens"],
                     "transformers": number >= options.transformers_rounds,
                 }

@@ -38,10 +38,9 @@ def times_table(seconds, names, limits):
 def overheads_table(extras):
     """{comparison: the share of time that each round added}."""
     rows = [
-        [name, f"{median(shares):+.1%}", ", ".join(f"{share:+.1%}" for share in shares)]
-        for name, shares in extras.items()
+        [name, f"{median(shares):+.1%}", f"{max(shares):+.1%}"] for name, shares in extras.items()
     ]
-    return table(["", "Median", "By round"], rows)
+    return table(["", "Median", "Worst"], rows)
 
 
 def memory_table(timings, names):
