@@ -11,7 +11,7 @@ from support.checkpoints import SMOL, random_model
 VOCABULARY = 49152 + 32
 
 
-def tool(name, strict=None, **properties):
+def tool(name, strict=None, /, **properties):
     parameters = {"type": "object", "properties": properties, "required": [*properties]}
     function = {"name": name, "description": f"Does {name}.", "parameters": parameters}
     return {"type": "function", "function": function | ({"strict": strict} if strict else {})}

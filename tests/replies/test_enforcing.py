@@ -76,8 +76,11 @@ def steered(name, wish, fields, seed=0):
     """The result of a model that writes `wish` as far as it may, and then draws at random."""
     planner, draws, ids = planner_of(name), random.Random(seed), []
     _, plan = plan_for(planner, fields)
-    wished, matcher = ids_of(name, wish), plan.constraint
+    wished, matcher, tokenizer = ids_of(name, wish), plan.constraint, tokenizer_of(name)
     while not ids or ids[-1] not in plan.generating.stop_ids:
+        if wished[1:] and not allows(matcher, wished[0]):  # Forced text has only one spelling.
+            joined = "".join(tokenizer.convert_ids_to_tokens(wished[:2]))
+            wished[:2] = [tokenizer.convert_tokens_to_ids(joined)]
         if not (wished and allows(matcher, token := wished.pop(0))):
             allowed = np.unpackbits(matcher.allowed.view(np.uint8), bitorder="little").nonzero()[0]
             wished, token = [], EOS if allows(matcher, EOS) else int(draws.choice(allowed))

@@ -84,8 +84,10 @@ def test_a_call_that_is_cut_off_anywhere_stays_text(name):
     for length in range(start, len(ids)):
         result = fold("job", chunks_for(planner_of(name), ids[:length], JOB, range(length)))
         assert (result.tool_calls, result.finish_reason) == ([], "length")
-        if "rm" in (written := tokenizer.decode(ids[start:length], skip_special_tokens=True)):
-            assert result.text.endswith(written[-2:])
+        # Special tokens are shown once they have opened a call, and skipped until then.
+        written = [tokenizer.decode(ids[start:length], skip) for skip in (False, True)]
+        if "rm" in written[0]:
+            assert result.text.endswith(tuple(each[-2:] for each in written))
             assert "rm" in result.text
 
 

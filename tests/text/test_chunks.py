@@ -62,6 +62,7 @@ def jobs(draw):
         "seed": st.integers(0, 2**64 - 1),
     }
     job |= draw(st.fixed_dictionaries({}, optional=optional))
+    job["reasoning"] = "reasoning_tokens" in job["include"]
     if "candidate_token_ids" in job["include"]:
         return job | {"candidates": [" yes", " no way"]}
     return job | {"max_tokens": draw(st.sampled_from([0, 1, 5, 14, 14]))}

@@ -113,7 +113,10 @@ def _open_weights(model: str, folder: Path, trust_remote_code: bool) -> Checkpoi
     shards = _shards(folder, config)
     for shard in shards:
         if not shard.exists():
-            raise SetupError(f"model {model!r} has no {shard.name}; only safetensors are loaded")
+            message = f"model {model!r} has no {shard.name}; only safetensors are loaded"
+            # When Hugging Face does not answer, its library returns whatever is in its cache.
+            from_hub = not Path(model).expanduser().is_dir()
+            raise SetupError(message + ". If it does have them, its download failed" * from_hub)
     return Checkpoint(folder, config, shards, trust_remote_code)
 
 

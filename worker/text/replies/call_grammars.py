@@ -191,7 +191,7 @@ def _xml_parameter(lark: Lark, name: str, root: Schema) -> str:
     else:
         length = f"{int(schema.get('minLength', 0))},"
         length += str(int(schema["maxLength"])) if "maxLength" in schema else ""
-        value = f"/(?s:.{{{length}}})/ & {lacking('</parameter>', '</tool_call>')}"
+        value = f"/(?su:.{{{length}}})/ & {lacking('</parameter>', '</tool_call>')}"
     value += ' | "null"' if nullable else ""
     return f"{opening} {lark.terminal(f'({value}) {closing}')}"
 

@@ -8,17 +8,21 @@ from typing import Any
 from tokenspool.schemas.json_schema import Schema
 from tokenspool.worker.text.grammars import JSON_LAYOUT
 
-ANY_TEXT = "/(?s:.*)/"
+# A budget may close the thinking inside a character, so thinking is bytes and not text. With this
+# option a regular expression matches bytes, except inside (?u:...).
+_OPTIONS = '%llguidance {"allow_invalid_utf8": true}'
+ANY_TEXT = "/(?su:.*)/"
+_ANY_BYTES = r"/[^\xff]*/"  # To llguidance, 0xff starts a special token.
 
 
 def escape(text: str) -> str:
     """For a regular expression between slashes."""
-    return "".join(each if each.isalnum() else f"\\x{{{ord(each):x}}}" for each in text)
+    return "".join(f"\\x{byte:02x}" for byte in text.encode())
 
 
 def lacking(*markers: str) -> str:
     """A terminal for any bytes in which none of the markers is spelled out."""
-    return f"~(~/[^\\s\\S]/ /{'|'.join(map(escape, markers))}/ ~/[^\\s\\S]/)"
+    return f"{_ANY_BYTES} & ~({_ANY_BYTES} /{'|'.join(map(escape, markers))}/ {_ANY_BYTES})"
 
 
 class Lark:
@@ -47,7 +51,7 @@ class Lark:
         """Free text, then the marker. `text` is a terminal to use if the marker is a token."""
         if self._split(marker)[0] in self.tokens:
             return f"{text or self.terminal(lacking(marker))}? {self.literal(marker)}"
-        return self.rule(self.terminal(f"~/[^\\s\\S]/ /{escape(marker)}/"), "[lazy]")
+        return self.rule(self.terminal(f"{_ANY_BYTES} /{escape(marker)}/"), "[lazy]")
 
     def json(self, schema: Schema) -> str:
         layout = JSON_LAYOUT | schema.get("x-guidance", {})
@@ -55,7 +59,8 @@ class Lark:
 
     def grammar(self, start: str, answer: str | None) -> str:
         """`answer` is a whole grammar, which `start` may use as @answer."""
-        grammars: list[Any] = [{"lark_grammar": "\n".join([f"start: {start}", *self._lines])}]
+        lines = _OPTIONS, f"start: {start}", *self._lines
+        grammars: list[Any] = [{"lark_grammar": "\n".join(lines)}]
         if answer:
             is_json = answer.lstrip().startswith("{")
             first, *more = json.loads(answer)["grammars"] if is_json else [{"lark_grammar": answer}]

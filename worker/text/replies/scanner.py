@@ -78,7 +78,9 @@ class Scanner:
         piece, special = self._pieces[token], token in self._pieces.special
         if self.thinking and token not in self._endings:
             self.reasoning_tokens += 1
-            self._counted += (len(self._text),)
+            # A character that this token leaves unfinished for good comes before it, as U+FFFD.
+            broken = bool(self._unfinished) and not b"\x80" <= piece[:1] <= b"\xbf"
+            self._counted += (len(self._text) + broken,)
         data = self._unfinished + piece
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._text, self._unfinished = self._text + text, data[used:]
