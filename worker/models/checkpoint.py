@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoConfig
 
-from tokenspool.schemas.errors import SetupError, first_line
+from tokenspool.schemas.errors import SetupError
+from tokenspool.worker.models.hub import download
 from tokenspool.worker.models.lora import CONFIG, WEIGHTS, Lora
 from tokenspool.worker.models.schemes import scheme_of
 
@@ -89,7 +89,7 @@ def open_checkpoint(
 def _folder_of(model: str, revision: str | None, with_code: bool) -> Path:
     folder = Path(model).expanduser()
     if not folder.is_dir():
-        return _download(model, revision, with_code)
+        return download(model, revision, with_code)
     if revision is not None:
         raise SetupError(f"--revision is for Hugging Face models, and {model!r} is a folder")
     return folder
@@ -113,10 +113,7 @@ def _open_weights(model: str, folder: Path, trust_remote_code: bool) -> Checkpoi
     shards = _shards(folder, config)
     for shard in shards:
         if not shard.exists():
-            message = f"model {model!r} has no {shard.name}; only safetensors are loaded"
-            # When Hugging Face does not answer, its library returns whatever is in its cache.
-            from_hub = not Path(model).expanduser().is_dir()
-            raise SetupError(message + ". If it does have them, its download failed" * from_hub)
+            raise SetupError(f"model {model!r} has no {shard.name}; only safetensors are loaded")
     return Checkpoint(folder, config, shards, trust_remote_code)
 
 
@@ -166,21 +163,6 @@ def _shards(folder: Path, config: Any) -> list[Path]:
         return [chosen]
     names = set(json.loads(chosen.read_bytes())["weight_map"].values())
     return [folder / name for name in sorted(names)]
-
-
-def _download(model: str, revision: str | None, with_code: bool) -> Path:
-    wanted = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors", WEIGHTS]
-    if with_code:
-        wanted.append("*.py")
-    try:
-        folder = snapshot_download(
-            model, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"]
-        )
-    except Exception as error:  # Its own errors, and those of whichever HTTP client it uses.
-        named = f"{model!r} at revision {revision!r}" if revision else repr(model)
-        message = f"model {named} is not a folder, and Hugging Face did not give it"
-        raise SetupError(f"{message}: {first_line(error)}") from None
-    return Path(folder)
 
 
 def _digest(path: Path) -> bytes:

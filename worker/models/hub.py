@@ -1,0 +1,42 @@
+"""A model's files from Hugging Face, or from its cache when that cannot be reached."""
+
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
+from functools import partial
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
+
+from tokenspool.schemas.errors import SetupError, first_line
+from tokenspool.worker.models.lora import WEIGHTS
+
+WANTED = "*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors", WEIGHTS
+
+
+def download(model: str, revision: str | None, with_code: bool) -> Path:
+    """Returns the folder that holds them."""
+    try:
+        return _fetch(model, revision, [*WANTED, "*.py"] if with_code else [*WANTED])
+    except Exception as error:  # Its own errors, and those of whichever HTTP client it uses.
+        named = f"{model!r} at revision {revision!r}" if revision else repr(model)
+        message = f"model {named} is not a folder, and Hugging Face did not give it"
+        raise SetupError(f"{message}: {first_line(error)}") from None
+
+
+def _fetch(model: str, revision: str | None, wanted: list[str]) -> Path:
+    """File by file. `snapshot_download` asks for the newest commit, which a mirror of the Hub may
+    name before it has the files, and then returns whatever part of the model is cached."""
+    try:
+        listed = list_repo_files(model, revision=revision)
+    except Exception:
+        listed = []
+    names = [n for n in listed if "/" not in n and any(fnmatch(n, each) for each in wanted)]
+    if not names:  # This finds the cached copy, or says what is wrong.
+        return Path(
+            snapshot_download(
+                model, revision=revision, allow_patterns=wanted, ignore_patterns="*/*"
+            )
+        )
+    with ThreadPoolExecutor(8) as pool:
+        paths = [*pool.map(partial(hf_hub_download, model, revision=revision), names)]
+    return Path(paths[0]).parent
