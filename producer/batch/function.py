@@ -14,11 +14,11 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from tokenspool.producer.batch.feed import THREAD_NAME, Feed, in_background
 from tokenspool.producer.batch.objects import open_objects
 from tokenspool.producer.batch.progress import Progress, Style
 from tokenspool.producer.batch.recipe import Recipe
 from tokenspool.producer.batch.record import Input
+from tokenspool.producer.batch.result_queue import THREAD_NAME, ResultQueue, in_background
 from tokenspool.producer.batch.running import MAX_SAMPLES, Options, running
 from tokenspool.producer.batch.source import Spelling, open_source
 from tokenspool.producer.batch.template import template_from
@@ -103,19 +103,19 @@ def _results(
     opening: AbstractContextManager[Input], recipe: Recipe, options: Options, style: Style
 ) -> _Results:
     with tempfile.TemporaryFile() as file:
-        feed = Feed(file)
+        results = ResultQueue(file)
         with opening as source:
             options.check(source, recipe)
             progress = Progress(source.name, recipe.survey(source), style)
-            with running(source, recipe, options, progress, [feed]) as work:
+            with running(source, recipe, options, progress, [results]) as work:
                 if work:
-                    with in_background(work, feed):
+                    with in_background(work, results):
                         # The last waits until the output is complete, since a caller that knows
                         # the count, as `zip` does, never asks for more.
-                        yield from feed.while_running(most=progress.total - 1)
+                        yield from results.while_running(most=progress.total - 1)
         if style != "none":
             tell(progress.summary())
-        yield from feed.rest()
+        yield from results.rest()
 
 
 def _split(fields: dict[str, Any]) -> tuple[dict[str, Any], EngineSettings]:

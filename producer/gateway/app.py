@@ -13,7 +13,7 @@ from tokenspool.producer.gateway.batches.routes import batch_routes, file_routes
 from tokenspool.producer.gateway.failures import as_api_error
 from tokenspool.producer.gateway.guard import Guard
 from tokenspool.producer.gateway.job_routes import job_routes
-from tokenspool.producer.gateway.metrics import Metrics
+from tokenspool.producer.gateway.metrics import GatewayMetrics
 from tokenspool.producer.gateway.observer import REQUEST_ID, Observer
 from tokenspool.producer.gateway.openai_routes import openai_routes
 from tokenspool.producer.gateway.page_routes import page_routes
@@ -33,7 +33,7 @@ def create_app(
     defaults: Mapping[str, Any] = {},
 ) -> ASGIApp:
     """With no `feeder`, it has no routes for files and batches."""
-    metrics = Metrics()
+    metrics = GatewayMetrics()
     # FastAPI's own spans would repeat ours, and hold the token in a job's `events` URL.
     app = FastAPI(openapi_url=None, telemetry={"tracing": False})
     app.include_router(openai_routes(spool, defaults))

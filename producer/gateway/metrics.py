@@ -12,7 +12,7 @@ from tokenspool.schemas.overview import ModelOverview
 MEDIA_TYPE = "text/plain; version=0.0.4"
 
 
-class Metrics:
+class GatewayMetrics:
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
         self.requests = Counter(

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tokenspool.producer.gateway.metrics import Metrics
+from tokenspool.producer.gateway.metrics import GatewayMetrics
 from tokenspool.schemas.tracing import callers_traceparent
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class _Exchange:
 class Observer:
     """It stands outside the whole application, so that it also sees refusals and crashes."""
 
-    def __init__(self, app: ASGIApp, metrics: Metrics, tracer: "Tracer | None") -> None:
+    def __init__(self, app: ASGIApp, metrics: GatewayMetrics, tracer: "Tracer | None") -> None:
         self._app, self._metrics, self._tracer = app, metrics, tracer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

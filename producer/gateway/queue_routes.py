@@ -4,14 +4,14 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
-from tokenspool.producer.gateway.metrics import MEDIA_TYPE, Metrics
+from tokenspool.producer.gateway.metrics import MEDIA_TYPE, GatewayMetrics
 from tokenspool.producer.gateway.spool import Spool
 from tokenspool.producer.gateway.transport import json_response
 from tokenspool.schemas.errors import TokenspoolError
 from tokenspool.schemas.overview import ModelOverview
 
 
-def queue_routes(spool: Spool, metrics: Metrics) -> APIRouter:
+def queue_routes(spool: Spool, metrics: GatewayMetrics) -> APIRouter:
     router = APIRouter()
 
     @router.get("/queues")

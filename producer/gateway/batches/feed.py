@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 
 from tokenspool.producer.affinity import affinity_of
 from tokenspool.producer.gateway.batches.lines import Line, read_lines
-from tokenspool.producer.gateway.batches.records import Batch
+from tokenspool.producer.gateway.batches.records import BatchRecord
 from tokenspool.producer.gateway.batches.store import PART_BYTES, Answer, Store
 from tokenspool.producer.openai.batch import read_batch_line
 from tokenspool.producer.openai.errors import printable
@@ -39,7 +39,7 @@ class _Work(NamedTuple):
 
 
 class Feed:
-    def __init__(self, store: Store, batch: Batch, served_models: ServedModels) -> None:
+    def __init__(self, store: Store, batch: BatchRecord, served_models: ServedModels) -> None:
         self._store, self._batch, self._served_models = store, batch, served_models
         self._bulk = Bulk(store.link, batch.id)
         # Answers that are not recorded yet, each with its line's jobs.

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple, Self
 
 from tokenspool.producer.gateway.batches.feed import Feed, error_entry
-from tokenspool.producer.gateway.batches.records import Batch, Ending, new_id
+from tokenspool.producer.gateway.batches.records import BatchRecord, Ending, new_id
 from tokenspool.producer.gateway.batches.settings import BatchSettings
 from tokenspool.producer.gateway.batches.store import Store
 from tokenspool.producer.gateway.spool import READER_PATIENCE, REQUEST_PATIENCE, Spool
@@ -91,7 +91,7 @@ class Feeder:
             running.pop(longest := next(iter(running))).task.cancel()
             await self.store.hand_back(self._owner, [longest])
 
-    async def _feed(self, batch: Batch) -> None:
+    async def _feed(self, batch: BatchRecord) -> None:
         try:
             await Feed(self._feeds_store, batch, self._spool.accepted_models).run()
         except* (TokenspoolError, OSError, sqlite3.OperationalError) as errors:

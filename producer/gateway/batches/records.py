@@ -36,7 +36,7 @@ class File(BaseModel):
         }
 
 
-class Batch(BaseModel):
+class BatchRecord(BaseModel):
     id: str
     endpoint: str
     completion_window: str

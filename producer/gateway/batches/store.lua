@@ -8,7 +8,7 @@
 --                              it is uploaded: received; once a batch has used it: readers
 --   content:<id>      list     a file's bytes, in parts. What a batch has answered so far is in
 --                              content:<batch>:output and content:<batch>:error
---   batch:<id>        hash     format, the fields of `Batch` in records.py, and the lease's owner
+--   batch:<id>        hash     format, the fields of `BatchRecord` in records.py, and the lease's owner
 --   answered:<id>     bitmap   the lines of a batch that are in one of its two files
 --   files, batches    zset     the ids to list, all with the score 0
 --   feeds             zset     the batches that have not ended, by the end of their lease

@@ -8,7 +8,7 @@ from typing import IO, Any, Literal, NamedTuple
 
 import msgpack
 
-from tokenspool.producer.gateway.batches.records import Batch, File, new_id
+from tokenspool.producer.gateway.batches.records import BatchRecord, File, new_id
 from tokenspool.producer.wire.link import Link
 from tokenspool.schemas import keys, ledger
 from tokenspool.schemas.errors import ApiError, LedgerError
@@ -84,13 +84,13 @@ class Store:
 
     async def records(
         self, kind: Kind, after: str | None, descending: bool
-    ) -> AsyncGenerator[File | Batch]:
+    ) -> AsyncGenerator[File | BatchRecord]:
         while True:
             records, after = await self._call(
                 "list", kind=kind, after=after, descending=descending, count=_LISTED_AT_ONCE
             )
             for record in records:
-                yield File(**record) if kind == "file" else Batch(**record)
+                yield File(**record) if kind == "file" else BatchRecord(**record)
             if not after:
                 return
 
@@ -98,8 +98,8 @@ class Store:
 
     async def create(
         self, fields: dict[str, Any], lifetime: int, retention: int, output_retention: int
-    ) -> Batch:
-        """`fields` are those of `Batch` that the caller and the settings decide."""
+    ) -> BatchRecord:
+        """`fields` are those of `BatchRecord` that the caller and the settings decide."""
         batch = fields | {
             "id": new_id("batch_"),
             "metadata": json.dumps(fields["metadata"]),
@@ -107,30 +107,30 @@ class Store:
             "output_retention": output_retention * 1000,
         }
         record = await self._call("create", batch=batch, lifetime=lifetime * 1000)
-        return Batch(**_found("file", fields["input_file_id"], record))
+        return BatchRecord(**_found("file", fields["input_file_id"], record))
 
-    async def batch(self, id: str) -> Batch:
-        return Batch(**_found("batch", id, await self._call("get", kind="batch", id=id)))
+    async def batch(self, id: str) -> BatchRecord:
+        return BatchRecord(**_found("batch", id, await self._call("get", kind="batch", id=id)))
 
-    async def cancel(self, id: str) -> Batch:
-        return Batch(**_found("batch", id, await self._call("cancel", id=id)))
+    async def cancel(self, id: str) -> BatchRecord:
+        return BatchRecord(**_found("batch", id, await self._call("cancel", id=id)))
 
-    async def unfinished(self) -> list[Batch]:
-        return [Batch(**record) for record in await self._call("unfinished")]
+    async def unfinished(self) -> list[BatchRecord]:
+        return [BatchRecord(**record) for record in await self._call("unfinished")]
 
     # Feeding
 
-    async def renew(self, owner: str, ids: Iterable[str], room: int) -> list[Batch]:
+    async def renew(self, owner: str, ids: Iterable[str], room: int) -> list[BatchRecord]:
         records = await self._call("renew", owner=owner, ids=[*ids], room=room)
-        return [Batch(**record) for record in records]
+        return [BatchRecord(**record) for record in records]
 
     async def hand_back(self, owner: str, ids: Iterable[str]) -> None:
         await self._call("hand_back", owner=owner, ids=[*ids])
 
-    async def start(self, id: str, total: int, models: Iterable[str]) -> Batch | None:
+    async def start(self, id: str, total: int, models: Iterable[str]) -> BatchRecord | None:
         """None if the batch has ended meanwhile."""
         record = await self._call("start", id=id, total=total, models=json.dumps(sorted(models)))
-        return Batch(**record) if record else None
+        return BatchRecord(**record) if record else None
 
     async def answered(self, id: str) -> bytes:
         """A bit for each line, from the first byte's highest. Those past the end are 0."""

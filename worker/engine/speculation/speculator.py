@@ -48,7 +48,7 @@ class Speculator:
         drafts, rows, tokens = {}, len(room), float(len(room))  # The step's, as far as expected.
         most_rows = min(most_rows, rows + DRAFT_ROWS)
         for sequence, most in room.items():
-            draft, chance = Continuation(sequence), 1.0
+            draft, chance = DraftBuilder(sequence), 1.0
             while len(draft.tokens) < min(most, self._depth) and rows < most_rows:
                 if not (guess := draft.guess(self.guesser)):
                     break
@@ -72,7 +72,7 @@ class Speculator:
         self._credit += plain - self._cost.of(sequences + drafted)
 
 
-class Continuation:
+class DraftBuilder:
     """A draft in the making. A constraint follows it in a copy, which can be thrown away."""
 
     def __init__(self, sequence: Sequence) -> None:

@@ -14,7 +14,7 @@ THREAD_NAME = "tokenspool.run"
 _LENGTH_BYTES = 8
 
 
-class Feed:
+class ResultQueue:
     """A queue of results in a file, so that a slow reader takes no memory and delays no row."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -61,7 +61,7 @@ class Feed:
 
 
 @contextmanager
-def in_background(work: Work, feed: Feed) -> Iterator[None]:
+def in_background(work: Work, results: ResultQueue) -> Iterator[None]:
     """The block's end waits for `work`, and raises what it raised. An exception cancels it.
 
     It gets a loop of its own, since the caller's thread may be running one, as a notebook's is.
@@ -74,7 +74,7 @@ def in_background(work: Work, feed: Feed) -> Iterator[None]:
         try:
             loop.run_until_complete(asyncio.wait([task]))
         finally:
-            feed.finish()
+            results.finish()
             ended.set()
 
     threading.Thread(target=serve, name=THREAD_NAME, daemon=True).start()
