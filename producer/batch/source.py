@@ -54,6 +54,7 @@ class Source:
         self.name = name
         self._file = file
         self._spelling = spelling
+        self.header: list[str] = []  # A table's column names, once it has been read to its end.
         self._suffix = Path(name.lower().removesuffix(".gz")).suffix
         start = _start(file, name)
         if start.startswith(_SPREADSHEET_MAGIC):
@@ -72,7 +73,8 @@ class Source:
                 if self.cells == "text":
                     delimiters = "\t,;|" if self._suffix in (".tsv", ".tab") else ",\t;|"
                     delimiters = self._spelling.delimiter or delimiters
-                    yield from read_table(text, self.name, delimiters, self._spelling.quotes, check)
+                    quotes = self._spelling.quotes
+                    self.header = yield from read_table(text, self.name, delimiters, quotes, check)
                 else:
                     yield from read_json(text, self.name)
             finally:

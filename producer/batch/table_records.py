@@ -2,7 +2,7 @@
 
 import csv
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TextIO
 
@@ -47,12 +47,13 @@ class Header:
 
 def read_table(
     text: TextIO, name: str, delimiters: str, quotes: bool, check: ColumnCheck
-) -> Iterator[Record]:
+) -> Generator[Record, None, list[str]]:
+    """Yields the rows, and returns the names in the header."""
     csv.field_size_limit(2**31 - 1)  # The limit on a job's size is the one that applies.
     head = list(itertools.islice(text, HEADER_LINES))
     headers = [each for delimiter in delimiters for each in _headers(head, delimiter, quotes)]
     if not headers:
-        return
+        return []
     header = _choose(headers, name, text.encoding, check)
     columns = _columns(header, name)
     reader = header.dialect.reader(itertools.chain(head[header.line :], text), strict=True)
@@ -68,7 +69,7 @@ def read_table(
             yield Record(f"line {line}", fault=fault)
             continue
         if cells is None:
-            return
+            return [column for column in header.names if column]
         if any(cell.strip() for cell in cells):
             yield _record(f"line {line}", cells, header, columns, text.encoding)
 
