@@ -4,21 +4,24 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tokenspool.producer.batch.record import Record, column_key
+from tokenspool.producer.batch.record import ColumnCheck, Input, column_key
 from tokenspool.producer.batch.shapes import Map, Shape, merge, shape_of_schema, shape_of_value
+from tokenspool.producer.batch.source import Source
 from tokenspool.schemas.chunk import Result
 
 _ALWAYS = ("text", "finish_reason", "prompt_tokens", "completion_tokens")
 _ALTERNATIVES = [[{"id": "integer", "piece": "string", "logprob": "number"}]]
 
 
-def input_shapes(records: Iterable[Record]) -> dict[str, Shape]:
-    """Every column that any record has."""
+def input_shapes(source: Input, check: ColumnCheck) -> dict[str, Shape]:
+    """Every column that any record has, or the header's if a table has no good row."""
     shapes: dict[str, Shape] = {}
-    for record in records:
+    for record in source.records(check):
         if isinstance(record.value, dict):
             for name, cell in record.value.items():
                 shapes[name] = merge(shapes.get(name), shape_of_value(cell))
+    if not shapes and isinstance(source, Source):
+        return dict.fromkeys(source.header, "string")
     # Among numbers, an id such as 007 stays as it is, with no quotes around it.
     return {name: "string" if shape == "json" else shape for name, shape in shapes.items()}
 

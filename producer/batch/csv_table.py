@@ -28,7 +28,7 @@ def write_csv(
     prefix: str,
     delimiter: str,
 ) -> None:
-    inputs = source.columns or list(input_shapes(source.records(check)))
+    inputs = source.columns or list(input_shapes(source, check))
     # The input's cells stay as they are, unless a model wrote them in an earlier run.
     chained = any(map(_ENDING_COLUMN.search, inputs))
     spellers = [_inert if chained and _MODEL_COLUMN.search(name) else _text for name in inputs]

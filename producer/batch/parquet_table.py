@@ -78,7 +78,7 @@ def _input_batches(
     """The input's schema, and its columns a few rows at a time, each after the count of rows."""
     if isinstance(source, ArrowInput):
         return source.schema, ((batch.num_rows, batch.columns) for _, batch in source.batches())
-    shapes = input_shapes(source.records(check))
+    shapes = input_shapes(source, check)
 
     def batches() -> Iterator[tuple[int, list[pa.Array]]]:
         rows = (

@@ -118,6 +118,14 @@ def test_what_cannot_be_merged_is_refused_by_name(tmp_path, settings, named):
         open_checkpoint(str(tmp_path / "lora"))
 
 
+def test_an_alpha_that_was_typed_as_text_is_refused(tmp_path):
+    adapt(base_in(tmp_path), tmp_path / "lora")
+    config = tmp_path / "lora" / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"lora_alpha": "16"}))
+    with pytest.raises(SetupError, match="alpha '16', which is no number"):
+        load_model(open_checkpoint(str(tmp_path / "lora")), "cpu")
+
+
 def test_a_wrong_or_quantised_or_missing_base_is_refused(tmp_path):
     adapt(base_in(tmp_path), tmp_path / "lora")
     config = json.loads((path := tmp_path / "lora" / "adapter_config.json").read_bytes())

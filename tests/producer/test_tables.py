@@ -52,6 +52,15 @@ def test_a_csv_s_cells_come_back_as_typed_and_then_the_result_s(run_fast, output
     assert not first["error"]
 
 
+@pytest.mark.parametrize(
+    ("output", "read"), [("out.parquet", pandas.read_parquet), ("out.csv", pandas.read_csv)]
+)
+def test_an_export_with_no_rows_keeps_its_columns(run_fast, output, read):
+    Path("a.csv").write_text("zip,note,,\n")
+    assert run_fast("a.csv", "--template", "{zip}", *ONE, "-o", output).status == 0
+    assert list(read(output).columns) == ["zip", "note", *RESULT]
+
+
 def test_parquet_columns_keep_their_types_and_values(run_fast):
     columns = {
         "q": pa.array(["a", "b"] * 50).dictionary_encode(),

@@ -95,11 +95,14 @@ class Lora:
         # In float64, the product's order of sums, which depends on the threads, rounds away.
         return weight.double().addmm_(b.double(), a.double(), alpha=scale).float()
 
-    def _setting(self, module: str, name: str, kind: str) -> Any:
+    def _setting(self, module: str, name: str, kind: str) -> float:
         """As in PEFT, the first pattern that matches the end of the module's name wins."""
         patterns = self._settings.get(f"{kind}_pattern") or {}
         matching = (patterns[p] for p in patterns if re.fullmatch(rf"(.*\.)?({p})", module))
-        return next(matching, self._settings.get(name, 8))
+        value = next(matching, self._settings.get(name, 8))
+        if not isinstance(value, int | float):
+            raise SetupError(f"{CONFIG} gives {module} the {kind} {value!r}, which is no number")
+        return value
 
 
 class Merged(Mapping[str, Tensor]):
