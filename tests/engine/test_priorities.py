@@ -90,3 +90,17 @@ def test_a_high_job_that_grows_takes_its_pages_from_an_older_low_one(tiny_folder
     start(engine, "high", HIGH, 30)
     run(engine, 6)
     assert engine.load().stalled == ["low"]
+
+
+def test_low_prompts_keep_steps_short_only_while_higher_jobs_are_about(tiny_folder):
+    def steps_of_a_low_prompt(key):
+        start(engine, key, LOW, 128, max_tokens=1)
+        return steps_to_first_chunk(engine, key)
+
+    engine = engine_for(tiny_folder, step_tokens=64)
+    assert steps_of_a_low_prompt("a") == 2
+    start(engine, "high", HIGH, 16, max_tokens=1)
+    assert steps_of_a_low_prompt("b") == 1 + 8
+    start(engine, "filler", LOW, 1, max_tokens=64)
+    run(engine, 64)
+    assert steps_of_a_low_prompt("c") == 2

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from itertools import takewhile
+from math import ceil
 from operator import attrgetter
 
 import numpy as np
@@ -17,6 +18,10 @@ from tokenspool.worker.kernels.ragged import Ints
 from tokenspool.worker.kernels.slots import PADDING_SLOT
 
 _priority = attrgetter("priority")
+
+# A job waits for the step that is under way, and prompts are what makes a step long. So for this
+# many steps after a priority has run, lower ones' prompts fill only this share of a step.
+YIELDING_STEPS, YIELDING_SHARE = 64, 0.25
 
 
 class Scheduler:
@@ -38,6 +43,7 @@ class Scheduler:
         self.starved = False  # The first waiting sequence lacks pages.
         self.preemptions = self.cache_queried_tokens = self.cached_tokens = 0  # For metrics.
         self._running_at = [0 for _ in PRIORITIES]  # How many sequences run at each priority.
+        self._steps_since = [YIELDING_STEPS for _ in PRIORITIES]  # Each priority last ran.
         self._limits, self._vocabulary = limits, vocabulary
         self._prefilling: dict[Sequence, None] = {}  # Those with tokens that the host must send.
         self._preempted: set[Sequence] = set()  # While this step was being scheduled.
@@ -93,6 +99,8 @@ class Scheduler:
                 self._add_drafts(drafts, step)
             self._add_prompts(step)
         self.pool.end_step()
+        for priority, running in enumerate(self._running_at):
+            self._steps_since[priority] = 0 if running else self._steps_since[priority] + 1
         return step.build(states) if step.sequences else None
 
     def accept_draft(self, sequence: Sequence, tokens: int) -> None:
@@ -220,18 +228,30 @@ class Scheduler:
     def _add_prompts(self, step: StepBuilder) -> None:
         """Within a priority, the prompts that have begun come before new ones."""
         begun = sorted(self._prefilling, key=_priority, reverse=True)
+        withheld = step.tokens - ceil(self._limits.step_tokens * YIELDING_SHARE)
         admitting = True
         while step.room:
             new = self.waiting.first if admitting else None
-            if begun and not (new and new.priority > begun[0].priority):
-                self._prefill(begun.pop(0), step)
-            elif not new:
+            is_new = new and not (begun and begun[0].priority >= new.priority)
+            if not (sequence := new if is_new else begun.pop(0) if begun else None):
                 return
-            elif admitting := self._admit(new, step):
-                alone = new.alone_until
-                self._prefill(new, step)
+            if withheld > 0 and self._must_yield(sequence.priority):
+                step.tokens, withheld = step.tokens - withheld, 0
+                if step.tokens <= 0:
+                    return
+            if not is_new:
+                self._prefill(sequence, step)
+            elif admitting := self._admit(sequence, step):
+                alone = sequence.alone_until
+                self._prefill(sequence, step)
                 if alone:
                     return
+
+    def _must_yield(self, priority: int) -> bool:
+        return any(
+            self._running_at[higher] or self._steps_since[higher] < YIELDING_STEPS
+            for higher in PRIORITIES[priority + 1 :]
+        )
 
     def _lowest_priority(self) -> int:
         """Of the running sequences. With none, nothing is urgent."""
