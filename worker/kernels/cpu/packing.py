@@ -1,4 +1,4 @@
-"""Weights in the panels that linear.c and quantised.h describe, in memory of their own."""
+"""Weights in the panels that linear.c, quantised.h and lookup.h describe, in memory of their own."""
 
 import contextlib
 import math
@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenspool.worker.kernels.layers import Weight
-from tokenspool.worker.kernels.quantised import Matrix, rearranged
+from tokenspool.worker.kernels.quantised import Matrix, Quantised, rearranged
 
 ARENA_BYTES = 2**28
 LINE_BYTES = 64
+AMX_DEPTH = 32
 
 
 class Arena:
@@ -49,7 +50,10 @@ class Packer:
         if isinstance(matrix, Tensor):
             matrix = self._panels(_pad(matrix, -1, self._strip), self._dtype, self._dtype.itemsize)
         else:
-            codes = self._panels(matrix.codes.contiguous().view(torch.int32), torch.int32)
+            if self._is_looked_up(matrix):
+                codes = self._lookup_panels(matrix.codes)
+            else:
+                codes = self._panels(matrix.codes.contiguous().view(torch.int32), torch.int32)
             zeros = None if matrix.zeros is None else self._panels(matrix.zeros, torch.uint8)
             scales = self._panels(matrix.scales, torch.float32)
             matrix = replace(matrix, codes=codes, scales=scales, zeros=zeros)
@@ -74,6 +78,20 @@ class Packer:
         # [panel, output, word, item in the word] -> [panel, word, output, item in the word]
         panels = words.unflatten(-3, (-1, 2 * self._lanes)).transpose(-3, -2)
         return self._arena.allocate(panels.shape, dtype).copy_(panels)
+
+    def _is_looked_up(self, matrix: Quantised) -> bool:
+        """The rule of lookup.h."""
+        whole_steps = math.gcd(matrix.group, matrix.shape[-1]) % AMX_DEPTH == 0
+        return self._strip == AMX_DEPTH and matrix.format.per_byte == 2 and whole_steps
+
+    def _lookup_panels(self, codes: Tensor) -> Tensor:
+        """A byte that held two inputs of one output comes to hold one input of two outputs."""
+        even, odd = _pad(codes, -2, self._group).unflatten(-2, (-1, 2)).unbind(-2)
+        pairs = torch.stack([even & 15 | odd << 4, even >> 4 | odd & 240], -1).flatten(-2)
+        # [panel, four outputs, byte, step, input] -> [panel, step, four outputs, input, byte]
+        words = pairs.unflatten(-1, (-1, AMX_DEPTH)).unflatten(-3, (-1, self._lanes // 2, 2))
+        panels = words.movedim(-2, -4).transpose(-2, -1)
+        return self._arena.allocate(panels.shape, torch.uint8).copy_(panels)
 
 
 def _pad(tensor: Tensor, axis: int, multiple: int) -> Tensor:
