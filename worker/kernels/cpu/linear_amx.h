@@ -30,12 +30,12 @@ INLINE void start_sums(void) { AMX_ZERO(0); AMX_ZERO(1); AMX_ZERO(2); AMX_ZERO(3
 INLINE void add_inputs(int swapped, int64_t rows, const input *x, const stored *w) {
     if (swapped) {
         AMX_LOAD(6, w, 64);
-        AMX_STREAM(4, x, rows * 4);
+        AMX_LOAD(4, x, rows * 4);
         AMX_ADD_PRODUCT(0, 6, 4);
         AMX_LOAD(7, w + LANES * DEPTH, 64);
         AMX_ADD_PRODUCT(1, 7, 4);
         if (rows <= AMX_ROWS) return;
-        AMX_STREAM(5, x + AMX_ROWS * PER_WORD, rows * 4);
+        AMX_LOAD(5, x + AMX_ROWS * PER_WORD, rows * 4);
         AMX_ADD_PRODUCT(2, 6, 5);
         AMX_ADD_PRODUCT(3, 7, 5);
     } else {
