@@ -40,12 +40,12 @@ INLINE void add_inputs(int swapped, int64_t rows, const input *x, const stored *
         AMX_ADD_PRODUCT(3, 7, 5);
     } else {
         AMX_LOAD(6, w, PANEL * 4);
-        AMX_STREAM(4, x, 64);
+        AMX_LOAD(4, x, 64);
         AMX_ADD_PRODUCT(0, 4, 6);
         AMX_LOAD(7, w + PANEL, PANEL * 4);
         AMX_ADD_PRODUCT(1, 4, 7);
         if (rows <= AMX_ROWS) return;
-        AMX_STREAM(5, x + AMX_ROWS * DEPTH, 64);
+        AMX_LOAD(5, x + AMX_ROWS * DEPTH, 64);
         AMX_ADD_PRODUCT(2, 5, 6);
         AMX_ADD_PRODUCT(3, 5, 7);
     }
@@ -79,6 +79,11 @@ INLINE void finish_sums(const Plan *plan, int swapped, int64_t rows, int64_t row
     finish(&plan->call, *done, rows, 1, row, panel);
 }
 
+// Into the L1 cache. An AMX register cannot be loaded while it is in use, so loads do not run ahead.
+INLINE void prefetch_step(const uint16_t *from) {
+    UNROLLED for (int line = 0; line < 32; line++) __builtin_prefetch(from + line * DEPTH, 0, 3);
+}
+
 // Meanwhile it fetches `lines` cache lines a step from `ahead`: weights that are needed soon.
 static void multiply_tile(const Plan *plan, int64_t rows, int64_t row, int64_t panel,
                           const stored *w, const char *ahead, int64_t lines) {
@@ -88,6 +93,10 @@ static void multiply_tile(const Plan *plan, int64_t rows, int64_t row, int64_t p
     start_sums();
     for (int64_t step = 0; step < steps; step++, x += rows * DEPTH, w += DEPTH * PANEL) {
         add_inputs(swapped, rows, x, w);
+        if (rows == ROWS) {
+            prefetch_step(x + 2 * ROWS * DEPTH);
+            prefetch_step(w + 2 * PANEL * DEPTH);
+        }
         for (const char *stop = ahead + stride; ahead < stop; ahead += 64)
             for (int stream = 0; stream < streams; stream++)
                 prefetch(ahead + stream * steps * stride, 1);
