@@ -84,7 +84,7 @@ def test_a_product_is_right_and_has_the_same_bits_at_any_height(kernels, outputs
 
 
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize(("group", "inputs"), [(8, 8), (32, 72), (128, 1024)])
+@pytest.mark.parametrize(("group", "inputs"), [(8, 8), (32, 72), (32, 32), (64, 160), (128, 1024)])
 @pytest.mark.parametrize("format", Format)
 def test_quantised_weights_give_the_bits_of_dequantised_ones(kernels, format, group, inputs, gated):
     x, bias = torch.randn(61, inputs), torch.randn(202)
@@ -99,6 +99,13 @@ def test_quantised_experts_and_act_order_match_the_reference(kernels, format, ac
     check, matrix = SelfCheck(kernels, exact=True), quantised(format, 16, act_order, 3, 80, 40)
     check.experts(Routing(3, 2), kernels.pack_gated(matrix, None), kernels.pack(matrix, None))
     check.linear(Product(40, kernels.pack(expert_of(matrix, 0), None)))
+
+
+@pytest.mark.parametrize(("format", "act_order"), KINDS)
+def test_experts_with_groups_of_32_match_the_reference(kernels, format, act_order):
+    """With AMX, their 4-bit codes have a layout of their own."""
+    check, matrix = SelfCheck(kernels, exact=True), quantised(format, 32, act_order, 3, 128, 64)
+    check.experts(Routing(3, 2), kernels.pack_gated(matrix, None), kernels.pack(matrix, None))
 
 
 def test_embedding_reads_rows_back_out_of_the_panels(kernels):

@@ -84,3 +84,16 @@ INLINE stored *room_to_widen(int64_t count) {
     // `load_stored` reads from just before its data. A whole panel's width keeps the alignment.
     return (stored *)scratch(TASK_SCRATCH, (PANEL + count) * sizeof(stored)) + PANEL;
 }
+
+// A group of quantised panels, from panel `from` on.
+static const stored *widened_group(const Plan *plan, int64_t from) {
+    const Linear *call = &plan->call;
+    int64_t panel_size = plan->inputs * PANEL;
+    stored *group = room_to_widen(GROUP * panel_size);
+    for (int64_t i = 0, real = call->inputs * PANEL; i < GROUP; i++) {
+        stored *panel = group + i * panel_size;
+        widen_panel(&call->quantisation, call->weight, from + i, call->inputs, panel);
+        memset(panel + real, 0, (panel_size - real) * sizeof(stored));
+    }
+    return group;
+}

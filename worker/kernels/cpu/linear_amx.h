@@ -7,7 +7,8 @@
 #include "lookup.h"
 
 #define STREAMS 8  // A core reads memory fastest as about this many streams.
-#define PIECE 128  // So many inputs of a widened panel stay in the L1 cache.
+#define LAG 2      // Weights are looked up this many steps before their use,
+#define RING 4     // into a ring of this many.
 
 static const Shapes whole_registers = {1, .bytes = {[0 ... 7] = 64}, .rows = {[0 ... 7] = AMX_ROWS}};
 
@@ -104,45 +105,40 @@ static void multiply_tile(const Plan *plan, int64_t rows, int64_t row, int64_t p
     finish_sums(plan, swapped, rows, row, panel);
 }
 
-INLINE void widen_inputs(const Plan *plan, int64_t panel, int64_t first, int64_t count, stored *to) {
-    const Linear *call = &plan->call;
-    (is_swapped(plan) ? look_up_panel : widen_panel)(&call->quantisation, call->weight, panel,
-                                                     call->inputs, first, count, to);
-}
-
-// A lone tile uses each quantised weight once. So they are widened a piece at a time, the next one
-// while AMX works on this one.
-static void multiply_lone_tile(const Plan *plan, int64_t rows, int64_t row, int64_t panel) {
+// A lone tile uses each weight once. So they are looked up only a few steps ahead of AMX, and never
+// leave the L1 cache.
+static void multiply_lone_tile(const Plan *plan, Lookup *lookup, int64_t rows, int64_t row,
+                               int64_t panel) {
     const input *x = plan->tiles + row * plan->inputs;
-    const int swapped = is_swapped(plan);
-    _Alignas(64) stored pieces[2][PIECE * PANEL];
+    const int64_t steps = plan->inputs / DEPTH;
+    _Alignas(64) stored ring[RING][DEPTH * PANEL];
     start_sums();
-    widen_inputs(plan, panel, 0, MIN(PIECE, plan->inputs), pieces[0]);
-    for (int64_t first = 0, turn = 0; first < plan->inputs; first += PIECE, turn = !turn) {
-        int64_t end = MIN(first + PIECE, plan->inputs);
-        if (end < plan->inputs)
-            widen_inputs(plan, panel, end, MIN(PIECE, plan->inputs - end), pieces[!turn]);
-        for (int64_t i = first; i < end; i += DEPTH)
-            add_inputs(swapped, rows, x + i * rows, pieces[turn] + (i - first) * PANEL);
+    for (int64_t step = -LAG; step < steps; step++) {
+        if (step >= 0) add_inputs(1, rows, x + step * DEPTH * rows, ring[step % RING]);
+        if (step + LAG < steps) look_up_step(lookup, ring[(step + LAG) % RING]);
     }
-    finish_sums(plan, swapped, rows, row, panel);
+    finish_sums(plan, 1, rows, row, panel);
 }
 
 INLINE void multiply_rows(const Plan *plan, int64_t first, int64_t end, int64_t panel) {
+    const Linear *call = &plan->call;
     const int64_t panel_size = plan->inputs * PANEL, tiles = CEIL_DIV(end - first, ROWS);
     const stored *w;
     // The first tiles share the fetching of the next panel, of which a step reads 32 lines.
     int64_t fetching = 0;
     amx_shape(&whole_registers);
-    if (plan->call.quantisation.format == PLAIN) {
-        w = (const stored *)plan->call.weight + panel * panel_size;
+    if (call->quantisation.format == PLAIN) {
+        w = (const stored *)call->weight + panel * panel_size;
         fetching = tiles >= 8 ? 8 : tiles >= 4 ? 4 : tiles >= 2 ? 2 : 1;
-    } else if (tiles == 1) {
-        return multiply_lone_tile(plan, end - first, first, panel);
-    } else {
+    } else if (is_swapped(plan)) {
+        Lookup lookup;
+        start_lookup(&lookup, &call->quantisation, call->weight, panel, call->inputs);
+        if (tiles == 1) return multiply_lone_tile(plan, &lookup, end - first, first, panel);
         stored *widened = room_to_widen(panel_size);
-        widen_inputs(plan, panel, 0, plan->inputs, widened);
+        for (int64_t i = 0; i < panel_size; i += DEPTH * PANEL) look_up_step(&lookup, widened + i);
         w = widened;
+    } else {
+        w = widened_group(plan, panel);
     }
     for (int64_t tile = 0, row = first; tile < tiles; tile++, row += ROWS) {
         const stored *ahead = tile < fetching ? w + panel_size + tile * panel_size / fetching : w;

@@ -81,23 +81,12 @@ typedef void (*Tile)(const Plan *, int64_t row, int64_t panel, const stored *w, 
 EACH_TILE_HEIGHT(DEFINE_TILE)
 static const Tile tile_of_height[] = {NULL, EACH_TILE_HEIGHT(NAME_TILE)};
 
-// A group of panels, from panel `from` on. Quantised ones are widened.
-static const stored *group_at(const Plan *plan, int64_t from) {
-    const Linear *call = &plan->call;
-    int64_t panel_size = plan->inputs * PANEL;
-    if (call->quantisation.format == PLAIN) return (const stored *)call->weight + from * panel_size;
-    stored *group = room_to_widen(GROUP * panel_size);
-    for (int64_t i = 0; i < GROUP; i++)
-        widen_panel(&call->quantisation, call->weight, from + i, call->inputs, 0, plan->inputs,
-                    group + i * panel_size);
-    return group;
-}
-
 INLINE void multiply_rows(const Plan *plan, int64_t first, int64_t end, int64_t from) {
     int64_t whole = (end - first) / ROWS, rest = (end - first) % ROWS;
     int64_t words = plan->inputs / PER_WORD, panel_size = plan->inputs * PANEL;
-    const stored *w = group_at(plan, from);
     int in_memory = plan->call.quantisation.format == PLAIN;  // If not, there is nothing to fetch.
+    const stored *w =
+        in_memory ? (const stored *)plan->call.weight + from * panel_size : widened_group(plan, from);
 
     for (int64_t panel = from; panel < from + GROUP; panel++, w += panel_size) {
         for (int64_t tile = 0; tile < whole; tile++) {

@@ -12,33 +12,46 @@ INLINE int is_looked_up(const Quantisation *how, int64_t inputs) {
     return (how->format == INT4 || how->format == FP4) && (how->group | inputs) % AMX_DEPTH == 0;
 }
 
-// A panel's weights for `count` inputs from `first` on.
-static void look_up_panel(const Quantisation *how, const void *all_codes, int64_t panel,
-                          int64_t inputs, int64_t first, int64_t count, stored *to) {
-    const int64_t group = how->group, groups = CEIL_DIV(inputs, group), end = first + count;
-    const __m512i *codes = (const __m512i *)all_codes + (panel * inputs + first) / 4;
+// Goes through one panel's weights, a step at a time.
+typedef struct {
+    // A lookup heeds five bits. Each table holds its values twice, so the fifth may be any.
+    __m512i tables[PANEL];
+    const Quantisation *how;
+    const __m512i *codes;
+    int64_t next_scale, steps_left;  // In the group whose tables these are.
+} Lookup;
+
+INLINE void start_lookup(Lookup *lookup, const Quantisation *how, const void *codes, int64_t panel,
+                         int64_t inputs) {
+    lookup->how = how, lookup->codes = (const __m512i *)codes + panel * inputs / 4;
+    lookup->next_scale = panel * CEIL_DIV(inputs, how->group) * PANEL, lookup->steps_left = 0;
+}
+
+INLINE void start_group(Lookup *lookup) {
+    const Quantisation *how = lookup->how;
+    const float *scales = how->scales + lookup->next_scale;
     const vec values = value_of(how->format, EACH_LANE);
-    for (int64_t index = first / group; first < end; index++) {
-        const int64_t at = (panel * groups + index) * PANEL;
-        const int64_t steps = (MIN(end, (index + 1) * group) - first) / AMX_DEPTH;
-        float zeros[PANEL] = {0};
-        for (int i = 0; how->zeros && i < PANEL; i++) zeros[i] = how->zeros[at + i];
-        prefetch(how->scales + at + 8 * PANEL, PANEL * 4);
-        for (int64_t output = 0; output < PANEL; output += 4) {
-            // A lookup heeds five bits. Each table holds its values twice, so the fifth may be any.
-            __m512i tables[4];
-            UNROLLED for (int i = 0; i < 4; i++) {
-                vec weights = (values - zeros[output + i]) * how->scales[at + output + i];
-                tables[i] = _mm512_broadcast_i64x4((__m256i)_mm512_cvtneps_pbh(weights));
-            }
-            for (int64_t step = 0; step < steps; step++) {
-                const __m512i *from = codes + (step * PANEL + output) / 4;
-                __m512i *row = (__m512i *)to + step * PANEL + output, words = *from;
-                prefetch(from + 128, 1);
-                UNROLLED for (int i = 0; i < 4; i++)
-                    row[i] = _mm512_permutexvar_epi16(_mm512_srli_epi16(words, 4 * i), tables[i]);
-            }
-        }
-        first += steps * AMX_DEPTH, codes += steps * PANEL / 4, to += steps * AMX_DEPTH * PANEL;
+    float zeros[PANEL] = {0};
+    if (how->zeros)
+        for (int i = 0; i < PANEL; i++) zeros[i] = how->zeros[lookup->next_scale + i];
+    prefetch(scales + 8 * PANEL, PANEL * 4);
+    UNROLLED for (int i = 0; i < PANEL; i++) {
+        __m256i table = (__m256i)_mm512_cvtneps_pbh((values - zeros[i]) * scales[i]);
+        lookup->tables[i] = _mm512_broadcast_i64x4(table);
     }
+    lookup->next_scale += PANEL, lookup->steps_left = how->group / AMX_DEPTH;
+}
+
+INLINE void look_up_step(Lookup *lookup, stored *to) {
+    if (!lookup->steps_left) start_group(lookup);
+    const __m512i *codes = lookup->codes;
+    prefetch(codes + 128, PANEL / 4 * 64);
+    UNROLLED for (int i = 0; i < PANEL; i += 4) {
+        const __m512i words = codes[i / 4];
+        UNROLLED for (int j = 0; j < 4; j++) {
+            __m512i own = _mm512_srli_epi16(words, 4 * j);
+            ((__m512i *)to)[i + j] = _mm512_permutexvar_epi16(own, lookup->tables[i + j]);
+        }
+    }
+    lookup->codes += PANEL / 4, lookup->steps_left--;
 }

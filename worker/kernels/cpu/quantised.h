@@ -56,17 +56,16 @@ INLINE void store_pair(stored *to, vec first, vec second) {
 }
 
 INLINE void widen_as(int format, const Quantisation *how, const uint32_t *codes, int64_t panel,
-                     int64_t inputs, int64_t first, int64_t end, stored *to) {
+                     int64_t inputs, stored *to) {
     const int bits = code_bits(format), per_word = 32 / bits;
     const int64_t group = how->group, groups = CEIL_DIV(inputs, group);
-    codes += (panel * inputs + first) / per_word * PANEL;
-    for (int64_t index = first / group, input = first; input < end; index++) {
+    codes += panel * inputs / per_word * PANEL;
+    for (int64_t index = 0; index < groups; index++) {
         int64_t at = (panel * groups + index) * PANEL;
         const vec scales[] = {load(how->scales + at), load(how->scales + at + LANES)};
         float zeros[PANEL];
         for (int i = 0; format == INT4 && i < PANEL; i++) zeros[i] = how->zeros[at + i];
-        prefetch(how->scales + at + 8 * PANEL, PANEL * 4);
-        for (int64_t stop = MIN(end, (index + 1) * group); input < stop; input += per_word) {
+        for (int64_t left = MIN(group, inputs - index * group); left; left -= per_word) {
             prefetch((const char *)codes + 4096, PANEL * 4);
             UNROLLED for (int v = 0; v < 2; v++) {
                 uvec word = *(const uvec *)(codes + v * LANES);
@@ -85,15 +84,11 @@ INLINE void widen_as(int format, const Quantisation *how, const uint32_t *codes,
     }
 }
 
-// A panel's weights for `count` inputs from `first` on, which are 0 past the last of `inputs`.
 static void widen_panel(const Quantisation *how, const void *codes, int64_t panel, int64_t inputs,
-                        int64_t first, int64_t count, stored *to) {
-    int64_t end = MIN(first + count, inputs);
-    if (how->format == FP8) widen_as(FP8, how, codes, panel, inputs, first, end, to);
-    else if (how->format == INT4) widen_as(INT4, how, codes, panel, inputs, first, end, to);
-    else widen_as(FP4, how, codes, panel, inputs, first, end, to);
-    if (end < first + count)
-        memset(to + (end - first) * PANEL, 0, (first + count - end) * PANEL * sizeof(stored));
+                        stored *to) {
+    if (how->format == FP8) widen_as(FP8, how, codes, panel, inputs, to);
+    else if (how->format == INT4) widen_as(INT4, how, codes, panel, inputs, to);
+    else widen_as(FP4, how, codes, panel, inputs, to);
 }
 
 // Of the matrix that starts `outputs` further on, as the next expert's does. Returns its codes.
