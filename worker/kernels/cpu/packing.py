@@ -1,4 +1,4 @@
-"""Weights in the panels that linear.c, quantised.h and lookup.h describe, in memory of their own."""
+"""Weights in the panels of linear.c, quantised.h and lookup.h, in memory of their own."""
 
 import contextlib
 import math
