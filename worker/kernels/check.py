@@ -82,6 +82,7 @@ class SelfCheck:
         self._rows, self._outputs, self._context = (1100, 2**15, 4500) if gpu else (9, 80, 70)
         self._crowds = (4, 16, 64, 256) if gpu else ()
         self._expert = 512 if gpu else 40
+        self._slot_columns = 2**31 if gpu else 2**13
 
     def linear(self, product: Product) -> None:
         inputs, like, gated, logits = product
@@ -236,6 +237,9 @@ class SelfCheck:
 
     def slots(self, vocabulary: int) -> None:
         """All that reads or writes a slot's tables: look-ups, logits processing and records."""
+        # The tables take some 500 bytes a column. On a CPU a row is one loop, so a short row that
+        # ends as the real one does runs the same code.
+        vocabulary = min(vocabulary, self._slot_columns + vocabulary % self._slot_columns)
         settings, count = _slot_settings(), len(DRAWS)
         slots, logits = len(settings), self._random(count, vocabulary, scale=3)
         tables = SlotTables.empty(slots, slots, count, 3, vocabulary, self._device)
