@@ -226,26 +226,28 @@ class Scheduler:
         step.add_drafts(fitting, first_mask=self._limits.drawing_slots.stop)
 
     def _add_prompts(self, step: StepBuilder) -> None:
-        """Within a priority, the prompts that have begun come before new ones."""
         begun = sorted(self._prefilling, key=_priority, reverse=True)
         withheld = step.tokens - ceil(self._limits.step_tokens * YIELDING_SHARE)
         admitting = True
-        while step.room:
-            new = self.waiting.first if admitting else None
-            is_new = new and not (begun and begun[0].priority >= new.priority)
-            if not (sequence := new if is_new else begun.pop(0) if begun else None):
-                return
+        while step.room and (sequence := self._next_prompt(begun, admitting)):
             if withheld > 0 and self._must_yield(sequence.priority):
                 step.tokens, withheld = step.tokens - withheld, 0
                 if step.tokens <= 0:
                     return
-            if not is_new:
+            if not (admitting and sequence is self.waiting.first):
                 self._prefill(sequence, step)
             elif admitting := self._admit(sequence, step):
                 alone = sequence.alone_until
                 self._prefill(sequence, step)
                 if alone:
                     return
+
+    def _next_prompt(self, begun: list[Sequence], admitting: bool) -> Sequence | None:
+        """Within a priority, one that has `begun`, and is taken from there, before a new one."""
+        new = self.waiting.first if admitting else None
+        if begun and not (new and new.priority > begun[0].priority):
+            return begun.pop(0)
+        return new
 
     def _must_yield(self, priority: int) -> bool:
         return any(

@@ -16,6 +16,9 @@ from tokenspool.worker.kernels.layers import Weight
 
 T = TypeVar("T")
 
+# Newer versions of torch have renamed it, and warn at the old name.
+_all_gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
+
 
 @dataclass(frozen=True, slots=True)
 class Ranks:
@@ -40,7 +43,7 @@ class Ranks:
 
     def gather(self, own: Tensor, buffer: Tensor, out: Tensor) -> None:
         """Put all ranks' columns side by side. `buffer` has room for them one below the other."""
-        distributed.all_gather_into_tensor(buffer, own, self.group)
+        _all_gather(buffer, own, self.group)
         side_by_side = buffer.unflatten(0, (self.size, -1)).transpose(0, 1).flatten(1)
         out.copy_(side_by_side[:, : out.shape[1]])
 

@@ -5,7 +5,6 @@
 #pragma once
 #include "vector.h"
 
-#define EACH_LANE ((uvec){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
 #define AMX_ROWS 16
 #define AMX_DEPTH 32  // So many bf16 inputs fill a row of the left factor.
 

@@ -53,7 +53,8 @@ INLINE void narrow_weights(const Tile *tile, int64_t query) {
 
 // The last page may hold anything after the last position, so a copy with zeros there stands in.
 INLINE void copy_last_values(const Tile *tile, stored *copy) {
-    int64_t size = tile->cache->padded_size, held = tile->to[tile->count - 1] - tile->own.last * PAGE;
+    int64_t size = tile->cache->padded_size;
+    int64_t held = tile->to[tile->count - 1] - tile->own.last * PAGE;
     const stored *values = value_of(tile, tile->own.last * PAGE);
     for (int64_t token = 0; token < PAGE; token += 2) {
         uint32_t kept = token + 1 < held ? 0xffffffff : token < held ? 0xffff : 0;
@@ -87,7 +88,8 @@ INLINE void sum_values(const Tile *tile) {
             }
             // Each set of columns fetches its share of a later page.
             if (tile->count < TILE_QUERIES)
-                prefetch(after_values(tile, page) + column * PAGE, 4 * LANES * PAGE * sizeof(stored));
+                prefetch(after_values(tile, page) + column * PAGE,
+                         4 * LANES * PAGE * sizeof(stored));
         }
         AMX_STORE(0, tile->sums + column, size * 4);
         AMX_STORE(1, tile->sums + column + LANES, size * 4);

@@ -10,7 +10,8 @@
 #include "linear_vector.h"
 #endif
 
-const int64_t lanes = LANES, group_outputs = GROUP * PANEL, strip_inputs = DEPTH, amx = DEPTH != STRIP;
+const int64_t lanes = LANES, group_outputs = GROUP * PANEL, strip_inputs = DEPTH;
+const int64_t amx = DEPTH != STRIP;
 
 static void interleave(const void *args, int64_t tile) {
     const Plan *plan = args;

@@ -10,17 +10,20 @@
 #define LAG 2      // Weights are looked up this many steps before their use,
 #define RING 4     // into a ring of this many.
 
-static const Shapes whole_registers = {1, .bytes = {[0 ... 7] = 64}, .rows = {[0 ... 7] = AMX_ROWS}};
+static const Shapes whole_registers = {
+    1, .bytes = {[0 ... 7] = 64}, .rows = {[0 ... 7] = AMX_ROWS}};
 
 INLINE int is_swapped(const Plan *plan) {
     return is_looked_up(&plan->call.quantisation, plan->call.inputs);
 }
 
 // DEPTH inputs of one of a tile's rows. AMX takes a subnormal number as 0, as this conversion does.
-INLINE void store_inputs(const Plan *plan, input *step, int64_t rows, int64_t row, const float *from) {
+INLINE void store_inputs(const Plan *plan, input *step, int64_t rows, int64_t row,
+                         const float *from) {
     __m512i words = (__m512i)_mm512_cvtne2ps_pbh(load(from + LANES), load(from));
     if (is_swapped(plan))
-        _mm512_i32scatter_epi32((uint32_t *)step + row, (__m512i)(EACH_LANE * (uint32_t)rows), words, 4);
+        _mm512_i32scatter_epi32((uint32_t *)step + row, (__m512i)(EACH_LANE * (uint32_t)rows),
+                                words, 4);
     else
         *(uvec *)(step + row * DEPTH) = (uvec)words;
 }
@@ -80,7 +83,7 @@ INLINE void finish_sums(const Plan *plan, int swapped, int64_t rows, int64_t row
     finish(&plan->call, *done, rows, 1, row, panel);
 }
 
-// Into the L1 cache. An AMX register cannot be loaded while it is in use, so loads do not run ahead.
+// Into the L1 cache. An AMX register cannot be loaded while in use, so loads do not run ahead.
 INLINE void prefetch_step(const uint16_t *from) {
     UNROLLED for (int line = 0; line < 32; line++) __builtin_prefetch(from + line * DEPTH, 0, 3);
 }

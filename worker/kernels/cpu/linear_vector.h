@@ -7,7 +7,8 @@
 
 // DEPTH inputs of one of a tile's rows. The dot product takes a subnormal number as 0, so it is no
 // loss that AVX-512's conversion does too.
-INLINE void store_inputs(const Plan *plan, input *step, int64_t rows, int64_t row, const float *from) {
+INLINE void store_inputs(const Plan *plan, input *step, int64_t rows, int64_t row,
+                         const float *from) {
     input *to = step + row * DEPTH;
 #if DOT && AVX512
     _mm_storeu_si128((__m128i *)to, (__m128i)_mm256_cvtneps_pbh(*(const Strip *)from));

@@ -1,4 +1,4 @@
-// Widening 4-bit weights for AMX by looking them up, which takes a third of quantised.h's work.
+// Widening 4-bit weights for AMX by looking them up, in about half of quantised.h's time.
 //
 // In a group, an output's weights take only 16 values. Those fit a register, and one instruction
 // then looks up 32 of them. So a widened step lies as [PANEL outputs][AMX_DEPTH inputs], and its

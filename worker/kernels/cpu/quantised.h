@@ -43,7 +43,7 @@ INLINE vec value_of(int format, uvec code) {
 // Two consecutive inputs' weights for a vector of outputs. Neither is NaN.
 INLINE void store_pair(stored *to, vec first, vec second) {
 #if AVX512 && DOT
-    const uvec turns = (uvec){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001;
+    const uvec turns = EACH_LANE * 0x10001;
     __m512i halves = (__m512i)_mm512_cvtne2ps_pbh(second, first);
     *(uvec *)to = (uvec)_mm512_permutexvar_epi16((__m512i)(turns + (16 << 16)), halves);
 #elif BF16

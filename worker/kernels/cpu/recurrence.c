@@ -33,7 +33,8 @@ static void convolve(const void *args, int64_t task) {
             UNROLLED for (int i = 0; i < TAPS; i++) {
                 vec input = load_some(i + 1 < TAPS ? window[i + 1] + at : x + at, left, 0);
                 store(window[i] + at, input);
-                sum = multiply_add(input, load_some(call->taps + i * width + first + at, left, 0), sum);
+                vec tap = load_some(call->taps + i * width + first + at, left, 0);
+                sum = multiply_add(input, tap, sum);
             }
             store_some(x + at, left, sum / over_sigmoid(sum));
         }
@@ -90,13 +91,15 @@ static void run_head(const void *args, int64_t task) {
     int64_t sequence = task / call->heads, head = task % call->heads;
     int64_t keys = call->key_size, values = call->value_size, size = keys * values;
     int64_t key_head = head / (call->heads / call->key_heads), outputs = call->heads * values;
-    float *unsaved = scratch(TASK_SCRATCH, 4 * (size + 2 * keys)), *q = unsaved + size, *k = q + keys;
+    float *unsaved = scratch(TASK_SCRATCH, 4 * (size + 2 * keys));
+    float *q = unsaved + size, *k = q + keys;
     const float *from = call->matrices + (call->sources[sequence] * call->heads + head) * size;
 
     for (int64_t row = call->starts[sequence]; row < call->starts[sequence + 1]; row++) {
         const float *x = call->x + row * call->inputs;
         const float *v = x + call->convolved - outputs + head * values, *gates = v + outputs;
-        const float *strength = x + call->convolved + outputs + head, *fading = strength + call->heads;
+        const float *strength = x + call->convolved + outputs + head;
+        const float *fading = strength + call->heads;
         scale_to_length(x + key_head * keys, keys, 1 / sqrtf(keys), q);
         scale_to_length(x + (call->key_heads + key_head) * keys, keys, 1, k);
         float kept = expf(-call->rates[head] * softplus(*fading + call->offsets[head]));

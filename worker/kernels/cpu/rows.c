@@ -1,4 +1,4 @@
-// The kernels that work on one token's row at a time: look-ups, norms, gates, RoPE and the KV write.
+// Kernels that work on one token's row at a time: look-ups, norms, gates, RoPE and the KV write.
 #include "cache.h"
 #include "norm.h"
 #include "pool.h"

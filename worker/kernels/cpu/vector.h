@@ -40,6 +40,9 @@
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
+#if AVX512
+#define EACH_LANE ((uvec){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
+#endif
 typedef union { float value; uint32_t bits; } Word;
 
 INLINE vec splat(float x) { return x - (vec){0}; }
@@ -109,8 +112,7 @@ INLINE int any(ivec mask) {
 // Lane i of the result is lane i + half of x, for i below half.
 INLINE vec upper_half(vec x, int half) {
 #if AVX512
-    const ivec lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return _mm512_permutexvar_ps((__m512i)(lane ^ half), x);
+    return _mm512_permutexvar_ps((__m512i)(EACH_LANE ^ half), x);
 #elif AVX2
     return _mm256_permutevar8x32_ps(x, (__m256i)((ivec){0, 1, 2, 3, 4, 5, 6, 7} ^ half));
 #else
