@@ -86,10 +86,18 @@ def test_a_product_is_right_and_has_the_same_bits_at_any_height(kernels, outputs
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(("group", "inputs"), [(8, 8), (32, 72), (32, 32), (64, 160), (128, 1024)])
 @pytest.mark.parametrize("format", Format)
-def test_quantised_weights_give_the_bits_of_dequantised_ones(kernels, format, group, inputs, gated):
+def test_quantised_weights_give_the_result_of_dequantised_ones_at_any_height(
+    kernels, format, group, inputs, gated
+):
     x, bias = torch.randn(61, inputs), torch.randn(202)
     matrix = quantised(format, group, False, 202, inputs)
-    expected = product(kernels, x, dequantised(matrix), bias, gated)
+    if kernels.by_codes and format is not Format.FP8:
+        # These round no weight to bf16, so they come closer than the dequantised matrix's bits.
+        expected = product(kernels, x, matrix, bias, gated)
+        unrounded = product(REFERENCE, x.bfloat16().float(), dequantised(matrix), bias, gated)
+        torch.testing.assert_close(expected, unrounded, atol=1e-5, rtol=1e-5)
+    else:
+        expected = product(kernels, x, dequantised(matrix), bias, gated)
     for rows in *range(1, 15), 61:
         assert product(kernels, x[-rows:], matrix, bias, gated).equal(expected[-rows:])
 

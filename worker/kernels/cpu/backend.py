@@ -51,9 +51,9 @@ class CKernels:
         self._run = library.run
         self._run.argtypes = [ctypes.c_char_p, ctypes.c_size_t]
         self._addresses = {n: ctypes.cast(library[n], ctypes.c_void_p).value for n in KERNELS}
-        self._lanes, group, strip, self.amx = (
+        self._lanes, group, strip, self.amx, self.by_codes = (
             ctypes.c_int64.in_dll(library, name).value
-            for name in ("lanes", "group_outputs", "strip_inputs", "amx")
+            for name in ("lanes", "group_outputs", "strip_inputs", "amx", "by_codes")
         )
         self._arena = Arena()
         packer = Packer(self._arena, dtype, self._lanes, group, strip)

@@ -6,12 +6,14 @@
 #include "linear.h"
 #if AMX
 #include "linear_amx.h"
+#elif DOT
+#include "linear_codes.h"
 #else
 #include "linear_vector.h"
 #endif
 
 const int64_t lanes = LANES, group_outputs = GROUP * PANEL, strip_inputs = DEPTH;
-const int64_t amx = DEPTH != STRIP;
+const int64_t amx = DEPTH != STRIP, by_codes = BY_CODES;
 
 static void interleave(const void *args, int64_t tile) {
     const Plan *plan = args;
@@ -42,7 +44,11 @@ static void multiply_block(const void *args, int64_t index) {
     const Plan *plan = args;
     int64_t first = index / plan->groups * plan->block_tiles * ROWS;
     int64_t end = MIN(first + plan->block_tiles * ROWS, plan->call.rows);
-    multiply_rows(plan, first, end, index % plan->groups * GROUP);
+    int64_t panel = index % plan->groups * GROUP;
+#if BY_CODES
+    if (is_by_codes(&plan->call)) return multiply_rows_by_codes(plan, first, end, panel);
+#endif
+    multiply_rows(plan, first, end, panel);
 }
 
 // All of a plan but the room for its tiles. The call must have a row.
@@ -50,7 +56,7 @@ static Plan plan_for(const Linear *call) {
     Plan plan = {*call, .inputs = CEIL_DIV(call->inputs, DEPTH) * DEPTH};
     int64_t row_bytes = plan.inputs * sizeof(input), tiles = CEIL_DIV(call->rows, ROWS);
     // Each block widens quantised weights anew, so those take taller blocks.
-    int64_t least = call->quantisation.format == PLAIN ? 4 : 192 / ROWS;
+    int64_t least = call->quantisation.format == PLAIN || is_by_codes(call) ? 4 : 192 / ROWS;
     int64_t fitting = MIN(MOST_TILES, BLOCK_BYTES / (row_bytes * ROWS));
     int64_t blocks = CEIL_DIV(tiles, MAX(least, fitting));
     plan.block_tiles = CEIL_DIV(tiles, blocks);

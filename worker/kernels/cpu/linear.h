@@ -32,6 +32,17 @@ typedef struct {
     const int32_t *sources;  // Which row of x each row reads, if not its own.
 } Linear;
 
+#if DOT && !AMX
+#define BY_CODES 1
+#else
+#define BY_CODES 0
+#endif
+
+// Whether linear_codes.h does this product. Other quantised weights are widened first.
+INLINE int is_by_codes(const Linear *call) {
+    return BY_CODES && (call->quantisation.format == INT4 || call->quantisation.format == FP4);
+}
+
 #if DOT
 typedef uint16_t input;
 #else

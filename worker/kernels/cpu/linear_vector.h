@@ -10,12 +10,15 @@
 INLINE void store_inputs(const Plan *plan, input *step, int64_t rows, int64_t row,
                          const float *from) {
     input *to = step + row * DEPTH;
+    Strip strip = *(const Strip *)from;
+    if (is_by_codes(&plan->call))  // In the order in which `add_codes` unpacks a word.
+        strip = (Strip){from[0], from[4], from[2], from[6], from[1], from[5], from[3], from[7]};
 #if DOT && AVX512
-    _mm_storeu_si128((__m128i *)to, (__m128i)_mm256_cvtneps_pbh(*(const Strip *)from));
+    _mm_storeu_si128((__m128i *)to, (__m128i)_mm256_cvtneps_pbh(strip));
 #elif DOT
-    for (int i = 0; i < DEPTH; i++) to[i] = narrow(from[i]);
+    for (int i = 0; i < DEPTH; i++) to[i] = narrow(strip[i]);
 #else
-    *(Strip *)to = *(const Strip *)from;
+    *(Strip *)to = strip;
 #endif
 }
 
@@ -86,8 +89,8 @@ INLINE void multiply_rows(const Plan *plan, int64_t first, int64_t end, int64_t 
     int64_t whole = (end - first) / ROWS, rest = (end - first) % ROWS;
     int64_t words = plan->inputs / PER_WORD, panel_size = plan->inputs * PANEL;
     int in_memory = plan->call.quantisation.format == PLAIN;  // If not, there is nothing to fetch.
-    const stored *w =
-        in_memory ? (const stored *)plan->call.weight + from * panel_size : widened_group(plan, from);
+    const stored *w = plan->call.weight;
+    w = in_memory ? w + from * panel_size : widened_group(plan, from);
 
     for (int64_t panel = from; panel < from + GROUP; panel++, w += panel_size) {
         for (int64_t tile = 0; tile < whole; tile++) {
@@ -99,8 +102,9 @@ INLINE void multiply_rows(const Plan *plan, int64_t first, int64_t end, int64_t 
         if (rest && (panel + 1) % PANELS_AT(rest) == 0) {
             int64_t back = PANELS_AT(rest) - 1;
             const stored *own = w - back * panel_size;
-            // A lone stream needs a longer lead.
-            const char *ahead = (const char *)own + in_memory * (back ? 1024 : 8192);
+            // A lone stream needs a longer lead, and the more so with more rows. These were timed.
+            int64_t lead = back ? 1024 : 2048 * MIN(rest, 4);
+            const char *ahead = (const char *)own + in_memory * lead;
             tile_of_height[rest](plan, end - rest, panel - back, own, ahead, in_memory * PANEL * 4);
         }
     }

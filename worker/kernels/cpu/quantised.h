@@ -1,8 +1,8 @@
 // Widening a panel of quantised weights into the layout of plain ones, which linear.c describes.
 //
 // Codes lie as [panel][word][PANEL] 32-bit words, each with 4 or 8 consecutive inputs of one
-// output. Scales and zeros lie as [panel][group][PANEL]. A widened panel stays in the L2 cache while
-// the rows use it, so memory is read only for the codes.
+// output. Scales and zeros lie as [panel][group][PANEL]. A widened panel stays in the L2 cache
+// while the rows use it, so memory is read only for the codes.
 #pragma once
 #include "tile.h"
 
