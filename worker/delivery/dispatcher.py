@@ -110,7 +110,7 @@ class Dispatcher:
         return bool(self._leases.held or self._outbox.has_chunks or self._outbox.returns)
 
     def _wait(self) -> None:
-        pipe, bell = self._engine.pipe, self._inbox.bell
+        pipe, wake_ups = self._engine.pipe, self._inbox.wake_ups
         if self._outages.retry_at:
             until = self._outages.retry_at
         elif self._outbox.has_chunks or self._outbox.returns or self._leases.incomplete:
@@ -120,8 +120,8 @@ class Dispatcher:
             until = min(until, self._drain.deadline or math.inf)
         timeout = max(until - time.monotonic(), 0)
         writers = [pipe.socket] if pipe.unsent else []
-        if bell in select.select([pipe.socket, bell], writers, [], timeout)[0]:
-            bell.recv(4096)
+        if wake_ups in select.select([pipe.socket, wake_ups], writers, [], timeout)[0]:
+            wake_ups.recv(4096)
 
     def _room(self, priority: int = LOW) -> int:
         """A worker whose link to Redis cannot keep up leaves new jobs to others."""

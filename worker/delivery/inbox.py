@@ -10,27 +10,27 @@ T = TypeVar("T")
 
 
 class Inbox:
-    """`bell` turns readable when there is news, so the dispatcher sleeps on it and its engine."""
+    """The dispatcher sleeps on its engine and on `wake_ups`, which news makes readable."""
 
     def __init__(self) -> None:
         self.offers: deque[tuple[int, str]] = deque()  # A priority and an id. See offers.py.
         self.cancelled: deque[str] = deque()  # Keys, of any worker of this model.
         self.signals = 0  # How many have asked the worker to stop.
         self.failed = False  # Celery has ended.
-        self.bell, self._wake_up = socket.socketpair()
-        self._wake_up.setblocking(False)
+        self.wake_ups, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            self._wake_up.send(b"!")
+            self._waker.send(b"!")
 
     def signal(self) -> None:
         self.signals += 1
-        self.ring()
+        self.wake()
 
     def fail(self) -> None:
         self.failed = True
-        self.ring()
+        self.wake()
 
 
 def take_all(items: deque[T]) -> Iterator[T]:

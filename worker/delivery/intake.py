@@ -155,7 +155,7 @@ class _UrgentIntake:
             if messages or not count:
                 self._allowed.clear()
                 self.ids += self._intake.ids_in(messages)
-                self._intake.inbox.ring()  # The dispatcher answers by allowing the next pop.
+                self._intake.inbox.wake()  # The dispatcher answers by allowing the next pop.
 
     def _pop(self, count: int) -> list[bytes]:
         try:
@@ -222,7 +222,7 @@ class _Channel(kombu_redis.Channel):  # type: ignore[misc]
                 "properties": {"delivery_tag": ids[0], "delivery_info": {}},
             }
             self.connection._deliver(message, *self.active_queues)
-        self._intake.inbox.ring()
+        self._intake.inbox.wake()
 
     def close(self) -> None:
         # kombu would wait out the pop, and could take a job that we are about to hand back.

@@ -32,7 +32,7 @@ def listen_for_notices(redis: Redis, model: str, worker: str, inbox: Inbox) -> N
                         inbox.cancelled.append(text)
                     elif priority in PRIORITY_NAMES:
                         inbox.offers.append((PRIORITY_NAMES.index(priority), id))
-                    inbox.ring()
+                    inbox.wake()
         except NoPermissionError:
             logger.warning(
                 "this Redis user may not subscribe, so a cancel may take a second, "

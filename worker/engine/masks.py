@@ -21,8 +21,8 @@ Advanced = dict[Sequence, str | None]  # For each, why its output cannot go on, 
 
 
 @dataclass(slots=True)
-class Suspect:
-    """A sequence whose masks are computed apart from the others', so that they can be timed."""
+class MaskTiming:
+    """Of a sequence whose masks are computed apart from the others', to find what they cost."""
 
     masks_to_time: int
     debt: float = 0.0
@@ -32,18 +32,18 @@ class Masker:
     def __init__(self) -> None:
         self._cores = usable_cores()
         self._threads = background_threads(max(self._cores // 2, 1), "masks")
-        self._suspects: dict[Sequence, Suspect] = {}
+        self._timings: dict[Sequence, MaskTiming] = {}
         self.pending: dict[Sequence, Future[tuple[str | None, float]]] = {}
 
     def is_slow(self, sequence: Sequence) -> bool:
-        return sequence in self._suspects and self._suspects[sequence].debt > MAX_DEBT
+        return sequence in self._timings and self._timings[sequence].debt > MAX_DEBT
 
     def advance(self, sequences: list[Sequence]) -> Advanced:
         """Give each one's constraint its last token. Slow ones are left `pending`."""
-        suspects = [each for each in sequences if each in self._suspects]
-        others = [each for each in sequences if each not in self._suspects]
+        timed = [each for each in sequences if each in self._timings]
+        others = [each for each in sequences if each not in self._timings]
         advanced = self._advance_together(others) if others else {}
-        for sequence in suspects:
+        for sequence in timed:
             if self.is_slow(sequence):
                 self.pending[sequence] = self._threads.submit(_advance_alone, sequence)
             else:
@@ -58,7 +58,7 @@ class Masker:
         return {each: self._charge(each, *self.pending.pop(each).result()) for each in done}
 
     def forget(self, sequence: Sequence) -> None:
-        self._suspects.pop(sequence, None)
+        self._timings.pop(sequence, None)
         if mask := self.pending.pop(sequence, None):
             mask.cancel()
 
@@ -68,15 +68,15 @@ class Masker:
         allowances = (time.perf_counter() - started) / ALLOWANCE
         if allowances > math.ceil(len(sequences) / self._cores):
             # Any of them may be the cause. The longer the delay, the longer they are watched.
-            self._suspects |= {each: Suspect(math.ceil(allowances)) for each in sequences}
+            self._timings |= {each: MaskTiming(math.ceil(allowances)) for each in sequences}
         return dict(zip(sequences, problems, strict=True))
 
     def _charge(self, sequence: Sequence, problem: str | None, seconds: float) -> str | None:
-        suspect = self._suspects[sequence]
-        suspect.debt = max(suspect.debt + seconds - ALLOWANCE, 0)
-        suspect.masks_to_time -= 1
-        if suspect.masks_to_time <= 0 and not suspect.debt:
-            del self._suspects[sequence]
+        timing = self._timings[sequence]
+        timing.debt = max(timing.debt + seconds - ALLOWANCE, 0)
+        timing.masks_to_time -= 1
+        if timing.masks_to_time <= 0 and not timing.debt:
+            del self._timings[sequence]
         return problem
 
 

@@ -24,57 +24,60 @@ static int32_t first_equal(const float *logits, int64_t size, float value) {
     return i;
 }
 
-// The tokens still in the draw, in id order. The arrays end with a stretch of weightless filler.
+// The support of a draw: the tokens that it can still give, in id order. The arrays end with a
+// stretch of weightless filler.
 typedef struct {
     float *logits, *weights;
     int32_t *ids;
     int64_t size;
-} Field;
+} Support;
 
-static void pad(Field *field) {
-    for (int64_t i = field->size; i < field->size + STRETCH; i++)
-        field->logits[i] = -INFINITY, field->weights[i] = 0;
+static void pad(Support *support) {
+    for (int64_t i = support->size; i < support->size + STRETCH; i++)
+        support->logits[i] = -INFINITY, support->weights[i] = 0;
 }
 
 // Of one stretch, the weight (or the number) of the tokens at or above `floor`.
-INLINE float stretch_mass(const Field *field, int64_t start, float floor, int counting) {
+INLINE float stretch_mass(const Support *support, int64_t start, float floor, int counting) {
     vec sums[4] = {0};
     UNROLLED for (int i = 0; i < STRETCH / LANES; i++) {
-        vec weights = counting ? splat(1) : load(field->weights + start + i * LANES);
-        sums[i % 4] += choose(load(field->logits + start + i * LANES) >= floor, weights, splat(0));
+        vec weights = counting ? splat(1) : load(support->weights + start + i * LANES);
+        vec logits = load(support->logits + start + i * LANES);
+        sums[i % 4] += choose(logits >= floor, weights, splat(0));
     }
     return sum_lanes(sums[0] + sums[1] + (sums[2] + sums[3]));
 }
 
-INLINE double mass(const Field *field, float floor, int counting) {
+INLINE double mass(const Support *support, float floor, int counting) {
     double total = 0;
-    for (int64_t i = 0; i < field->size; i += STRETCH)
-        total += stretch_mass(field, i, floor, counting);
+    for (int64_t i = 0; i < support->size; i += STRETCH)
+        total += stretch_mass(support, i, floor, counting);
     return total;
 }
 
-static void drop_below(Field *field, float floor) {
+static void drop_below(Support *support, float floor) {
     int64_t kept = 0;
-    for (int64_t start = 0; start < field->size; start += LANES) {
-        if (!any(load(field->logits + start) >= floor)) continue;
+    for (int64_t start = 0; start < support->size; start += LANES) {
+        if (!any(load(support->logits + start) >= floor)) continue;
 #if AVX512
-        __mmask16 keep = _mm512_cmp_ps_mask(load(field->logits + start), splat(floor), _CMP_GE_OQ);
-        keep &= (1 << MIN(LANES, field->size - start)) - 1;
-        float *columns[] = {field->logits, field->weights, (float *)field->ids};
+        vec logits = load(support->logits + start);
+        __mmask16 keep = _mm512_cmp_ps_mask(logits, splat(floor), _CMP_GE_OQ);
+        keep &= (1 << MIN(LANES, support->size - start)) - 1;
+        float *columns[] = {support->logits, support->weights, (float *)support->ids};
         UNROLLED for (int i = 0; i < 3; i++)
             store(columns[i] + kept, _mm512_maskz_compress_ps(keep, load(columns[i] + start)));
         kept += __builtin_popcount(keep);
 #else
-        for (int64_t i = start; i < MIN(start + LANES, field->size); i++) {
-            float logit = field->logits[i];
-            field->logits[kept] = logit, field->weights[kept] = field->weights[i];
-            field->ids[kept] = field->ids[i];
+        for (int64_t i = start; i < MIN(start + LANES, support->size); i++) {
+            float logit = support->logits[i];
+            support->logits[kept] = logit, support->weights[kept] = support->weights[i];
+            support->ids[kept] = support->ids[i];
             kept += logit >= floor;
         }
 #endif
     }
-    field->size = kept;
-    pad(field);
+    support->size = kept;
+    pad(support);
 }
 
 // Floats and integers in the same order; the map is its own inverse.
@@ -83,10 +86,10 @@ static int64_t rank_of(float x) { return flip((Word){.value = x}.bits); }
 static float float_of(int64_t rank) { return (Word){.bits = flip(rank)}.value; }
 
 // The lowest logit at or above `floor`, or else the highest below it.
-INLINE float next_to(const Field *field, float floor, int above) {
+INLINE float next_to(const Support *support, float floor, int above) {
     vec nearest = splat(-INFINITY);
-    for (int64_t i = 0; i < field->size; i += LANES) {
-        vec some = load(field->logits + i);
+    for (int64_t i = 0; i < support->size; i += LANES) {
+        vec some = load(support->logits + i);
         ivec on_that_side = above ? some >= floor : some < floor;
         nearest = larger(nearest, choose(on_that_side, above ? -some : some, nearest));
     }
@@ -94,36 +97,39 @@ INLINE float next_to(const Field *field, float floor, int above) {
 }
 
 // Keep the fewest best tokens that reach `wanted`, and return the lowest logit among them.
-INLINE float keep_best(Field *field, float best, float temperature, double wanted, int counting) {
+INLINE float keep_best(Support *support, float best, float temperature, double wanted,
+                       int counting) {
     // Most of a vocabulary is far below the top. Shed it first, and the bisection costs nothing.
     float low = -INFINITY;
     for (float depth = 3 * temperature; depth < 50 * temperature && low == -INFINITY; depth *= 2)
-        if (mass(field, best - depth, counting) >= wanted) drop_below(field, low = best - depth);
+        if (mass(support, best - depth, counting) >= wanted)
+            drop_below(support, low = best - depth);
     int64_t enough = rank_of(low), too_high = rank_of(best) + 1;
     while (too_high - enough > 1) {
         // Every floor between two logits keeps the same tokens, so each half shrinks to a logit.
         int64_t middle = rank_of(0.5f * float_of(enough) + 0.5f * float_of(too_high - 1));
         if (middle <= enough || middle >= too_high) middle = enough + (too_high - enough) / 2;
         float floor = float_of(middle);
-        int reaches = mass(field, floor, counting) >= wanted;
-        int64_t nearest = rank_of(reaches ? next_to(field, floor, 1) : next_to(field, floor, 0));
+        int reaches = mass(support, floor, counting) >= wanted;
+        int64_t nearest =
+            rank_of(reaches ? next_to(support, floor, 1) : next_to(support, floor, 0));
         if (reaches) enough = MAX(middle, nearest);
         else too_high = MIN(middle, nearest + 1);
     }
-    drop_below(field, float_of(enough));
+    drop_below(support, float_of(enough));
     return float_of(enough);
 }
 
-static int32_t draw(const Field *field, double uniform) {
-    double left = uniform * mass(field, -INFINITY, 0);
+static int32_t draw(const Support *support, double uniform) {
+    double left = uniform * mass(support, -INFINITY, 0);
     int64_t start = 0;
-    for (float here; left >= (here = stretch_mass(field, start, -INFINITY, 0)); start += STRETCH)
+    for (float here; left >= (here = stretch_mass(support, start, -INFINITY, 0)); start += STRETCH)
         left -= here;
     // Rounding can carry the sum past the end: then it is the last possible token.
     int64_t chosen = start;
     for (int64_t i = start; i < start + STRETCH && left >= 0; i++)
-        if (field->weights[i] > 0) left -= field->weights[chosen = i];
-    return field->ids[chosen];
+        if (support->weights[i] > 0) left -= support->weights[chosen = i];
+    return support->ids[chosen];
 }
 
 typedef struct {
@@ -145,28 +151,29 @@ static void sample_row(const void *args, int64_t row) {
         call->tokens[row] = isnan(best) ? -1 : first_equal(logits, size, best);
         return;
     }
-    float *space = scratch(TASK_SCRATCH, 3 * 4 * room), coldness = 1 / parameters.temperature;
-    Field field = {space, space + room, (int32_t *)(space + 2 * room), size};
+    float *space = scratch(TASK_SCRATCH, 3 * 4 * room);
+    float inverse_temperature = 1 / parameters.temperature;
+    Support support = {space, space + room, (int32_t *)(space + 2 * room), size};
     for (int64_t i = 0; i < size; i += LANES) {
         vec some = load_some(logits + i, size - i, -INFINITY);
-        store(field.logits + i, some);
-        store(field.weights + i, exponential((some - best) * coldness));
+        store(support.logits + i, some);
+        store(support.weights + i, exponential((some - best) * inverse_temperature));
     }
-    for (int32_t i = 0; i < size; i++) field.ids[i] = i;
-    pad(&field);
+    for (int32_t i = 0; i < size; i++) support.ids[i] = i;
+    pad(&support);
 
     float floor = -INFINITY;
     if (parameters.top_k)
-        floor = keep_best(&field, best, parameters.temperature, parameters.top_k, 1);
+        floor = keep_best(&support, best, parameters.temperature, parameters.top_k, 1);
     if (parameters.top_p < 1) {
-        double wanted = parameters.top_p * mass(&field, -INFINITY, 0);
-        floor = keep_best(&field, best, parameters.temperature, wanted, 0);
+        double wanted = parameters.top_p * mass(&support, -INFINITY, 0);
+        floor = keep_best(&support, best, parameters.temperature, wanted, 0);
     }
     if (parameters.min_p) {
         floor = fmaxf(floor, best + parameters.temperature * logf(parameters.min_p));
-        drop_below(&field, floor);
+        drop_below(&support, floor);
     }
-    call->tokens[row] = draw(&field, parameters.uniform);
+    call->tokens[row] = draw(&support, parameters.uniform);
     call->floors[row] = floor;
 }
 

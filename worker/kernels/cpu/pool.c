@@ -31,8 +31,8 @@ static struct {
 static struct { _Alignas(64) _Atomic int64_t untaken; } shares[MAX_THREADS];
 static _Atomic int threads = 1;  // The caller is thread 0.
 
-static pthread_mutex_t caller = PTHREAD_MUTEX_INITIALIZER, bed = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t alarm_clock = PTHREAD_COND_INITIALIZER;
+static pthread_mutex_t caller = PTHREAD_MUTEX_INITIALIZER, sleep_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t wake_up = PTHREAD_COND_INITIALIZER;
 
 static int64_t share_start(int owner) { return CEIL_DIV(work.count * owner, threads); }
 
@@ -65,15 +65,15 @@ static int64_t now(void) {
 }
 
 static void await_round_after(int64_t round) {
-    int64_t bedtime = now() + SPIN_NANOSECONDS;
+    int64_t spin_until = now() + SPIN_NANOSECONDS;
     for (unsigned spins = 1; work.round == round; spins++) {
         relax(spins);
-        if (spins % 256 || now() < bedtime) continue;
-        pthread_mutex_lock(&bed);
+        if (spins % 256 || now() < spin_until) continue;
+        pthread_mutex_lock(&sleep_lock);
         work.sleepers++;
-        if (work.round == round) pthread_cond_wait(&alarm_clock, &bed);
+        if (work.round == round) pthread_cond_wait(&wake_up, &sleep_lock);
         work.sleepers--;
-        pthread_mutex_unlock(&bed);
+        pthread_mutex_unlock(&sleep_lock);
         return;
     }
 }
@@ -95,9 +95,9 @@ void parallel(Task task, const void *args, int64_t count) {
         shares[owner].untaken = share_start(owner + 1) - share_start(owner);
     work.round++;
     if (work.sleepers) {
-        pthread_mutex_lock(&bed);
-        pthread_cond_broadcast(&alarm_clock);
-        pthread_mutex_unlock(&bed);
+        pthread_mutex_lock(&sleep_lock);
+        pthread_cond_broadcast(&wake_up);
+        pthread_mutex_unlock(&sleep_lock);
     }
     take_tasks(0);
     for (unsigned spins = 1; work.unfinished; spins++) relax(spins);
