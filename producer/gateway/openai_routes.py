@@ -107,14 +107,7 @@ async def _submitted(
         raise ApiError("Redis lost the request's job", "job_lost") from None
     finally:
         # A client's calls run in order, so none of these overtakes its submit.
-        discards = (_discard(spool.client.job(job_id)) for job_id in ids)
-        await asyncio.shield(asyncio.gather(*discards, return_exceptions=True))
-
-
-async def _discard(handle: AsyncHandle) -> None:
-    if await handle.release() in ("queued", "running"):
-        await handle.cancel()
-        await handle.release()
+        await asyncio.shield(asyncio.gather(*map(spool.discard, ids), return_exceptions=True))
 
 
 async def _results(handles: Sequence[AsyncHandle]) -> list[Result]:

@@ -1,12 +1,14 @@
 """The gateway's way to Redis."""
 
+import asyncio
 import math
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Self
 
 from tokenspool.producer.async_client import AsyncClient
-from tokenspool.schemas.errors import ApiError, RedisFull, TokenspoolError
+from tokenspool.schemas.errors import ApiError, RedisFull, RedisUnreachable, TokenspoolError
 
 REQUEST_PATIENCE = 1.0
 READER_PATIENCE = 30.0
@@ -21,11 +23,14 @@ class Spool:
         self.client = AsyncClient(url, patience=REQUEST_PATIENCE)
         self.reader = AsyncClient(url, patience=READER_PATIENCE)
         self._failed_at = -math.inf
+        self._retries: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        for retry in self._retries:
+            retry.cancel()
         await self.client.close()
         await self.reader.close()
 
@@ -35,6 +40,27 @@ class Spool:
             await self.client.ping()
         except RedisFull as error:
             raise ApiError(str(error), "redis_unavailable") from None
+
+    async def discard(self, id: str) -> None:
+        """Cancel and delete a job that nobody will read. In an outage, that waits for Redis."""
+        try:
+            await self._discard(id)
+        except RedisUnreachable:
+            retry = asyncio.create_task(self._discard_after_outage(id))
+            self._retries.add(retry)
+            retry.add_done_callback(self._retries.discard)
+
+    async def _discard(self, id: str) -> None:
+        handle = self.client.job(id)
+        if await handle.release() in ("queued", "running"):
+            await handle.cancel()
+            await handle.release()
+
+    async def _discard_after_outage(self, id: str) -> None:
+        while True:
+            await asyncio.sleep(REQUEST_PATIENCE)
+            with suppress(RedisUnreachable):
+                return await self._discard(id)
 
     async def expire_overdue(self) -> None:
         """Call it every second: it is also how we learn of an outage that no request has met."""

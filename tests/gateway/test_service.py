@@ -5,6 +5,7 @@ import http.client
 import json
 import subprocess
 import sys
+import time
 
 import openai
 import pytest
@@ -15,6 +16,7 @@ from support.gateway import Gateway, events
 from support.stack import DURABLE, RedisServer, Worker, clean_environment, wait_until
 from tests.gateway.shapes import check, check_error, complete
 from tokenspool import Client
+from tokenspool.producer.gateway.spool import REQUEST_PATIENCE
 
 # The package marks the whole completions route as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -170,6 +172,21 @@ def test_with_redis_down_new_requests_get_a_503_and_those_under_way_go_on_after(
         server.start()
         assert "".join(event.choices[0].text for event in stream) == standin.text(1, 300)
         assert gateway.http.get("/health").status_code == 200
+
+
+def test_the_job_of_a_caller_who_leaves_during_an_outage_ends_once_redis_is_back(tmp_path):
+    with (
+        RedisServer(tmp_path, *DURABLE) as server,
+        Worker(server, "standin", command=standin.COMMAND, step_seconds=0.005),
+        Gateway(tmp_path, redis=server.url) as gateway,
+    ):
+        connection = post_and_stay(gateway, ENDLESS)
+        wait_until(lambda: request_jobs(server))
+        server.stop()
+        connection.close()
+        time.sleep(3 * REQUEST_PATIENCE)
+        server.start()
+        wait_until(lambda: not request_jobs(server), timeout=30)
 
 
 def test_with_no_worker_it_ends_overdue_jobs_and_is_healthy_while_redis_takes_jobs(
