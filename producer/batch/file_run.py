@@ -24,7 +24,7 @@ WORKER_CHECK_TICKS = 10
 ROWS_PER_TURN = 64  # Read between two looks at Redis.
 
 
-class Todo(NamedTuple):
+class PendingRow(NamedTuple):
     """A row that has no answer yet."""
 
     position: int
@@ -52,13 +52,13 @@ class FileRun:
         self._progress = progress
         self._window = window
         self._retry_failed = retry_failed
-        self._flying: dict[int, Todo] = {}
+        self._in_flight: dict[int, PendingRow] = {}
         self._jobs = self._bytes = 0
-        self._landed = asyncio.Event()
+        self._row_finished = asyncio.Event()
         self._unserved: set[str] = set()
         self._resumable = self._journal.path is not None
 
-    def sift(self, rows: Iterable[Row]) -> Iterator[Todo | None]:
+    def sift(self, rows: Iterable[Row]) -> Iterator[PendingRow | None]:
         """Write the rows that need no worker, giving None for each, and give the others."""
         for position, row in enumerate(rows):
             if row.refusal:
@@ -79,7 +79,7 @@ class FileRun:
                 # A retry needs new ids, or it could find the failed jobs.
                 stem = f"{self._journal.run}.{key}.{offset or 0}"
                 ids = [f"{stem}.{i}" for i in range(len(row.jobs))]
-                yield Todo(position, row, key, ids, row.shrink())
+                yield PendingRow(position, row, key, ids, row.shrink())
 
     def _stopped_sooner(self, row: Row, key: str) -> Answer | None:
         """The row's answer under a smaller `max_tokens`, if it ended by itself within that."""
@@ -96,31 +96,39 @@ class FileRun:
                     return answer
         return None
 
-    async def run(self, todos: Iterable[Todo | None], link: Link, only_model: str | None) -> None:
+    async def run(
+        self, pending_rows: Iterable[PendingRow | None], link: Link, only_model: str | None
+    ) -> None:
         """`only_model` is that of a private worker; no other can ever be served."""
         bulk = Bulk(link, self._journal.run)
         try:
             async with asyncio.TaskGroup() as tasks:
-                chores = list(map(tasks.create_task, (self._report(link), self._tend(link, bulk))))
-                for count, todo in enumerate(todos, 1):
-                    if todo and only_model not in (None, todo.row.model):
-                        cause = f"the private worker serves {only_model!r}, not {todo.row.model!r}"
-                        self._write(todo.position, todo.row, failure("model_not_found", cause))
-                    elif todo:
-                        await self._admit(todo)
-                        tasks.create_task(self._run_row(todo, bulk))
+                background = list(
+                    map(tasks.create_task, (self._report(link), self._maintain(link, bulk)))
+                )
+                for count, pending in enumerate(pending_rows, 1):
+                    if pending and only_model not in (None, pending.row.model):
+                        cause = (
+                            f"the private worker serves {only_model!r}, not {pending.row.model!r}"
+                        )
+                        self._write(
+                            pending.position, pending.row, failure("model_not_found", cause)
+                        )
+                    elif pending:
+                        await self._admit(pending)
+                        tasks.create_task(self._run_row(pending, bulk))
                     if count % ROWS_PER_TURN == 0:
                         await asyncio.sleep(0)
-                while self._flying:
-                    await self._landing()
-                for chore in chores:
-                    chore.cancel()
+                while self._in_flight:
+                    await self._wait_for_a_row()
+                for task in background:
+                    task.cancel()
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
         finally:
             try:
                 if not self._resumable:
-                    ids = [id for todo in self._flying.values() for id in todo.ids]
+                    ids = [id for pending in self._in_flight.values() for id in pending.ids]
                     bulk.discard(ids, cancel=True)
                 if link.lost_at is None:
                     # If this fails, the next run releases them.
@@ -129,48 +137,49 @@ class FileRun:
             finally:
                 await link.close(*bulk.cleanup_calls())
 
-    async def _admit(self, todo: Todo) -> None:
-        while self._flying and (
-            self._jobs + len(todo.ids) > self._window or self._bytes + todo.size > WINDOW_BYTES
+    async def _admit(self, pending: PendingRow) -> None:
+        while self._in_flight and (
+            self._jobs + len(pending.ids) > self._window
+            or self._bytes + pending.size > WINDOW_BYTES
         ):
-            await self._landing()
-        self._flying[todo.position] = todo
-        self._jobs += len(todo.ids)
-        self._bytes += todo.size
+            await self._wait_for_a_row()
+        self._in_flight[pending.position] = pending
+        self._jobs += len(pending.ids)
+        self._bytes += pending.size
 
-    async def _landing(self) -> None:
-        self._landed.clear()
-        await self._landed.wait()
+    async def _wait_for_a_row(self) -> None:
+        self._row_finished.clear()
+        await self._row_finished.wait()
 
-    async def _run_row(self, todo: Todo, bulk: Bulk) -> None:
-        runs = [self._run_job(todo, index, bulk) for index in range(len(todo.ids))]
+    async def _run_row(self, pending: PendingRow, bulk: Bulk) -> None:
+        runs = [self._run_job(pending, index, bulk) for index in range(len(pending.ids))]
         try:
             results = [await runs[0]] if len(runs) == 1 else await asyncio.gather(*runs)
         except InvalidJob as error:
             results, answer = [], failure(error.code, str(error))
         else:
-            answer = todo.row.answer(results)
+            answer = pending.row.answer(results)
         for result in results:
             if result.model:
                 self._keep_to(result.model)
-        self._journal.note_limit(todo.row.jobs[0].max_tokens)
-        self._journal.append(key=todo.key, answer=answer, jobs=todo.ids)
-        del self._flying[todo.position]
-        self._jobs -= len(todo.ids)
-        self._bytes -= todo.size
-        self._landed.set()
+        self._journal.note_limit(pending.row.jobs[0].max_tokens)
+        self._journal.append(key=pending.key, answer=answer, jobs=pending.ids)
+        del self._in_flight[pending.position]
+        self._jobs -= len(pending.ids)
+        self._bytes -= pending.size
+        self._row_finished.set()
         self._progress.ran(sum(result.completion_tokens or 0 for result in results))
-        self._write(todo.position, todo.row, answer)
+        self._write(pending.position, pending.row, answer)
 
-    async def _run_job(self, todo: Todo, index: int, bulk: Bulk) -> Result:
-        row = todo.row
+    async def _run_job(self, pending: PendingRow, index: int, bulk: Bulk) -> Result:
+        row = pending.row
         if row.model is None:
             raise InvalidJob("this row names no model; give one with --model")
         while True:
             try:
                 return await bulk.run(
                     row.model,
-                    todo.ids[index],
+                    pending.ids[index],
                     row.payloads[index],
                     "low",
                     group=self._group,
@@ -215,7 +224,7 @@ class FileRun:
                 tell("warning: Redis does not answer; waiting" if lost else "Redis is back")
             self._progress.tick()
 
-    async def _tend(self, link: Link, bulk: Bulk) -> None:
+    async def _maintain(self, link: Link, bulk: Bulk) -> None:
         while True:
             await self._check_workers(link)
             for _ in range(WORKER_CHECK_TICKS):
@@ -236,7 +245,7 @@ class FileRun:
         """Warn, once each time, of a model that rows are waiting for and no worker serves."""
         overview = read_overview(await link.call(OVERVIEW))
         served = {name for name, model in overview.items() if model.workers}
-        unserved = {str(todo.row.model) for todo in self._flying.values()} - served
+        unserved = {str(pending.row.model) for pending in self._in_flight.values()} - served
         for model in sorted(unserved - self._unserved):
             tell(no_worker(model, served))
         self._unserved = unserved

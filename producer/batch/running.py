@@ -79,15 +79,17 @@ def running(
         file_run = FileRun(
             results, progress, options.window, options.retry_failed, options.parses, options.group
         )
-        todos = file_run.sift(watching_schemas(recipe.rows(source), *watchers))
+        pending = file_run.sift(watching_schemas(recipe.rows(source), *watchers))
         # Neither Redis nor a model is needed until some row has to run.
-        if first := next(filter(None, todos), None):
+        if first := next(filter(None, pending), None):
             model, redis = required(first.row.model), options.redis
             with redis_for(redis, model, options.settings) as url, progress.live():
                 # A batch outlasts a laptop's sleep, but a private Redis never comes back.
                 link = Link(url, patience=math.inf if redis else 0)
                 results.begin(source.name)
-                yield file_run.run(itertools.chain([first], todos), link, None if redis else model)
+                yield file_run.run(
+                    itertools.chain([first], pending), link, None if redis else model
+                )
         else:
             yield None
         if layout.parsed is None and (schema := recipe.defaults.get("json_schema")) is not None:

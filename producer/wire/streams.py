@@ -29,26 +29,26 @@ class Streams:
             lane.readers.pop(news, None)
 
     def cleanup_calls(self) -> list[ledger.Call]:
-        return [("DEL", lane.bell) for lane in self._lanes if lane.rung]
+        return [("DEL", lane.wake_key) for lane in self._lanes if lane.was_woken]
 
 
 class _Lane:
-    """One blocking XREAD, which also names a stream of its own, the bell, that interrupts it."""
+    """One blocking XREAD, which also names a stream of its own: writing there wakes it up."""
 
     def __init__(self, link: Link) -> None:
         self.readers: dict[asyncio.Future[Any], tuple[bytes, int]] = {}
-        self.bell = f"{keys.PREFIX}wake:{os.urandom(8).hex()}".encode()
-        self.rung = False
+        self.wake_key = f"{keys.PREFIX}wake:{os.urandom(8).hex()}".encode()
+        self.was_woken = False
         self._link = link
-        self._heard = b"0"
+        self._last_wake_up = b"0"
         self._running = self._blocked = False
 
     def add(self, key: bytes, after: int) -> asyncio.Future[Any]:
         if self._blocked:
             # If Redis refuses this, as at maxmemory, the reader joins when the read times out.
-            ring = ("XADD", self.bell, "MAXLEN", 1, "*", "ring", "")
-            self._link.send(ring, ("PEXPIRE", self.bell, 2 * BLOCK_MS))
-            self._blocked, self.rung = False, True
+            wake_up = ("XADD", self.wake_key, "MAXLEN", 1, "*", "wake", "")
+            self._link.send(wake_up, ("PEXPIRE", self.wake_key, 2 * BLOCK_MS))
+            self._blocked, self.was_woken = False, True
         elif not self._running:
             self._running = True
             self._link.spawn(self._run())
@@ -61,7 +61,7 @@ class _Lane:
             while self.readers:
                 await self._read()
                 if self.readers:
-                    # Meanwhile, those just served come back for more, and need not ring.
+                    # Meanwhile, those just served come back for more, and need no wake-up.
                     await asyncio.sleep(0.001 + REST_PER_READER * len(self.readers))
         finally:
             self._running = self._blocked = False
@@ -70,7 +70,7 @@ class _Lane:
         cursors: dict[bytes, int] = {}
         for key, after in self.readers.values():
             cursors[key] = min(after, cursors.get(key, after))
-        streams: ledger.Call = (self.bell, *cursors, self._heard, *cursors.values())
+        streams: ledger.Call = (self.wake_key, *cursors, self._last_wake_up, *cursors.values())
         self._blocked = True
         [reply] = await self._link.exchange([("XREAD", "BLOCK", BLOCK_MS, "STREAMS", *streams)])
         self._blocked = False
@@ -79,8 +79,8 @@ class _Lane:
                 settle(self.readers.popitem()[0], reply)
             return
         arrived = dict(reply or ())
-        if self.bell in arrived:
-            self._heard = arrived[self.bell][-1][0]
+        if self.wake_key in arrived:
+            self._last_wake_up = arrived[self.wake_key][-1][0]
         for news, (key, after) in list(self.readers.items()):
             # Entries are numbered without gaps, so a reader further on skips the first few.
             if key in arrived and 0 <= (skipped := after - cursors[key]) < len(arrived[key]):

@@ -1,7 +1,7 @@
 """Matrices of 8-bit or 4-bit codes, in the one form that every checkpoint's scheme is read into.
 
-A product widens each weight to the model's dtype just before it is used, and activations are never
-quantised. So the result is that of the dequantised matrix, and only the memory is smaller.
+A product decodes each weight just before it is used, and activations are never quantised. So the
+result is that of the dequantised matrix, to within the dtype's rounding, in less memory.
 """
 
 from collections.abc import Callable, Sequence

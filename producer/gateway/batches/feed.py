@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 from tokenspool.producer.affinity import affinity_of
 from tokenspool.producer.gateway.batches.lines import Line, read_lines
 from tokenspool.producer.gateway.batches.records import BatchRecord
-from tokenspool.producer.gateway.batches.store import PART_BYTES, Answer, Store
+from tokenspool.producer.gateway.batches.store import PART_BYTES, LineAnswer, Store
 from tokenspool.producer.openai.batch import read_batch_line
 from tokenspool.producer.openai.errors import printable
 from tokenspool.producer.openai.request import ApiRequest
@@ -43,7 +43,7 @@ class Feed:
         self._store, self._batch, self._served_models = store, batch, served_models
         self._bulk = Bulk(store.link, batch.id)
         # Answers that are not recorded yet, each with its line's jobs.
-        self._answers: asyncio.Queue[tuple[Answer, dict[str, bytes]]] = asyncio.Queue()
+        self._answers: asyncio.Queue[tuple[LineAnswer, dict[str, bytes]]] = asyncio.Queue()
         # A line is in the window from when it is read until its answer is recorded.
         self._window_jobs = self._window_bytes = 0
         self._window_shrank = asyncio.Event()

@@ -9,7 +9,7 @@ from typing import IO, Any, NamedTuple, TextIO
 
 from tokenspool.producer.batch.json_records import PADDING, parse_line
 from tokenspool.producer.batch.record import encoding_fault
-from tokenspool.producer.gateway.batches.store import Answer
+from tokenspool.producer.gateway.batches.store import LineAnswer
 from tokenspool.producer.gateway.transport import MAX_BODY_BYTES, strict_json
 from tokenspool.producer.openai.batch import answer_line, error_line
 from tokenspool.producer.openai.request import ApiRequest, split_model
@@ -26,7 +26,7 @@ class Line(NamedTuple):
     model: str | None
     fault: ApiError | None  # Why it cannot run.
 
-    def answer(self, request: ApiRequest, results: Sequence[Result]) -> Answer:
+    def answer(self, request: ApiRequest, results: Sequence[Result]) -> LineAnswer:
         line = answer_line(self.row, request, results)
         if error := line["error"]:
             return self.failure(ApiError(error["message"], error["code"]))
@@ -38,11 +38,11 @@ class Line(NamedTuple):
             "cached_tokens": _detail(usage, "prompt_tokens_details", "cached_tokens"),
             "reasoning_tokens": _detail(usage, "completion_tokens_details", "reasoning_tokens"),
         }
-        return Answer(self.position, "output", strict_json(line) + b"\n", counts)
+        return LineAnswer(self.position, "output", strict_json(line) + b"\n", counts)
 
-    def failure(self, error: ApiError) -> Answer:
+    def failure(self, error: ApiError) -> LineAnswer:
         line = error_line(self.row, error.code, f"line {self.number}: {error}")
-        return Answer(self.position, "error", strict_json(line) + b"\n", {"failed": 1})
+        return LineAnswer(self.position, "error", strict_json(line) + b"\n", {"failed": 1})
 
 
 def _detail(usage: dict[str, Any], group: str, name: str) -> int:

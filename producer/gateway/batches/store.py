@@ -31,7 +31,7 @@ _ADDING, _MAINTAINING = _Script(""), _Script("allow-oom")
 _ADDS = ("begin_upload", "upload_part", "create")
 
 
-class Answer(NamedTuple):
+class LineAnswer(NamedTuple):
     """What is written for one line of a batch."""
 
     line: int  # Counted from 0, and without blank lines.
@@ -137,7 +137,7 @@ class Store:
         bits: bytes | None = await self.link.call(("GET", f"{keys.PREFIX}answered:{id}"))
         return bits or b""
 
-    async def record(self, id: str, answers: Sequence[Answer], job_ids: Iterable[str]) -> None:
+    async def record(self, id: str, answers: Sequence[LineAnswer], job_ids: Iterable[str]) -> None:
         """The lines' jobs are released in the same write, so a killed gateway leaves none."""
         releases = [ledger.call("release", job_id) for job_id in job_ids]
         await self._call("record", *releases, id=id, answers=answers)
