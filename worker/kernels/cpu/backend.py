@@ -24,6 +24,7 @@ from tokenspool.worker.kernels.layers import (
     Weight,
 )
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
+from tokenspool.worker.kernels.quantised import Format
 from tokenspool.worker.kernels.ragged import Ints
 
 Argument = Tensor | int | float | None
@@ -51,10 +52,11 @@ class CKernels:
         self._run = library.run
         self._run.argtypes = [ctypes.c_char_p, ctypes.c_size_t]
         self._addresses = {n: ctypes.cast(library[n], ctypes.c_void_p).value for n in KERNELS}
-        self._lanes, group, strip, self.amx, self.by_codes = (
+        self._lanes, group, strip, self.amx, formats = (
             ctypes.c_int64.in_dll(library, name).value
-            for name in ("lanes", "group_outputs", "strip_inputs", "amx", "by_codes")
+            for name in ("lanes", "group_outputs", "strip_inputs", "amx", "formats_by_codes")
         )
+        self.by_codes = {format for format in Format if formats >> format & 1}
         self._arena = Arena()
         packer = Packer(self._arena, dtype, self._lanes, group, strip)
         self.pack, self.pack_gated = packer.pack, packer.pack_gated

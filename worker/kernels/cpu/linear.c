@@ -7,13 +7,13 @@
 #if AMX
 #include "linear_amx.h"
 #elif DOT
-#include "linear_codes.h"
+#include "linear_codes_dot.h"
 #else
-#include "linear_vector.h"
+#include "linear_codes_fma.h"
 #endif
 
 const int64_t lanes = LANES, group_outputs = GROUP * PANEL, strip_inputs = DEPTH;
-const int64_t amx = DEPTH != STRIP, by_codes = BY_CODES;
+const int64_t amx = DEPTH != STRIP, formats_by_codes = FORMATS_BY_CODES;
 
 static void interleave(const void *args, int64_t tile) {
     const Plan *plan = args;
@@ -23,7 +23,7 @@ static void interleave(const void *args, int64_t tile) {
     for (int64_t row = 0; row < rows; row++) {
         int64_t source = plan->call.sources ? plan->call.sources[first + row] : first + row;
         const float *from = plan->call.x + source * inputs;
-        input *to = plan->tiles + first * plan->inputs;
+        input *to = tile_at(plan, first);
         if (order) {
             float *ordered = scratch(TASK_SCRATCH, inputs * sizeof(float));
             for (int64_t i = 0; i < inputs; i++) ordered[i] = from[order[i]];
@@ -37,6 +37,9 @@ static void interleave(const void *args, int64_t tile) {
             store_inputs(plan, to + whole * rows, rows, row, last);
         }
     }
+#if !DOT
+    if (is_by_codes(&plan->call)) sum_groups(plan, first, rows);
+#endif
 }
 
 // One block of rows against one group of panels.
@@ -45,7 +48,7 @@ static void multiply_block(const void *args, int64_t index) {
     int64_t first = index / plan->groups * plan->block_tiles * ROWS;
     int64_t end = MIN(first + plan->block_tiles * ROWS, plan->call.rows);
     int64_t panel = index % plan->groups * GROUP;
-#if BY_CODES
+#if !AMX
     if (is_by_codes(&plan->call)) return multiply_rows_by_codes(plan, first, end, panel);
 #endif
     multiply_rows(plan, first, end, panel);
@@ -54,6 +57,11 @@ static void multiply_block(const void *args, int64_t index) {
 // All of a plan but the room for its tiles. The call must have a row.
 static Plan plan_for(const Linear *call) {
     Plan plan = {*call, .inputs = CEIL_DIV(call->inputs, DEPTH) * DEPTH};
+    plan.row_size = plan.inputs;
+#if !DOT
+    if (is_by_codes(call))
+        plan.row_size += CEIL_DIV(call->inputs, call->quantisation.group * STRIP) * STRIP;
+#endif
     int64_t row_bytes = plan.inputs * sizeof(input), tiles = CEIL_DIV(call->rows, ROWS);
     // Each block widens quantised weights anew, so those take taller blocks.
     int64_t least = call->quantisation.format == PLAIN || is_by_codes(call) ? 4 : 192 / ROWS;
@@ -72,7 +80,8 @@ static int64_t blocks_of(const Plan *plan) {
 
 // AMX reads whole registers, and so beyond the last row.
 static input *room_for_tiles(const Plan *plan) {
-    return scratch(CALL_SCRATCH, (plan->call.rows * plan->inputs + ROWS * DEPTH) * sizeof(input));
+    int64_t size = plan->call.rows * plan->row_size + ROWS * DEPTH;
+    return scratch(CALL_SCRATCH, size * sizeof(input));
 }
 
 void linear(const Linear *call) {
@@ -128,7 +137,7 @@ void grouped_linear(const GroupedLinear *call) {
         own.weight = skip_outputs(&own.quantisation, own.weight, expert * padded_outputs, inputs);
         own.out += first * own.outputs;
         plans[count] = plan_for(&own);
-        plans[count++].tiles = tiles + first * all.inputs;
+        plans[count++].tiles = tiles + first * all.row_size;
     }
     run_all(interleave, plans, count, tiles_of);
     run_all(multiply_block, plans, count, blocks_of);

@@ -32,15 +32,17 @@ typedef struct {
     const int32_t *sources;  // Which row of x each row reads, if not its own.
 } Linear;
 
-#if DOT && !AMX
-#define BY_CODES 1
+// A bit for each format that a linear_codes_*.h multiplies as it is. The others are widened first.
+#if AMX
+#define FORMATS_BY_CODES 0
+#elif DOT
+#define FORMATS_BY_CODES (1 << INT4 | 1 << FP4)
 #else
-#define BY_CODES 0
+#define FORMATS_BY_CODES (1 << INT4)
 #endif
 
-// Whether linear_codes.h does this product. Other quantised weights are widened first.
 INLINE int is_by_codes(const Linear *call) {
-    return BY_CODES && (call->quantisation.format == INT4 || call->quantisation.format == FP4);
+    return FORMATS_BY_CODES >> call->quantisation.format & 1;
 }
 
 #if DOT
@@ -51,10 +53,13 @@ typedef float input;
 
 typedef struct {
     Linear call;
-    input *tiles;    // The rows of x, interleaved: [tile][input / DEPTH][row][DEPTH]
-    int64_t inputs;  // Padded with zeros to a multiple of DEPTH, as the weights are.
+    input *tiles;      // The rows of x, interleaved: [tile][input / DEPTH][row][DEPTH]
+    int64_t inputs;    // Padded with zeros to a multiple of DEPTH, as the weights are.
+    int64_t row_size;  // A row's share of a tile: its inputs, and any sums of them.
     int64_t groups, block_tiles;
 } Plan;
+
+INLINE input *tile_at(const Plan *plan, int64_t row) { return plan->tiles + row * plan->row_size; }
 
 INLINE vec apply_gate(const Linear *call, vec gate, vec up) {
     float limit = call->limit, slope = call->slope, cubic = call->cubic;

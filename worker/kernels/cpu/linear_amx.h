@@ -91,7 +91,7 @@ INLINE void prefetch_step(const uint16_t *from) {
 // Meanwhile it fetches `lines` cache lines a step from `ahead`: weights that are needed soon.
 static void multiply_tile(const Plan *plan, int64_t rows, int64_t row, int64_t panel,
                           const stored *w, const char *ahead, int64_t lines) {
-    const input *x = plan->tiles + row * plan->inputs;
+    const input *x = tile_at(plan, row);
     const int swapped = is_swapped(plan), streams = MIN(lines, STREAMS);
     const int64_t steps = plan->inputs / DEPTH, stride = streams ? lines / streams * 64 : 0;
     start_sums();
@@ -112,7 +112,7 @@ static void multiply_tile(const Plan *plan, int64_t rows, int64_t row, int64_t p
 // leave the L1 cache.
 static void multiply_lone_tile(const Plan *plan, Lookup *lookup, int64_t rows, int64_t row,
                                int64_t panel) {
-    const input *x = plan->tiles + row * plan->inputs;
+    const input *x = tile_at(plan, row);
     const int64_t steps = plan->inputs / DEPTH;
     _Alignas(64) stored ring[RING][DEPTH * PANEL];
     start_sums();

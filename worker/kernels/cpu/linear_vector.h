@@ -5,14 +5,21 @@
 // Few rows leave registers free and chains waiting on each other, so they take more panels at once.
 #define PANELS_AT(rows) MIN(GROUP, TILE_ROWS / (rows) >= 4 ? 4 : TILE_ROWS / (rows) >= 2 ? 2 : 1)
 
+// What linear_codes_fma.h leaves each of a word's codes multiplied by.
+#define PLACE_VALUES ((Strip){1, 0x1p4, 0x1p8, 0x1p12, 0x1p16, 0x1p20, 0x1p24, 1})
+
 // DEPTH inputs of one of a tile's rows. The dot product takes a subnormal number as 0, so it is no
 // loss that AVX-512's conversion does too.
 INLINE void store_inputs(const Plan *plan, input *step, int64_t rows, int64_t row,
                          const float *from) {
     input *to = step + row * DEPTH;
     Strip strip = *(const Strip *)from;
+#if DOT
     if (is_by_codes(&plan->call))  // In the order in which `add_codes` unpacks a word.
         strip = (Strip){from[0], from[4], from[2], from[6], from[1], from[5], from[3], from[7]};
+#else
+    if (is_by_codes(&plan->call)) strip /= PLACE_VALUES;
+#endif
 #if DOT && AVX512
     _mm_storeu_si128((__m128i *)to, (__m128i)_mm256_cvtneps_pbh(strip));
 #elif DOT
@@ -54,7 +61,7 @@ INLINE void add_word(Sums sums, int rows, int v, const input *x, const stored *w
 INLINE void multiply_tile(const Plan *plan, int rows, int panels, int64_t row, int64_t panel,
                           const stored *w, const char *ahead, int64_t pace) {
     int64_t panel_size = plan->inputs * PANEL;
-    const input *x = plan->tiles + row * plan->inputs;
+    const input *x = tile_at(plan, row);
     const stored *end = w + panel_size;
     Sums sums;
     EACH_SUM(r, rows, v, 2 * panels) sums[r][v] = splat(0);

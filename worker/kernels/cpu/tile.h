@@ -42,13 +42,17 @@ INLINE void keep_in_registers(Sums sums, int rows, int width) {
 // Hide where a pointer came from, so that what it points to is loaded again and not kept.
 #define RELOAD(pointer) __asm__ volatile("" : "+r"(pointer))
 
-// To vectors `v` and `v + 1` of each row, add that row's factor times `left` and `right`.
-INLINE void add_products(Sums sums, int rows, int v, const float *factors, int64_t stride,
-                         const stored *left, const stored *right) {
-    vec pair[] = {load_stored(left), load_stored(right)};
+// To vectors `v` and `v + 1` of each row, add that row's factor times each of a pair.
+INLINE void add_pair(Sums sums, int rows, int v, const float *factors, int64_t stride,
+                     const vec *pair) {
     UNROLLED for (int row = 0; row < rows; row++) {
         vec factor = splat(factors[row * stride]);
         accumulate(&sums[row][v], factor, pair[0]);
         accumulate(&sums[row][v + 1], factor, pair[1]);
     }
+}
+
+INLINE void add_products(Sums sums, int rows, int v, const float *factors, int64_t stride,
+                         const stored *left, const stored *right) {
+    add_pair(sums, rows, v, factors, stride, (vec[]){load_stored(left), load_stored(right)});
 }

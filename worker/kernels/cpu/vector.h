@@ -49,6 +49,16 @@ INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec load(const float *from) { return *(const vec *)from; }
 INLINE void store(float *to, vec x) { *(vec *)to = x; }
 
+INLINE vec load_bytes(const uint8_t *from) {
+#if AVX2
+    return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)from)));
+#else
+    float lanes[LANES];
+    for (int i = 0; i < LANES; i++) lanes[i] = from[i];
+    return load(lanes);
+#endif
+}
+
 INLINE vec choose(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
 }

@@ -53,7 +53,7 @@ INLINE void multiply_codes(const Plan *plan, const Table *table, int rows, int64
     const Quantisation *how = &plan->call.quantisation;
     const int64_t inputs = plan->call.inputs;
     const uvec *codes = (const uvec *)plan->call.weight + 2 * panel * inputs / STRIP;
-    const input *x = plan->tiles + row * plan->inputs;
+    const input *x = tile_at(plan, row);
     int64_t at = panel * CEIL_DIV(inputs, how->group) * PANEL;  // In the scales and the zeros.
     vec totals[2 * TILE_ROWS];
     EACH_SUM(r, rows, v, 2) totals[2 * r + v] = splat(0);
