@@ -73,17 +73,25 @@ def whole_stack(model, jobs, warm_up, folder):
         yield Side(pids, begin)
 
 
-COMPARISONS = {
-    "`chat` over the engine alone": [(whole_stack, "chat"), (engine_alone, "chat")],
-    "`sampled` over `chat`": [(whole_stack, "sampled"), (whole_stack, "chat")],
-}
+def comparisons(model, quantised):
+    """Two sides for each, as (how it runs, the model, the workload)."""
+    if quantised:
+        return {
+            f"`{name}`, quantised": [(whole_stack, quantised, name), (whole_stack, model, name)]
+            for name in workloads.NAMES
+        }
+    chat = whole_stack, model, "chat"
+    return {
+        "`chat` over the engine alone": [chat, (engine_alone, model, "chat")],
+        "`sampled` over `chat`": [(whole_stack, model, "sampled"), chat],
+    }
 
 
-def extra_time(pair, model, jobs, warm_up):
+def extra_time(pair, jobs, warm_up):
     """How much longer the first side takes than the second. Both start new, and are warmed up."""
     with ExitStack() as stack:
         sides = []
-        for side, workload in pair:
+        for side, model, workload in pair:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             sides.append(stack.enter_context(side(model, jobs[workload], warm_up, folder)))
         alternate(sides)
@@ -93,12 +101,13 @@ def extra_time(pair, model, jobs, warm_up):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed.turns", description=__doc__)
     workloads.add_flags(parser)
+    parser.add_argument("--quantised", metavar="MODEL", help="compare this with --model instead")
     options = parser.parse_args()
-    names = {name for pair in COMPARISONS.values() for _, name in pair}
-    jobs, warm_up = workloads.load(options, names)
+    pairs = comparisons(options.model, options.quantised)
+    jobs, warm_up = workloads.load(options, {name for pair in pairs.values() for *_, name in pair})
     extras = {
-        name: [extra_time(pair, options.model, jobs, warm_up) for _ in range(options.rounds)]
-        for name, pair in COMPARISONS.items()
+        name: [extra_time(pair, jobs, warm_up) for _ in range(options.rounds)]
+        for name, pair in pairs.items()
     }
     print(report.overheads_table(extras))
 

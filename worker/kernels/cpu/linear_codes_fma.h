@@ -55,7 +55,8 @@ INLINE void multiply_codes(const Plan *plan, int rows, int panels, int64_t row, 
     const uvec *codes = (const uvec *)plan->call.weight + panel * panel_size;
     const float *x = tile_at(plan, row), *input_sums = x + rows * inputs;
     int64_t at = panel * panel_scales;  // In the scales and the zeros.
-    vec totals[2 * TILE_ROWS];
+    vec room[2 * TILE_ROWS], *totals = room;
+    RELOAD(totals);  // They wait in memory: the sums need the registers.
     EACH_SUM(r, rows, v, 2 * panels) totals[r * 2 * panels + v] = splat(0);
     for (int64_t left = inputs; left > 0; left -= how->group, at += PANEL, input_sums += rows) {
         Sums sums;
@@ -77,7 +78,6 @@ INLINE void multiply_codes(const Plan *plan, int rows, int panels, int64_t row, 
                 totals[r * 2 * panels + v] = multiply_add(sum, scales, totals[r * 2 * panels + v]);
             }
         }
-        __asm__ volatile("" : "+m"(totals));  // They wait in memory: the sums need the registers.
     }
     finish(&plan->call, totals, rows, panels, row, panel);
 }
