@@ -163,6 +163,8 @@ def soak(jobs):
                 f"after {quarter * jobs // 4:,} jobs: worker and engine {megabytes(worker):.1f} MB"
             )
         wait_until(lambda: not any(server.overview()[MODEL].queued.values()))
+        # A job that is still running would be handed back, and rightly keep its keys.
+        wait_until(lambda: not server.overview()[MODEL].running)
         worker.process.terminate()
         worker.process.wait()
         time.sleep(6)
