@@ -17,14 +17,13 @@ INLINE void store_inputs(const Plan *plan, input *step, int64_t rows, int64_t ro
 #if DOT
     if (is_by_codes(&plan->call))  // In the order in which `add_codes` unpacks a word.
         strip = (Strip){from[0], from[4], from[2], from[6], from[1], from[5], from[3], from[7]};
+#if AVX512
+    _mm_storeu_si128((__m128i *)to, (__m128i)_mm256_cvtneps_pbh(strip));
+#else
+    for (int i = 0; i < DEPTH; i++) to[i] = narrow(strip[i]);
+#endif
 #else
     if (is_by_codes(&plan->call)) strip /= PLACE_VALUES;
-#endif
-#if DOT && AVX512
-    _mm_storeu_si128((__m128i *)to, (__m128i)_mm256_cvtneps_pbh(strip));
-#elif DOT
-    for (int i = 0; i < DEPTH; i++) to[i] = narrow(strip[i]);
-#else
     *(Strip *)to = strip;
 #endif
 }
