@@ -55,13 +55,16 @@ def test_the_weights_stay_packed(folder_of, scheme):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_the_bits_are_the_dequantised_models_in_any_batch_and_after_a_takeover(folder_of, scheme):
+def test_the_bits_are_the_same_in_any_batch_and_after_a_takeover(folder_of, scheme):
     def requests():
         return mixed_requests(211, seed=2, tokens=30)
 
     model = load(folder := folder_of(scheme), "bfloat16")
-    # With act-order, the sums take their inputs in another order than the plain model's.
-    plain = model if "act-order" in scheme else load(folder.with_name("plain"), "bfloat16")
+    # They are the dequantised model's bits too, with two exceptions. Act-order sums the inputs in
+    # another order, and a product by codes rounds no weight to bf16.
+    by_codes = model.layers[0].feed_forward.down.matrix.format in model.kernels.by_codes
+    own_bits = by_codes or "act-order" in scheme
+    plain = model if own_bits else load(folder.with_name("plain"), "bfloat16")
     alone = [outcomes(Engine(plain, ROOMY), [each])[0] for each in requests()]
     for limits, loop in (ROOMY, ()), (SEVENS, ()), (CRAMPED, AS_ON_A_GPU):
         assert outcomes(Engine(model, limits, *loop), requests()) == alone
