@@ -89,13 +89,15 @@ def test_a_product_is_right_and_has_the_same_bits_at_any_height(kernels, outputs
 def test_quantised_weights_give_the_result_of_dequantised_ones_at_any_height(
     kernels, format, group, inputs, gated
 ):
-    x, bias = exact_in_bf16(61, inputs), torch.randn(202)
+    x, bias = torch.randn(61, inputs), torch.randn(202)
     matrix = quantised(format, group, False, 202, inputs)
     if format in kernels.by_codes:
         # These round no weight to bf16, so they come closer than the dequantised matrix's bits.
+        exact = x.bfloat16().float()  # Some builds round the inputs, and some do not.
+        ours = product(kernels, exact, matrix, bias, gated)
+        unrounded = product(REFERENCE, exact, dequantised(matrix), bias, gated)
+        torch.testing.assert_close(ours, unrounded, atol=1e-5, rtol=1e-5)
         expected = product(kernels, x, matrix, bias, gated)
-        unrounded = product(REFERENCE, x, dequantised(matrix), bias, gated)
-        torch.testing.assert_close(expected, unrounded, atol=1e-5, rtol=1e-5)
     else:
         expected = product(kernels, x, dequantised(matrix), bias, gated)
     for rows in *range(1, 15), 61:
