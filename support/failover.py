@@ -93,8 +93,10 @@ class WithSentinel(Pair):
         offset = self.redis.info("replication")["master_repl_offset"]
         wait_until(lambda: self.replica.redis.info("replication")["slave_repl_offset"] >= offset)
         self.primary.stop()
+        # Sentinel closes every client's connection to the replica that it promotes, so only the
+        # sentinel can be asked until that is over.
+        wait_until(lambda: self._sentinel.sentinel_master("main")["port"] == self.replica.port)
         self._swap()
-        wait_until(lambda: self._sentinel.sentinel_master("main")["port"] == self.primary.port)
         self.replica.start("--replicaof", "127.0.0.1", str(self.primary.port))
 
 
