@@ -1,6 +1,7 @@
 """`tokenspool.celery_task`, on a user's own Celery worker that has one slot."""
 
 import contextlib
+import gc
 import subprocess
 import sys
 
@@ -31,8 +32,12 @@ def shop_worker(server):
 
 @pytest.fixture
 def app(server):
+    # Collecting a Celery result unsubscribes from it. If that interrupts another pub/sub call,
+    # redis-py 5.3 to 6.3 waits for ever on its own lock.
+    gc.disable()
     with shop.build(server.url) as app:
         yield app
+        gc.enable()
         # Or a result that is collected later would unsubscribe, and retry while Redis is gone.
         app.backend.result_consumer.stop()
         app.backend.result_consumer._pubsub = None
