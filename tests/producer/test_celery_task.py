@@ -37,10 +37,10 @@ def app(server):
     gc.disable()
     with shop.build(server.url) as app:
         yield app
-        gc.enable()
         # Or a result that is collected later would unsubscribe, and retry while Redis is gone.
         app.backend.result_consumer.stop()
         app.backend.result_consumer._pubsub = None
+    gc.enable()
 
 
 def test_a_chord_of_200_leaves_the_slot_free_and_outlasts_a_restart(app, server, start_worker):
