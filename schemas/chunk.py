@@ -33,6 +33,16 @@ class Alternative(NamedTuple):
     logprob: float
 
 
+# Before version 2.14, pydantic ignores the serializer of a `Piece` that is inside a named tuple.
+Likeliest = Annotated[
+    list[Alternative],
+    PlainSerializer(
+        lambda top: [[id, piece_as_text(piece), logprob] for id, piece, logprob in top],
+        when_used="json",
+    ),
+]
+
+
 class Failure(BaseModel):
     code: str
     message: str
@@ -81,14 +91,14 @@ class _Output(BaseModel):
     pieces: list[Piece] | None = None
     logprobs: list[float] | None = None
     ranks: list[int] | None = None
-    top_logprobs: list[list[Alternative]] | None = None
+    top_logprobs: list[Likeliest] | None = None
 
     prompt: str | None = None
     prompt_token_ids: list[int] | None = None
     prompt_pieces: list[Piece] | None = None
     prompt_logprobs: list[float | None] | None = None
     prompt_ranks: list[int | None] | None = None
-    prompt_top_logprobs: list[list[Alternative] | None] | None = None
+    prompt_top_logprobs: list[Likeliest | None] | None = None
 
     candidate_logprobs: list[float] | None = None
     candidate_token_ids: list[list[int]] | None = None

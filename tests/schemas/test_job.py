@@ -79,6 +79,14 @@ def test_a_pieces_bytes_can_be_recovered_from_its_json_form(piece):
     assert codecs.escape_decode(piece_as_text(piece).encode())[0] == piece
 
 
+def test_an_alternatives_piece_has_that_form_too():
+    top = [[7, b"\\\xc2", -1.0]]
+    result = fold("story", [{"top_logprobs": [top], "prompt_top_logprobs": [None, top]}])
+    as_json, escaped = result.model_dump(mode="json"), [[7, r"\\\xc2", -1.0]]
+    assert (as_json["top_logprobs"], as_json["prompt_top_logprobs"]) == ([escaped], [None, escaped])
+    assert result.top_logprobs[0][0].piece == b"\\\xc2"
+
+
 def test_the_fold_joins_text_and_arrays_and_ignores_unknown_keys():
     chunks = [
         {"prompt_tokens": 5, "text": " there", "logprobs": [-1.0], "from_a_later_release": 1},
