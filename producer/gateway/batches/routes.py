@@ -7,6 +7,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
+from python_multipart.exceptions import FormParserError
 from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
@@ -124,8 +125,8 @@ async def _form(http: Request, limit: int, too_large: ApiError) -> AsyncIterator
     body = limited_body(http, limit, too_large)
     try:
         form = await MultiPartParser(http.headers, body, max_files=1, max_fields=8).parse()
-    except MultiPartException as error:
-        raise refusal(f"the form cannot be read: {error.message}") from None
+    except (MultiPartException, FormParserError) as error:  # Older Starlette passes on the second.
+        raise refusal(f"the form cannot be read: {error}") from None
     try:
         yield form
     finally:
