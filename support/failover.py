@@ -95,7 +95,7 @@ class WithSentinel(Pair):
         self.primary.stop()
         # Sentinel closes every client's connection to the replica that it promotes, so only the
         # sentinel can be asked until that is over.
-        wait_until(lambda: self._sentinel.sentinel_master("main")["port"] == self.replica.port)
+        wait_until(lambda: self._sentinel.sentinel_masters()["main"]["port"] == self.replica.port)
         self._swap()
         self.replica.start("--replicaof", "127.0.0.1", str(self.primary.port))
 
