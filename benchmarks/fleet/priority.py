@@ -4,6 +4,8 @@
 
 The worker is short of slots, and then of pages. It does not speculate, so a `low` job that runs
 gains one token a step, and the time between two of its chunks gives the length of a step.
+
+Last comes what the `low` jobs pay: their prompts get less of each step beside a higher priority.
 """
 
 import argparse
@@ -21,9 +23,11 @@ from support.plain import fcall, published, stream, submit
 from support.scraping import scrape
 from support.stack import Stack, free_port, wait_until
 from tokenspool import Client
+from tokenspool.worker.engine.scheduler import YIELDING_STEPS
 
 SHORT_OF = {"slots": {"max_jobs": 16}, "pages": {"kv_tokens": 3072}}
 LOW_PROMPT, LOW_OUTPUT, HIGH_PROMPT = 64, 200, 128
+BULK_JOBS, BULK_PROMPT, BULK_ROUNDS = 8, 512, 5
 
 
 def job_of(seed, prompt_tokens, **fields):
@@ -85,6 +89,34 @@ def measure(model, trials, settings):
     return idle, full, step, paused, len(crowded)
 
 
+def beside_a_stream(client, priority, seeds):
+    """Seconds for one-token `low` jobs, and the tokens a second of one stream beside them."""
+    neighbour = client.submit(job_of(0, LOW_PROMPT, max_tokens=4000), priority=priority)
+    next(neighbour.stream())
+    jobs = [job_of(next(seeds), BULK_PROMPT, max_tokens=1) for _ in range(BULK_JOBS)]
+    start = time.perf_counter()
+    assert not any(each.error for each in client.map(jobs, priority="low"))
+    seconds = time.perf_counter() - start
+    neighbour.cancel()
+    return seconds, neighbour.result().completion_tokens / seconds
+
+
+def cost_to_bulk(model):
+    """The medians of `beside_a_stream`, by the stream's priority."""
+    seeds, rounds = itertools.count(1), {"low": [], "high": []}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Stack(folder, model, name="m", speculate=0) as stack,
+        Client(stack.url, "m") as client,
+    ):
+        for _ in range(BULK_ROUNDS):
+            for priority, each in rounds.items():
+                each.append(beside_a_stream(client, priority, seeds))
+                # Lower prompts yield for some steps more, and the next round must not pay for it.
+                client.submit(low_job(0) | {"max_tokens": YIELDING_STEPS}, priority="low").result()
+    return {priority: np.median(each, axis=0) for priority, each in rounds.items()}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL)
@@ -98,6 +130,9 @@ def main():
             times = f"{1000 * alone:.0f} ms idle, {1000 * beside:.0f} ms full"
             print(f"  p{percentile}: {times}, which is {(beside - alone) / step:.1f} steps more")
         print(f"  all {lows} low jobs equal those of a run with no high job", flush=True)
+    print(f"{BULK_JOBS} low prompts of {BULK_PROMPT} tokens")
+    for priority, (seconds, rate) in cost_to_bulk(options.model).items():
+        print(f"  beside a {priority} stream: {seconds:.2f} s; it gets {rate:.1f} tokens a second")
 
 
 if __name__ == "__main__":
