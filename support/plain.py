@@ -5,6 +5,8 @@ import uuid
 
 import msgpack
 
+from support.stack import wait_until
+
 
 def fcall(redis, function, *arguments):
     return redis.fcall(f"tokenspool_{function}", 0, *arguments).decode()
@@ -28,7 +30,7 @@ def stream(id):
 
 
 def wait_for_chunk(redis, id, after=0):
-    assert redis.xread({stream(id): f"{after}-0"}, count=1, block=50_000)
+    wait_until(lambda: redis.xread({stream(id): f"{after}-0"}, count=1, block=1000))
 
 
 def follow(redis, id, timeout=120):
