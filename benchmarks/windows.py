@@ -4,10 +4,10 @@ import argparse
 import tempfile
 
 from benchmarks.shapes import config_of, random_weights
-from tokenspool.worker.engine.engine import Engine
-from tokenspool.worker.engine.limits import choose_limits
-from tokenspool.worker.engine.request import Request
-from tokenspool.worker.engine.sequence import Sequence
+from tokenspool.worker.engine.interface import Request
+from tokenspool.worker.engine.native.core import EngineCore
+from tokenspool.worker.engine.native.limits import choose_limits
+from tokenspool.worker.engine.native.sequence import Sequence
 from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
 from tokenspool.worker.models.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
@@ -20,7 +20,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         random_weights(config_of("gemma-3-270m")).save_pretrained(folder)
         model = load_model(open_checkpoint(folder), "cpu")
-    engine = Engine(model, choose_limits(model))
+    engine = EngineCore(model, choose_limits(model))
     engine.add(sequence := Sequence(Request([*range(3, tokens - 61)], 64)))
     pool, most = engine.scheduler.pool, 0
     while not engine.idle:

@@ -15,7 +15,7 @@ class WorkerOverview:
     """What a worker said of itself, at most a lease ago."""
 
     name: str  # host:pid:random
-    ready: bool  # False while its engine restarts, and while it drains.
+    ready: bool  # False while its engine restarts or its server is away, and while it drains.
     running: int
     max_jobs: int
     kv_use: float

@@ -1,8 +1,26 @@
 """How a worker runs its model. Producers know these too, to pass them to a private worker."""
 
-from typing import Literal
+import shlex
+from typing import Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+# The settings that `vllm serve` has too, with its flag for each.
+VLLM_FLAGS = {
+    "revision": "--revision",
+    "dtype": "--dtype",
+    "tensor_parallel": "--tensor-parallel-size",
+    "context": "--max-model-len",
+    "max_jobs": "--max-num-seqs",
+    "step_tokens": "--max-num-batched-tokens",
+    "memory_fraction": "--gpu-memory-utilization",
+}
+# The settings that only our own engine acts on.
+_NATIVE_ONLY = (
+    *("device", "dtype", "backend", "exact", "tensor_parallel", "threads"),
+    *("step_tokens", "kv_tokens", "speculate", "memory_fraction"),
+)
 
 
 class EngineSettings(BaseModel):
@@ -10,6 +28,18 @@ class EngineSettings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
+    engine: Literal["native", "vllm", "llama.cpp"] = Field(
+        default="native", description="What computes the tokens: our own engine, or a server."
+    )
+    engine_url: str | None = Field(
+        default=None,
+        description="A server that is already running. TOKENSPOOL_ENGINE_API_KEY is its key.",
+    )
+    engine_command: str | None = Field(
+        default=None,
+        description="A server to start, watch and restart. {port} and {model} are filled in. "
+        "For vLLM, by default `vllm serve`.",
+    )
     revision: str | None = Field(default=None, description="The model's branch, tag or commit.")
     trust_remote_code: bool = Field(default=False, description="Run code that comes with a model.")
     response_template: str | None = Field(
@@ -35,7 +65,9 @@ class EngineSettings(BaseModel):
         default=None, ge=2, description="The longest sequence; by default, all the model allows."
     )
     max_jobs: int | None = Field(
-        default=None, ge=1, description="Jobs run at once; by default 64, or set by a GPU's memory."
+        default=None,
+        ge=1,
+        description="Jobs run at once; by default 64, or what a GPU or server can.",
     )
     step_tokens: int | None = Field(
         default=None, ge=1, description="Tokens per step; by default 384, or set by a GPU's memory."
@@ -52,3 +84,61 @@ class EngineSettings(BaseModel):
     memory_fraction: float = Field(
         default=0.9, gt=0, le=1, description="The share of a GPU's memory to use."
     )
+
+    @property
+    def starts_vllm(self) -> bool:
+        """Whether the worker makes up the server's command, from these settings."""
+        return self.engine == "vllm" and not (self.engine_url or self.engine_command)
+
+    @property
+    def unused(self) -> list[str]:
+        """The settings that were given, and that the chosen engine never sees."""
+        if self.engine == "native":
+            return []
+        given = self.model_dump(exclude_defaults=True)
+        passed_on = VLLM_FLAGS if self.starts_vllm else ()
+        return [name for name in _NATIVE_ONLY if name in given and name not in passed_on]
+
+    @field_validator("engine_url")
+    @classmethod
+    def _is_http(cls, url: str | None) -> str | None:
+        """Clients of OpenAI's API are given a server's URL with /v1, so people paste that."""
+        if url is None:
+            return None
+        parts = urlsplit(url)
+        if parts.username or parts.password:
+            raise ValueError("--engine-url cannot hold a password; set TOKENSPOOL_ENGINE_API_KEY")
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.query:
+            raise ValueError("--engine-url must be a URL such as http://localhost:8000")
+        return url.rstrip("/").removesuffix("/v1")
+
+    @field_validator("engine_command")
+    @classmethod
+    def _has_a_port(cls, command: str | None) -> str | None:
+        if command is None:
+            return None
+        try:
+            shlex.split(command)
+        except ValueError as error:
+            raise ValueError(f"--engine-command cannot be split into words: {error}") from None
+        if "{port}" not in command:
+            raise ValueError("--engine-command needs {port}, where the server is told its port")
+        return command
+
+    @model_validator(mode="after")
+    def _one_engine(self) -> Self:
+        if self.engine_url and self.engine_command:
+            raise ValueError("give either --engine-url or --engine-command, not both")
+        has_server = self.engine_url or self.engine_command
+        if self.engine == "native" and has_server:
+            flag = "--engine-url" if self.engine_url else "--engine-command"
+            raise ValueError(f"{flag} needs --engine vllm or --engine llama.cpp")
+        if self.engine == "llama.cpp" and not has_server:
+            example = '--engine-command "llama-server -m MODEL.gguf --port {port}"'
+            raise ValueError(f"--engine llama.cpp needs --engine-url, or {example}")
+        # Without these two, the results would not be what was asked for.
+        if "exact" in self.unused:
+            raise ValueError(f"--exact is for our own engine, and {self.engine} cannot promise it")
+        if "dtype" in self.unused:
+            raise ValueError("--dtype cannot reach this server; set the type where it is started")
+        return self

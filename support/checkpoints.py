@@ -62,3 +62,24 @@ def write_poisoned(folder, original):
     tensors = load_file(original / "model.safetensors")
     tensors["model.embed_tokens.weight"][POISON] = math.nan
     save_file(tensors, folder / "model.safetensors")
+
+
+def with_tools(folder, model=SMOL):
+    """The model, with a chat template that has it think in tags and call tools as Hermes does."""
+    from transformers import AutoTokenizer
+
+    from tokenspool.worker.models.checkpoint import open_checkpoint
+
+    original = open_checkpoint(str(model)).folder
+    folder.mkdir(exist_ok=True)
+    for name in "config.json", "generation_config.json", "model.safetensors":
+        (folder / name).symlink_to(original / name)
+    tokenizer = AutoTokenizer.from_pretrained(original)
+    tokenizer.chat_template = (
+        '{# <think></think><tool_call>{"name": ..., "arguments": ...} #}'
+        "{% for each in tools or [] %}You can call {{ each.function.name }}. {% endfor %}"
+        "{% for each in messages %}<|im_start|>{{ each.role }}\n{{ each.content }}<|im_end|>\n"
+        "{% endfor %}<|im_start|>assistant\n{{ '<think>\\n' if ponder }}"
+    )
+    tokenizer.save_pretrained(folder)
+    return folder

@@ -2,9 +2,9 @@
 
 import random
 
-from tokenspool.worker.engine.speculation.cost import StepCost
-from tokenspool.worker.engine.speculation.guesser import Guess
-from tokenspool.worker.engine.speculation.speculator import Speculator
+from tokenspool.worker.engine.native.speculation.cost import StepCost
+from tokenspool.worker.engine.native.speculation.guesser import Guess
+from tokenspool.worker.engine.native.speculation.speculator import Speculator
 
 # Steps so slow that no time spent on drafts counts, and with rows to spare.
 CHEAP_ROWS = StepCost(least=1e6, free_rows=1e6)

@@ -5,10 +5,11 @@ import functools
 import msgpack
 
 from tokenspool.schemas.chunk import fold
-from tokenspool.worker.engine.engine import Engine
-from tokenspool.worker.engine.limits import choose_limits
+from tokenspool.worker.engine.native.core import EngineCore
+from tokenspool.worker.engine.native.engine import NativeEngine
+from tokenspool.worker.engine.native.limits import choose_limits
 from tokenspool.worker.handoff import Assignment
-from tokenspool.worker.loading import profile_of
+from tokenspool.worker.loading.native import profile_of
 from tokenspool.worker.models.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
 from tokenspool.worker.text.plan import Planner
@@ -31,8 +32,14 @@ def engine_for(model, backend="c", dtype="float32", tamper=None, kv_tokens=8192,
     """
     loaded, planner = _loaded(model, backend, dtype)
     limits = choose_limits(loaded, kv_tokens=kv_tokens, **limits)
-    engine = Engine(Tampered(loaded, tamper) if tamper else loaded, limits, *loop)
-    return TextEngine(engine, planner, "model", profile_of(loaded, limits, "0123"))
+    core = EngineCore(Tampered(loaded, tamper) if tamper else loaded, limits, *loop)
+    return Inspectable(NativeEngine(core), planner, "model", profile_of(loaded, limits, "0123"))
+
+
+class Inspectable(TextEngine):
+    @property
+    def core(self):
+        return self.engine.core
 
 
 class Tampered:

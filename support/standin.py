@@ -11,6 +11,7 @@ a first chunk of 14 MB. The engine of a model named "broken" dies at every step.
 import functools
 import os
 import random
+import select
 import sys
 import time
 from dataclasses import dataclass
@@ -57,7 +58,7 @@ class Sequence:
 
 
 class StandIn:
-    def __init__(self, step_seconds, model, name, settings):
+    def __init__(self, step_seconds, model, name, settings, step_timeout):
         dtype, max_jobs = settings.dtype, settings.max_jobs or 64
         self.profile = Profile(model, dtype, "cpu", "standin", max_jobs, 2048, 2048 * max_jobs)
         self._step_seconds = step_seconds
@@ -86,6 +87,13 @@ class StandIn:
 
     def drop(self, key):
         self._sequences.pop(key, None)
+
+    def wait(self, orders):
+        if self.idle:
+            select.select([orders], [], [])
+
+    def take_returned(self):
+        return []
 
     def step(self):
         if self._step_seconds:

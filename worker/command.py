@@ -21,10 +21,13 @@ def worker(
     engine_settings: EngineSettings,
 ) -> None:
     """Serve a model: take its jobs from Redis and publish their chunks."""
-    for package in ("celery", "prometheus_client", "torch", "transformers"):
+    extra, own = (
+        ("worker", "torch") if engine_settings.engine == "native" else ("remote", "aiohttp")
+    )
+    for package in ("celery", "prometheus_client", "transformers", own):
         if find_spec(package) is None:
             raise SetupError(
-                f'{package} is missing; a worker needs the "worker" extra: tokenspool[worker]'
+                f'{package} is missing; this worker needs the "{extra}" extra: tokenspool[{extra}]'
             )
     from tokenspool.worker.delivery.serve import serve
 

@@ -20,9 +20,9 @@ from torch import distributed
 
 from tokenspool.schemas.errors import SetupError, first_line
 from tokenspool.schemas.settings import EngineSettings
-from tokenspool.worker.engine.limits import choose_limits
-from tokenspool.worker.engine.runner import Runner
-from tokenspool.worker.engine.step import Limits
+from tokenspool.worker.engine.native.limits import choose_limits
+from tokenspool.worker.engine.native.runner import Runner
+from tokenspool.worker.engine.native.step import Limits
 from tokenspool.worker.lifetime import die_with_parent
 from tokenspool.worker.models.checkpoint import Checkpoint, open_checkpoint
 from tokenspool.worker.models.interface import Model

@@ -38,6 +38,13 @@ class EncodedChunk(NamedTuple):
     prompt_tokens: int = 0  # For the job's trace, which a later owner has to complete.
 
 
+class Returned(NamedTuple):
+    """A job that the engine cannot go on with, for an outage of its server."""
+
+    key: str
+    crashed: bool  # The server failed while it had this job, which may be the cause.
+
+
 class Profile(NamedTuple):
     """What a loaded engine is."""
 
@@ -71,3 +78,5 @@ class Load(NamedTuple):
     # lower priorities and going ahead of them.
     pausable_tokens: Sequence[int] = (0, 0, 0)
     starved_priority: int = LOW  # While it is starved: that of the sequence that lacks pages.
+    max_jobs: int = 0  # How many its server can run just now. 0 if the profile's number holds.
+    outage: bool = False  # Its server is away, so it would return any job at once.

@@ -27,7 +27,7 @@ class WorkerSettings(BaseModel):
         default=3, ge=1, le=1000, description="Fail a job once this many engines died on it alone."
     )
     step_timeout: int = Field(
-        default=120, ge=2, description="Restart an engine whose step takes this many seconds."
+        default=120, ge=2, description="Seconds that a step, or a server's next token, may take."
     )
     drain_seconds: float = Field(
         default=0,

@@ -4,19 +4,27 @@ import logging
 import math
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from socket import socket
 from threading import Event
 from typing import NamedTuple
 
 from tokenspool.schemas.codec import decode_job
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.job import Job
-from tokenspool.worker.engine.engine import Engine
-from tokenspool.worker.engine.sequence import Fault, Sequence
-from tokenspool.worker.handoff import BYTES_PER_TOKEN, LOW, Assignment, EncodedChunk, Load, Profile
-from tokenspool.worker.kernels.resources import background_threads
+from tokenspool.worker.engine.interface import Engine, Fault
+from tokenspool.worker.handoff import (
+    BYTES_PER_TOKEN,
+    Assignment,
+    EncodedChunk,
+    Load,
+    Profile,
+    Returned,
+)
+from tokenspool.worker.resources import background_threads
 from tokenspool.worker.text.generation import Generation, failure
 from tokenspool.worker.text.grammars import constraint_field
 from tokenspool.worker.text.plan import Plan, Planner
+from tokenspool.worker.text.unsupported import refuse_unsupported
 
 log = logging.getLogger(__name__)
 
@@ -44,32 +52,33 @@ class Planning(NamedTuple):
 
 class TextEngine:
     def __init__(self, engine: Engine, planner: Planner, name: str, profile: Profile) -> None:
-        self.core, self.profile = engine, profile
+        self.engine, self.profile = engine, profile
         self._planner = planner
         self._model = {"name": name, "fingerprint": profile.fingerprint, "dtype": profile.dtype}
         self._beside = background_threads(4, "planner")
         self._arrived: dict[str, Arrival] = {}  # To be planned at the next step,
         self._planning: dict[str, Planning] = {}  # or beside.
         self._generations: dict[str, Generation] = {}
-        self._owners: dict[Sequence, Generation] = {}
         self._timed: dict[str, Generation] = {}  # Those with a time limit.
         self._due: list[EncodedChunk] = []
+        self._returned: list[Returned] = []
         self._urgent = False  # Somebody may be waiting to read a chunk that is due.
         self._next_chunks = 0.0
         self._started = 0
 
     @property
     def idle(self) -> bool:
-        return self.core.idle and not (self._arrived or self._planning or self._due)
+        return self.engine.idle and not (self._arrived or self._planning or self._due)
 
     @property
     def starved(self) -> bool:
-        return self.core.scheduler.starved and bool(self.core.scheduler.waiting)
+        return self.engine.starved
 
     def start(self, assignment: Assignment) -> None:
         self._started += 1
         try:
             job = decode_job(assignment.payload)
+            refuse_unsupported(job, self.engine.capabilities)
         except InvalidJob as error:
             self._fail(assignment, error)
             return
@@ -93,15 +102,25 @@ class TextEngine:
         if key in self._generations:
             self._retire(self._generations[key])
 
+    def wait(self, orders: socket) -> None:
+        """Sleep until there is a step to take, or `orders` is readable."""
+        if self._arrived or self._urgent or (self.engine.idle and not self.idle):
+            self.engine.wait(orders, 0)
+        else:
+            until_chunks = max(self._next_chunks - time.monotonic(), 0)
+            self.engine.wait(orders, None if self.idle else until_chunks)
+
     def step(self) -> list[EncodedChunk]:
         self._admit_arrivals()
-        changed = self.core.step()
+        changed = self.engine.step()
         now = time.monotonic()
-        for sequence in changed:
-            if not (generation := self._owners.get(sequence)):
+        for key, index in changed:
+            if not (generation := self._generations.get(key)):
                 continue
-            if generation.read():
+            if generation.read(index):
                 self._end(generation)
+            elif generation.interruption:
+                self._give_back(generation)
             elif not generation.opened and now < generation.deadline:
                 self._take_chunk(generation, now)
         for generation in [each for each in self._timed.values() if now >= each.deadline]:
@@ -119,27 +138,20 @@ class TextEngine:
         chunks, self._due, self._urgent = self._due, [], False
         return chunks
 
+    def take_returned(self) -> list[Returned]:
+        """The jobs that the last step gave up. It has returned their chunks."""
+        returned, self._returned = self._returned, []
+        return returned
+
     def load(self) -> Load:
-        core, scheduler, starved = self.core, self.core.scheduler, self.starved
+        load = self.engine.load()
         unplanned = [*self._arrived.values(), *(each.arrival for each in self._planning.values())]
-        wanted = sum(len(each.tokens) for each in scheduler.waiting)
-        wanted += sum(len(each.assignment.payload) for each in unplanned) // BYTES_PER_TOKEN
-        return Load(
-            kv_use=1 - scheduler.pool.free / scheduler.pool.size,
-            starved=starved,
-            free_tokens=scheduler.pool.room_for_prompts() - wanted,
-            waiting=len(scheduler.waiting),
-            stalled=self._stalled() if scheduler.stalled else [],
+        wanted = sum(len(each.assignment.payload) for each in unplanned) // BYTES_PER_TOKEN
+        return load._replace(
+            free_tokens=load.free_tokens - wanted,
+            # A job with several requests is left out: some may be done, and that would be lost.
+            stalled=[key for key in load.stalled if len(self._generations[key].requests) == 1],
             started=self._started,
-            prompt_tokens=core.prompt_tokens,
-            generated_tokens=core.generated_tokens,
-            drafted_tokens=core.drafted_tokens,
-            accepted_tokens=core.accepted_tokens,
-            cache_queried_tokens=scheduler.cache_queried_tokens,
-            cached_tokens=scheduler.cached_tokens,
-            preemptions=scheduler.preemptions,
-            pausable_tokens=scheduler.pausable_tokens(),
-            starved_priority=next((each.priority for each in scheduler.waiting), LOW),
         )
 
     def _worth_gathering(self) -> int:
@@ -148,12 +160,7 @@ class TextEngine:
         A job keeps its place in the worker until its last chunk is sent. So they wait only as long
         as the steps have other work, or the places are too few to matter.
         """
-        return len(self.core.scheduler.waiting) + len(self._generations) // 16
-
-    def _stalled(self) -> list[str]:
-        """A job with several sequences is left out: some may be done, and that would be lost."""
-        generations = (self._owners[each] for each in self.core.scheduler.waiting)
-        return [each.key for each in generations if len(each.sequences) == 1]
+        return self.engine.waiting + len(self._generations) // 16
 
     def _admit_arrivals(self) -> None:
         if self._arrived:
@@ -161,7 +168,7 @@ class TextEngine:
             plans = self._planner([(each.job, each.assignment) for each in arrivals])
             for arrival, plan in zip(arrivals, plans, strict=True):
                 self._admit(arrival, plan)
-        if self._planning and self.core.idle and not self._due:
+        if self._planning and self.engine.idle and not self._due:
             wait([each.plans for each in self._planning.values()], CHUNK_INTERVAL, FIRST_COMPLETED)
         for key in [key for key, each in self._planning.items() if each.plans.done()]:
             arrival, planned, _ = self._planning.pop(key)
@@ -172,14 +179,14 @@ class TextEngine:
         if isinstance(plan, Exception):
             self._fail(assignment, plan)
             return
-        generation = Generation(assignment, received, plan, self._planner.pieces, self._model)
+        pieces, take = self._planner.pieces, self.engine.take
+        generation = Generation(assignment, received, plan, pieces, self._model, take)
         self._generations[generation.key] = generation
-        if generation.deadline < math.inf:
+        if generation.deadline < math.inf and plan.requests:
             self._timed[generation.key] = generation
-        for sequence in generation.sequences:
-            self._owners[sequence], sequence.priority = generation, assignment.priority
-            self.core.add(sequence)
-        if not generation.sequences:
+        for index, request in enumerate(plan.requests):
+            self.engine.add((generation.key, index), request)
+        if not plan.requests:
             self._end(generation)
 
     def _fail(self, assignment: Assignment, error: Exception) -> None:
@@ -201,9 +208,15 @@ class TextEngine:
         self._urgent |= generation.streamed
         self._retire(generation)
 
+    def _give_back(self, generation: Generation) -> None:
+        if chunk := generation.flush():
+            self._due.append(chunk)
+        self._returned.append(generation.returned())
+        self._urgent = True  # Its chunks must be published before its lease is given up.
+        self._retire(generation)
+
     def _retire(self, generation: Generation) -> None:
         del self._generations[generation.key]
         self._timed.pop(generation.key, None)
-        for sequence in generation.sequences:
-            del self._owners[sequence]
-            self.core.finish(sequence)
+        for index in range(len(generation.requests)):
+            self.engine.abort((generation.key, index))

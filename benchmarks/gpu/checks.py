@@ -12,10 +12,10 @@ from torch import Tensor
 from benchmarks.gpu.workloads import Job, Workload, jobs_of, report
 from benchmarks.shapes import config_of, random_weights
 from tokenspool.schemas.errors import SetupError
-from tokenspool.worker.engine.engine import Engine
-from tokenspool.worker.engine.limits import choose_limits
-from tokenspool.worker.engine.request import Request, Sampling
-from tokenspool.worker.engine.sequence import Sequence
+from tokenspool.worker.engine.interface import Request, Sampling
+from tokenspool.worker.engine.native.core import EngineCore
+from tokenspool.worker.engine.native.limits import choose_limits
+from tokenspool.worker.engine.native.sequence import Sequence
 from tokenspool.worker.kernels.choose import choose_device, choose_kernels
 from tokenspool.worker.models.families import build_decoder
 from tokenspool.worker.models.interface import Model
@@ -65,8 +65,8 @@ def check_loop(model: Model, name: str, exact: bool) -> list[Sequence]:
     limits = choose_limits(model, max_jobs=64, step_tokens=2048, kv_tokens=8192)
     # Padded alike, since cuBLAS chooses its order of sums by the number of rows.
     with mock.patch.object(model.kernels, "capture", _run_and_return):
-        eager = run(Engine(model, limits, overlap=False), requests)
-    engine = Engine(model, limits, overlap=True)
+        eager = run(EngineCore(model, limits, overlap=False), requests)
+    engine = EngineCore(model, limits, overlap=True)
     if ON_GPU:
         torch.cuda.set_sync_debug_mode("error")  # A launch that waits would undo the overlap.
     replayed = run(engine, requests)
@@ -111,7 +111,7 @@ def check_logprobs(peer: Any, sequences: list[Sequence], name: str) -> None:
         )
 
 
-def run(engine: Engine, requests: list[Request]) -> list[Sequence]:
+def run(engine: EngineCore, requests: list[Request]) -> list[Sequence]:
     sequences = [Sequence(request) for request in requests]
     for sequence in sequences:
         engine.add(sequence)

@@ -59,16 +59,16 @@ def stack(folder, exact, settings):
 @contextmanager
 def engine(folder, exact, settings):
     """With no queue and no text. If the host never waits, it is the host that sets the pace."""
-    from tokenspool.worker.engine.engine import Engine
-    from tokenspool.worker.engine.limits import choose_limits
-    from tokenspool.worker.engine.request import Request, Sampling
-    from tokenspool.worker.engine.sequence import Sequence
-    from tokenspool.worker.engine.transfer import Download
+    from tokenspool.worker.engine.interface import Request, Sampling
+    from tokenspool.worker.engine.native.core import EngineCore
+    from tokenspool.worker.engine.native.limits import choose_limits
+    from tokenspool.worker.engine.native.sequence import Sequence
+    from tokenspool.worker.engine.native.transfer import Download
     from tokenspool.worker.models.checkpoint import open_checkpoint
     from tokenspool.worker.models.load import load_model
 
     model = load_model(open_checkpoint(folder), exact=exact)
-    core, waits, wait = Engine(model, choose_limits(model, **settings)), [], Download.wait
+    core, waits, wait = EngineCore(model, choose_limits(model, **settings)), [], Download.wait
 
     def timed_wait(download):
         start, arrays = time.perf_counter(), wait(download)

@@ -122,7 +122,7 @@ def engine(model, dtype):
     engine = load_text_engine(model, model, EngineSettings(device="cpu", speculate=0))
 
     def run(jobs, interval):
-        engine.core.scheduler.pool.forget_prefixes()
+        engine.engine.core.scheduler.pool.forget_prefixes()
         for key, job in enumerate(jobs):
             payload = msgpack.packb({name: job[name] for name in job.keys() - {"id", "ids"}})
             engine.start(Assignment(str(key), payload, 0, 0, 0, None, [], CHUNK_SECONDS))

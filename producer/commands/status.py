@@ -54,4 +54,4 @@ def _describe(model: ModelOverview) -> Iterator[str]:
     for worker in model.workers:
         load = f"{worker.running}/{worker.max_jobs} jobs, KV cache {worker.kv_use:.0%} used"
         engine = f"{worker.device}, {worker.dtype}, {worker.backend}"
-        yield f"  worker   {worker.name} ({engine}): {load if worker.ready else 'restarting'}"
+        yield f"  worker   {worker.name} ({engine}): {load if worker.ready else 'not ready'}"

@@ -10,6 +10,7 @@ from tokenspool.schemas.errors import ApiError
 _STATUSES = {
     "invalid_job": 400,
     "prompt_too_long": 400,
+    "unsupported": 400,
     "invalid_json_line": 400,
     "duplicate_custom_id": 400,
     "invalid_api_key": 401,

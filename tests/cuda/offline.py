@@ -18,9 +18,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 
 from tests.cuda.requests import mixed_requests, outcomes
-from tokenspool.worker.engine.engine import Engine
-from tokenspool.worker.engine.request import Request
-from tokenspool.worker.engine.step import Limits
+from tokenspool.worker.engine.interface import Request
+from tokenspool.worker.engine.native.core import EngineCore
+from tokenspool.worker.engine.native.step import Limits
 from tokenspool.worker.kernels.cuda import backend
 from tokenspool.worker.kernels.cuda.product import TILES, product
 from tokenspool.worker.kernels.interface import StateRows
@@ -126,7 +126,9 @@ def run_layers(kernels, model_type, settings):
 def engine_for(kernels):
     """The engine as a GPU has it: overlapped, and with every shape captured at the start."""
     model = decoder_for(kernels, "qwen3", {})
-    engine = Engine(model, Limits(128, step_tokens=1024, logit_rows=128, pages=2048), overlap=True)
+    engine = EngineCore(
+        model, Limits(128, step_tokens=1024, logit_rows=128, pages=2048), overlap=True
+    )
     engine.runner.capture_all()
     return engine
 
@@ -173,7 +175,7 @@ def main(capability):
     x, matrix = (torch.empty(64, 1024, dtype=torch.bfloat16, device=META) for _ in range(2))
     report = {"kernels": gpu.take()}
 
-    with mock.patch("tokenspool.worker.engine.sampler.Download", Zeros):
+    with mock.patch("tokenspool.worker.engine.native.sampler.Download", Zeros):
         for engine in engines:
             outcomes(engine, crowd(120) + mixed_requests(vocabulary) + crowd(97))
     report["compiled_late"] = gpu.take()

@@ -5,8 +5,8 @@ import random
 
 import numpy as np
 
-from tokenspool.worker.engine.request import Request, Sampling
-from tokenspool.worker.engine.sequence import Sequence
+from tokenspool.worker.engine.interface import Request, Sampling
+from tokenspool.worker.engine.native.sequence import Sequence
 from tokenspool.worker.models.families import build_decoder
 
 

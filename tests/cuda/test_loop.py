@@ -9,10 +9,10 @@ import torch
 
 from support.checkpoints import random_model
 from tests.cuda.requests import Alternating, decoder_of, mixed_requests, outcomes
-from tokenspool.worker.engine.engine import Engine
-from tokenspool.worker.engine.request import Request
-from tokenspool.worker.engine.sequence import Sequence
-from tokenspool.worker.engine.step import Limits
+from tokenspool.worker.engine.interface import Request
+from tokenspool.worker.engine.native.core import EngineCore
+from tokenspool.worker.engine.native.sequence import Sequence
+from tokenspool.worker.engine.native.step import Limits
 from tokenspool.worker.kernels.cpu.backend import CKernels
 from tokenspool.worker.kernels.cuda.backend import TritonKernels
 
@@ -28,7 +28,7 @@ def model():
 
 
 def plain(model, requests):
-    return outcomes(Engine(model, ROOMY, overlap=False, buckets=[]), requests)
+    return outcomes(EngineCore(model, ROOMY, overlap=False, buckets=[]), requests)
 
 
 def recorded_steps(engine, monkeypatch):
@@ -44,7 +44,7 @@ def recorded_steps(engine, monkeypatch):
 )
 def test_padding_and_overlap_change_no_bit(model, overlap, buckets, limits, seed):
     expected = plain(model, mixed_requests(VOCABULARY, seed, tokens=40))
-    engine = Engine(model, limits, overlap, buckets)
+    engine = EngineCore(model, limits, overlap, buckets)
     assert outcomes(engine, mixed_requests(VOCABULARY, seed, tokens=40)) == expected
     assert all(fault is None for *_, fault in expected)
     assert (engine.scheduler.preemptions > 0) == (limits is CRAMPED)
@@ -61,7 +61,7 @@ def test_once_captured_every_mix_of_prefill_and_decode_is_two_replays(model, mon
         return lambda: replays.append(replay())
 
     monkeypatch.setattr(model.kernels, "capture", counting)
-    engine = Engine(model, limits, overlap=True, buckets=GPU_BUCKETS)
+    engine = EngineCore(model, limits, overlap=True, buckets=GPU_BUCKETS)
     engine.runner.capture_all()
     steps = recorded_steps(engine, monkeypatch)
     for half in "forward", "logits":
@@ -77,7 +77,7 @@ def test_a_flood_of_arrivals_is_all_replays_with_little_padding(model, monkeypat
     """`flood` of the GPU benchmark, with the limits of an H100."""
     limits, rng = Limits(1024, step_tokens=16384, logit_rows=1024, pages=2**15), random.Random(0)
     buckets = TritonKernels.buckets(limits.step_tokens)
-    engine = Engine(model, limits, overlap=True, buckets=buckets)
+    engine = EngineCore(model, limits, overlap=True, buckets=buckets)
     engine.runner.capture_all()
     steps = recorded_steps(engine, monkeypatch)
     prompts = [rng.choices(range(VOCABULARY), k=rng.randint(64, 192)) for _ in range(2048)]
@@ -94,7 +94,7 @@ def test_only_arrays_reach_the_runner_and_a_jobs_settings_only_once(model, monke
             return [leaf for each in value for leaf in leaves(each)]
         return [] if value is None else [value]
 
-    engine, requests = Engine(model, ROOMY, overlap=True), mixed_requests(VOCABULARY)
+    engine, requests = EngineCore(model, ROOMY, overlap=True), mixed_requests(VOCABULARY)
     steps = recorded_steps(engine, monkeypatch)
     outcomes(engine, requests)
     for step in steps:
@@ -105,7 +105,7 @@ def test_only_arrays_reach_the_runner_and_a_jobs_settings_only_once(model, monke
 
 
 def test_a_constrained_job_runs_in_every_step_of_the_overlapped_loop(model):
-    engine = Engine(model, ROOMY, overlap=True)
+    engine = EngineCore(model, ROOMY, overlap=True)
     request = Request([1, 2, 3], 30, constraint=Alternating(VOCABULARY))
     [(tokens, *_), _] = outcomes(engine, [request, Request([4], 30)])
     assert [token % 2 for token in tokens[3:]] == [0, 1] * 15
@@ -117,11 +117,11 @@ def test_a_slot_keeps_nothing_of_the_job_before(model):
     requests = [*mixed_requests(VOCABULARY), *mixed_requests(VOCABULARY, seed=1)[::-1]]
     expected = plain(model, mixed_requests(VOCABULARY))
     expected += plain(model, mixed_requests(VOCABULARY, seed=1))[::-1]
-    assert outcomes(Engine(model, one_slot, overlap=True), requests) == expected
+    assert outcomes(EngineCore(model, one_slot, overlap=True), requests) == expected
 
 
 def test_the_overlapped_loop_launches_a_step_before_it_collects_the_last(model):
-    engine, sequence = Engine(model, ROOMY, overlap=True), Sequence(Request([1, 2, 3], 5))
+    engine, sequence = EngineCore(model, ROOMY, overlap=True), Sequence(Request([1, 2, 3], 5))
     engine.add(sequence)
     assert engine.step() == []
     assert engine.step() == [sequence]
@@ -131,7 +131,7 @@ def test_the_overlapped_loop_launches_a_step_before_it_collects_the_last(model):
 @pytest.mark.parametrize("steps", range(1, 12, 2))
 def test_ending_jobs_with_a_token_in_flight_leaves_the_others_unchanged(model, steps):
     expected = plain(model, mixed_requests(VOCABULARY))
-    engine = Engine(model, CRAMPED, overlap=True, buckets=[4, 16])
+    engine = EngineCore(model, CRAMPED, overlap=True, buckets=[4, 16])
     sequences = [Sequence(request) for request in mixed_requests(VOCABULARY)]
     for sequence in sequences:
         engine.add(sequence)
@@ -153,7 +153,7 @@ def test_a_launch_that_runs_out_of_memory_behind_another_changes_nothing(
     model, monkeypatch, half, failing
 ):
     expected = plain(model, mixed_requests(VOCABULARY))
-    engine = Engine(model, ROOMY, overlap=True, buckets=[4, 16])
+    engine = EngineCore(model, ROOMY, overlap=True, buckets=[4, 16])
     launch = getattr(engine.runner, half)
 
     def short_of_memory(step, *masks):

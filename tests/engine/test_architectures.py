@@ -10,10 +10,10 @@ from support import oracle
 from support.checkpoints import SMOL, random_model
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.settings import EngineSettings
-from tokenspool.worker.engine.engine import Engine
-from tokenspool.worker.engine.limits import choose_limits
-from tokenspool.worker.engine.request import Request
-from tokenspool.worker.engine.sequence import Sequence
+from tokenspool.worker.engine.interface import Request
+from tokenspool.worker.engine.native.core import EngineCore
+from tokenspool.worker.engine.native.limits import choose_limits
+from tokenspool.worker.engine.native.sequence import Sequence
 from tokenspool.worker.loading import load_text_engine
 from tokenspool.worker.models.checkpoint import open_checkpoint
 from tokenspool.worker.models.decoder import Decoder
@@ -63,7 +63,7 @@ def test_a_long_and_a_short_job_each_match_transformers(tmp_path, name, backend)
     assert isinstance(model, Decoder) == (name in FUSED)
     assert model.context == (64 if name in ("dynamic", "longrope", "phi3") else 2048)
 
-    engine = Engine(model, choose_limits(model, step_tokens=23, kv_tokens=256))
+    engine = EngineCore(model, choose_limits(model, step_tokens=23, kv_tokens=256))
     prompts = [torch.randint(3, 211, [length]).tolist() for length in (56, 3)]
     sequences = [Sequence(Request(prompt, 8, top=0, score_from=1)) for prompt in prompts]
     for sequence in sequences:

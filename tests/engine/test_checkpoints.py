@@ -19,10 +19,10 @@ from support.checkpoints import random_model
 from support.driving import engine_for, result_of
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.settings import EngineSettings
-from tokenspool.worker.engine.engine import Engine
-from tokenspool.worker.engine.limits import choose_limits
-from tokenspool.worker.engine.request import Request
-from tokenspool.worker.engine.sequence import Sequence
+from tokenspool.worker.engine.interface import Request
+from tokenspool.worker.engine.native.core import EngineCore
+from tokenspool.worker.engine.native.limits import choose_limits
+from tokenspool.worker.engine.native.sequence import Sequence
 from tokenspool.worker.loading import load_text_engine
 from tokenspool.worker.models.checkpoint import open_checkpoint
 from tokenspool.worker.models.families import families, family_of
@@ -45,7 +45,7 @@ def edit_json(file, **changes):
 
 def loaded_as_by_transformers(folder, length=20):
     model = load_model(open_checkpoint(folder), "cpu", "float32")
-    engine = Engine(model, choose_limits(model, kv_tokens=512))
+    engine = EngineCore(model, choose_limits(model, kv_tokens=512))
     sequence = Sequence(Request([3 + index * 37 % 200 for index in range(length)], 1, score_from=1))
     engine.add(sequence)
     while not engine.idle:

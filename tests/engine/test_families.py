@@ -6,10 +6,10 @@ from safetensors.torch import load_file, save_file
 
 from support.checkpoints import random_model
 from support.families import FAMILIES, WRAPPERS, random_wrapper
-from tokenspool.worker.engine.engine import Engine
-from tokenspool.worker.engine.limits import choose_limits
-from tokenspool.worker.engine.request import Request
-from tokenspool.worker.engine.sequence import Sequence
+from tokenspool.worker.engine.interface import Request
+from tokenspool.worker.engine.native.core import EngineCore
+from tokenspool.worker.engine.native.limits import choose_limits
+from tokenspool.worker.engine.native.sequence import Sequence
 from tokenspool.worker.models.checkpoint import open_checkpoint
 from tokenspool.worker.models.decoder import Decoder
 from tokenspool.worker.models.families import families
@@ -19,7 +19,7 @@ from tokenspool.worker.models.load import load_model
 def assert_matches(peer, folder, backend="c"):
     model = load_model(open_checkpoint(str(folder)), "cpu", "float32", backend)
     assert isinstance(model, Decoder)
-    engine = Engine(model, choose_limits(model, max_jobs=4, step_tokens=23, kv_tokens=256))
+    engine = EngineCore(model, choose_limits(model, max_jobs=4, step_tokens=23, kv_tokens=256))
     prompts = [torch.randint(3, 211, [length]).tolist() for length in (75, 3)]
     sequences = [Sequence(Request(prompt, 8, top=0, score_from=1)) for prompt in prompts]
     for sequence in sequences:

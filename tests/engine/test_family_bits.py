@@ -13,10 +13,10 @@ from support.families import FAMILIES
 from tests.cuda.requests import decoder_of, mixed_requests, outcomes
 from tests.engine.test_same_bits import random_jobs
 from tokenspool.schemas.chunk import fold
-from tokenspool.worker.engine.engine import Engine
-from tokenspool.worker.engine.request import Request, Sampling
-from tokenspool.worker.engine.sequence import Sequence
-from tokenspool.worker.engine.step import Limits
+from tokenspool.worker.engine.interface import Request, Sampling
+from tokenspool.worker.engine.native.core import EngineCore
+from tokenspool.worker.engine.native.sequence import Sequence
+from tokenspool.worker.engine.native.step import Limits
 from tokenspool.worker.handoff import PRIORITIES
 from tokenspool.worker.kernels.cpu.backend import CKernels
 from tokenspool.worker.kernels.cuda.backend import TritonKernels
@@ -58,18 +58,18 @@ def assert_all_is_given_back(engine, limits):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_alone_in_a_crowd_in_steps_of_7_from_the_cache_and_preempted(model_of, family, dtype):
     model = model_of(family, dtype)
-    alone = [outcomes(Engine(model, ROOMY), [each])[0] for each in requests()]
+    alone = [outcomes(EngineCore(model, ROOMY), [each])[0] for each in requests()]
     assert not any(fault for *_, fault in alone)
 
-    engine = Engine(model, ROOMY)
+    engine = EngineCore(model, ROOMY)
     assert outcomes(engine, requests()) == alone
     cold = engine.prompt_tokens
     assert outcomes(engine, requests()[::-1]) == alone[::-1]
     assert engine.prompt_tokens - cold < cold, "the second run found a warm cache"
 
-    assert outcomes(Engine(model, SEVENS), requests()) == alone
+    assert outcomes(EngineCore(model, SEVENS), requests()) == alone
     for loop in (), AS_ON_A_GPU:
-        engine = Engine(model, CRAMPED, *loop)
+        engine = EngineCore(model, CRAMPED, *loop)
         assert outcomes(engine, requests()) == alone
         assert engine.scheduler.preemptions > 0
         assert_all_is_given_back(engine, CRAMPED)
@@ -79,9 +79,10 @@ def test_alone_in_a_crowd_in_steps_of_7_from_the_cache_and_preempted(model_of, f
 def test_a_takeover_on_a_cold_engine_goes_on_with_the_same_bits(model_of, family):
     model = model_of(family, "bfloat16")
     request = Request([*range(5, 45)], 50, top=2, sampling=Sampling(1.0, seed=3))
-    [(tokens, _, scores, _)] = outcomes(Engine(model, ROOMY), [request])
+    [(tokens, _, scores, _)] = outcomes(EngineCore(model, ROOMY), [request])
     for kept in 1, 8, 9, 37:
-        engine, sequence = Engine(model, ROOMY), Sequence(request, tokens[40 : 40 + kept])
+        resumed = request._replace(resumed=tokens[40 : 40 + kept])
+        engine, sequence = EngineCore(model, ROOMY), Sequence(resumed)
         engine.add(sequence)
         while not engine.idle:
             engine.step()
@@ -91,10 +92,10 @@ def test_a_takeover_on_a_cold_engine_goes_on_with_the_same_bits(model_of, family
 @pytest.mark.parametrize("family", FAMILIES)
 def test_right_and_wrong_drafts_change_no_bit(model_of, family):
     model = model_of(family, "float32")
-    expected = outcomes(Engine(model, ROOMY), requests())
+    expected = outcomes(EngineCore(model, ROOMY), requests())
     outputs = {key_of(each): said[0] for each, said in zip(requests(), expected, strict=True)}
     for limits, loop in (ROOMY, ()), (CRAMPED, AS_ON_A_GPU):
-        engine = Engine(model, limits, *loop)
+        engine = EngineCore(model, limits, *loop)
         engine.speculator = informed(outputs, 0.7, VOCABULARY)
         for _ in range(2):  # The second run reads what the first has left in the cache.
             assert outcomes(engine, requests()) == expected
@@ -107,7 +108,7 @@ def test_right_and_wrong_drafts_change_no_bit(model_of, family):
 def test_chats_that_fork_and_pause_each_other_keep_their_bits(model_of, family, seed):
     """Each prompt starts as some earlier job's tokens do, and comes at a random time."""
     model, rng, said = model_of(family, "float32"), random.Random(seed), [[1]]
-    calm, jobs = Engine(model, ROOMY), []
+    calm, jobs = EngineCore(model, ROOMY), []
     for index in range(30):
         earlier = rng.choice(said[-4:])
         prompt = earlier[: rng.choice([rng.randrange(90), 90])]
@@ -119,7 +120,7 @@ def test_chats_that_fork_and_pause_each_other_keep_their_bits(model_of, family, 
         jobs.append((Sequence(request), tokens, scores))
 
     limits = Limits(4, rng.choice([5, 16, 40]), 5, pages=rng.choice([11, 40]), states=5 + 4 * seed)
-    engine = Engine(model, limits, overlap=seed % 2 == 1)
+    engine = EngineCore(model, limits, overlap=seed % 2 == 1)
     for sequence, *_ in jobs:
         sequence.priority = rng.choice(PRIORITIES)
         engine.add(sequence)
@@ -134,14 +135,14 @@ def test_chats_that_fork_and_pause_each_other_keep_their_bits(model_of, family, 
 
 @CACHES
 def test_the_next_turn_of_a_chat_computes_only_from_the_last_page_edge(model_of, family):
-    engine = Engine(model_of(family, "float32"), ROOMY)
+    engine = EngineCore(model_of(family, "float32"), ROOMY)
     [(tokens, *_)] = outcomes(engine, [Request([*range(70)], 100)])
     outcomes(engine, [Request([*tokens, 5, 6], 1)])
     assert engine.prompt_tokens - 70 <= 172 - 160
 
 
 def test_jobs_that_share_a_long_opening_resume_a_recurrence_where_they_part(model_of):
-    engine, opening = Engine(model_of("qwen3_5_text", "float32"), ROOMY), [*range(100)]
+    engine, opening = EngineCore(model_of("qwen3_5_text", "float32"), ROOMY), [*range(100)]
     computed = []
     for own in range(3):
         before = engine.prompt_tokens
@@ -156,7 +157,7 @@ def test_windowed_layers_give_back_the_pages_that_they_no_longer_see():
     model = decoder_of(peer, CKernels(torch.float32, 2))
     request = Request([index % VOCABULARY for index in range(600)], 400, top=0)
     # Were all six layers to keep every token, this would be room for 304 of the 1,000.
-    engine = Engine(model, Limits(1, step_tokens=32, logit_rows=1, pages=19))
+    engine = EngineCore(model, Limits(1, step_tokens=32, logit_rows=1, pages=19))
     [(tokens, _, scores, fault)] = outcomes(engine, [request])
     assert (len(tokens), fault, engine.scheduler.preemptions) == (1000, None, 0)
     expected = peer(torch.tensor([tokens])).logits[0, 599:-1].log_softmax(1)

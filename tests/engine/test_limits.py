@@ -8,8 +8,8 @@ from support.checkpoints import tiny_model
 from support.driving import assignment, drain, result_of, unpack
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.settings import EngineSettings
-from tokenspool.worker.engine.limits import choose_limits
-from tokenspool.worker.kernels import resources
+from tokenspool.worker import resources
+from tokenspool.worker.engine.native.limits import choose_limits
 from tokenspool.worker.loading import load_text_engine
 from tokenspool.worker.models.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model

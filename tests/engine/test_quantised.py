@@ -16,9 +16,9 @@ from tests.cuda.requests import mixed_requests, outcomes
 from tests.engine.test_families import assert_matches
 from tests.engine.test_family_bits import AS_ON_A_GPU, CRAMPED, ROOMY, SEVENS
 from tokenspool.schemas.errors import SetupError
-from tokenspool.worker.engine.engine import Engine
-from tokenspool.worker.engine.request import Request, Sampling
-from tokenspool.worker.engine.sequence import Sequence
+from tokenspool.worker.engine.interface import Request, Sampling
+from tokenspool.worker.engine.native.core import EngineCore
+from tokenspool.worker.engine.native.sequence import Sequence
 from tokenspool.worker.kernels.quantised import Quantised
 from tokenspool.worker.models.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
@@ -65,13 +65,13 @@ def test_the_bits_are_the_same_in_any_batch_and_after_a_takeover(folder_of, sche
     by_codes = model.layers[0].feed_forward.down.matrix.format in model.kernels.by_codes
     own_bits = by_codes or "act-order" in scheme
     plain = model if own_bits else load(folder.with_name("plain"), "bfloat16")
-    alone = [outcomes(Engine(plain, ROOMY), [each])[0] for each in requests()]
+    alone = [outcomes(EngineCore(plain, ROOMY), [each])[0] for each in requests()]
     for limits, loop in (ROOMY, ()), (SEVENS, ()), (CRAMPED, AS_ON_A_GPU):
-        assert outcomes(Engine(model, limits, *loop), requests()) == alone
+        assert outcomes(EngineCore(model, limits, *loop), requests()) == alone
 
     request = Request([*range(5, 25)], 20, top=2, sampling=Sampling(1.0, seed=3))
-    [(tokens, _, scores, _)] = outcomes(Engine(model, ROOMY), [request])
-    engine, sequence = Engine(model, ROOMY), Sequence(request, tokens[20:29])
+    [(tokens, _, scores, _)] = outcomes(EngineCore(model, ROOMY), [request])
+    engine, sequence = EngineCore(model, ROOMY), Sequence(request._replace(resumed=tokens[20:29]))
     engine.add(sequence)
     while not engine.idle:
         engine.step()

@@ -16,13 +16,17 @@ from tests.cuda.requests import decoder_of, mixed_requests, outcomes
 from tests.engine.test_same_bits import random_jobs
 from tokenspool.schemas.chunk import fold
 from tokenspool.schemas.settings import EngineSettings
-from tokenspool.worker.engine.engine import Engine
-from tokenspool.worker.engine.request import Request, Sampling
-from tokenspool.worker.engine.speculation import ngrams
-from tokenspool.worker.engine.speculation.cost import StepCost
-from tokenspool.worker.engine.speculation.ngrams import RecentOutputs, as_string, match_in_context
-from tokenspool.worker.engine.speculation.speculator import Speculator
-from tokenspool.worker.engine.step import Limits
+from tokenspool.worker.engine.interface import Request, Sampling
+from tokenspool.worker.engine.native.core import EngineCore
+from tokenspool.worker.engine.native.speculation import ngrams
+from tokenspool.worker.engine.native.speculation.cost import StepCost
+from tokenspool.worker.engine.native.speculation.ngrams import (
+    RecentOutputs,
+    as_string,
+    match_in_context,
+)
+from tokenspool.worker.engine.native.speculation.speculator import Speculator
+from tokenspool.worker.engine.native.step import Limits
 from tokenspool.worker.kernels.cpu.backend import CKernels
 from tokenspool.worker.kernels.cuda.backend import TritonKernels
 from tokenspool.worker.loading import load_text_engine
@@ -41,7 +45,7 @@ def model():
 
 
 def speculating(model, speculator, limits=ROOMY, loop=()):
-    engine = Engine(model, limits, *loop)
+    engine = EngineCore(model, limits, *loop)
     engine.speculator = speculator
     return engine
 
@@ -56,7 +60,7 @@ def outputs_of(requests, results):
 @pytest.mark.parametrize("right", [0, 0.7, 1])
 def test_right_wrong_and_partly_right_drafts_change_no_bit(model, right, limits, seed, loop):
     requests = mixed_requests(VOCABULARY, seed, tokens=60)
-    expected = outcomes(Engine(model, ROOMY), requests)
+    expected = outcomes(EngineCore(model, ROOMY), requests)
     speculator = informed(outputs_of(requests, expected), right, VOCABULARY)
     engine = speculating(model, speculator, limits, loop)
     assert outcomes(engine, mixed_requests(VOCABULARY, seed, tokens=60)) == expected
@@ -72,7 +76,7 @@ def test_a_step_gains_a_token_for_each_right_guess_whatever_the_job_asks_for(mod
     def request():
         return mixed_requests(VOCABULARY)[index]._replace(max_tokens=25)
 
-    expected = outcomes(Engine(model, ROOMY), [request()])
+    expected = outcomes(EngineCore(model, ROOMY), [request()])
     speculator = informed(outputs_of([request()], expected), 1, VOCABULARY, depth=5)
     engine = speculating(model, speculator, loop=loop)
     assert outcomes(engine, [request()]) == expected
@@ -81,14 +85,14 @@ def test_a_step_gains_a_token_for_each_right_guess_whatever_the_job_asks_for(mod
 
 def test_the_prefix_cache_gets_the_accepted_tokens_and_never_a_rejected_one(model):
     first = Request([1, 2, 3], 70, sampling=Sampling(1.0, seed=5))
-    [said] = outcomes(Engine(model, ROOMY), [first])
+    [said] = outcomes(EngineCore(model, ROOMY), [first])
     engine = speculating(model, informed({key_of(first): said[0]}, 0.6, VOCABULARY))
     assert outcomes(engine, [first]) == [said]
     assert 0 < engine.accepted_tokens < engine.drafted_tokens
 
     engine.speculator, computed = None, engine.prompt_tokens
     next_turn = Request([*said[0], 9], 4, top=3)
-    assert outcomes(engine, [next_turn]) == outcomes(Engine(model, ROOMY), [next_turn])
+    assert outcomes(engine, [next_turn]) == outcomes(EngineCore(model, ROOMY), [next_turn])
     assert engine.prompt_tokens - computed == 2
 
 
@@ -170,7 +174,7 @@ def test_guesses_that_keep_missing_stop_being_drafted(model):
 
 def test_nothing_is_drafted_once_the_jobs_alone_keep_the_device_busy(model):
     requests = [Request([token], 20) for token in range(8)]
-    outputs = outputs_of(requests, outcomes(Engine(model, ROOMY), requests))
+    outputs = outputs_of(requests, outcomes(EngineCore(model, ROOMY), requests))
     drafted = []
     for free_rows in 8, 24:
         guesser = informed(outputs, 1, VOCABULARY).guesser
@@ -225,7 +229,7 @@ def test_recent_outputs_stay_within_their_bound_and_keep_the_latest(monkeypatch)
 )
 def test_it_is_on_by_default_only_where_the_bits_are_the_same(tiny_folder, settings, on):
     engine = load_text_engine(str(tiny_folder), "model", EngineSettings(device="cpu", **settings))
-    assert (engine.core.speculator is not None) == on
+    assert (engine.engine.core.speculator is not None) == on
     assert result_of(engine, prompt="a a a a", max_tokens=20).completion_tokens == 20
 
 

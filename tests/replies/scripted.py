@@ -8,6 +8,7 @@ from support.driving import assignment
 from support.replies import VOCABULARY, tokenizer_of
 from tokenspool.schemas.chunk import fold
 from tokenspool.schemas.job import parse_job
+from tokenspool.worker.engine.interface import Progress
 from tokenspool.worker.text.generation import Generation
 from tokenspool.worker.text.plan import Planner
 
@@ -34,17 +35,29 @@ def plan_for(planner, fields, published=()):
     return given, plan
 
 
+class Script:
+    """In the engine's place, it gives out the tokens that a test has put in."""
+
+    def __init__(self):
+        self.tokens, self.finished = [], False
+
+    def take(self, _):
+        tokens, self.tokens = self.tokens, []
+        return Progress(tokens, [], [], 0, self.finished)
+
+
 def chunks_for(planner, ids, fields, cuts=(), takeovers=()):
     """A chunk is due after each number of tokens in `cuts`. After those in `takeovers`, a new owner
     starts from what was published."""
     chunks, published, takeovers = [], [], set(takeovers)
     while True:
         given, plan = plan_for(planner, fields, published)
-        generation, sequence = Generation(given, 0, plan, planner.pieces, {}), plan.generating
+        script, [request] = Script(), plan.requests
+        generation = Generation(given, 0, plan, planner.pieces, {}, script.take)
         for count, token in enumerate(ids[len(published) :], len(published) + 1):
-            sequence.tokens.append(token)
-            sequence.finished = token in sequence.stop_ids or count == len(ids)
-            if (sequence.finished or sequence.request.watched) and generation.read():
+            script.tokens.append(token)
+            script.finished = token in request.stop_ids or count == len(ids)
+            if (script.finished or request.watched) and generation.read():
                 return [*chunks, msgpack.unpackb(generation.last_chunk().payload)]
             if count in cuts and (chunk := generation.next_chunk(0)):
                 chunks.append(msgpack.unpackb(chunk.payload))

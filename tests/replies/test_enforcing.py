@@ -77,7 +77,7 @@ def steered(name, wish, fields, seed=0):
     planner, draws, ids = planner_of(name), random.Random(seed), []
     _, plan = plan_for(planner, fields)
     wished, matcher, tokenizer = ids_of(name, wish), plan.constraint, tokenizer_of(name)
-    while not ids or ids[-1] not in plan.generating.stop_ids:
+    while not ids or ids[-1] not in plan.requests[0].stop_ids:
         if wished[1:] and not allows(matcher, wished[0]):  # Forced text has only one spelling.
             joined = "".join(tokenizer.convert_ids_to_tokens(wished[:2]))
             wished[:2] = [tokenizer.convert_tokens_to_ids(joined)]
@@ -85,7 +85,7 @@ def steered(name, wish, fields, seed=0):
             allowed = np.unpackbits(matcher.allowed.view(np.uint8), bitorder="little").nonzero()[0]
             wished, token = [], EOS if allows(matcher, EOS) else int(draws.choice(allowed))
         ids.append(token)
-        if token not in plan.generating.stop_ids:
+        if token not in plan.requests[0].stop_ids:
             assert matcher.advance_all([matcher], [token]) == [None]
     return fold("job", chunks_for(planner, ids, fields))
 
@@ -206,7 +206,7 @@ BUDGETED[2]["parallel_tool_calls"] = False
 def test_speculation_changes_no_token_of_a_job_with_a_budget(models, right, loop):
     expected, outputs = results_of(engine_for(models("xml")), *BUDGETED), {}
     for job, result in zip(BUDGETED, expected, strict=True):
-        request = plan_for(planner_of("xml"), job)[1].generating.request
+        request = plan_for(planner_of("xml"), job)[1].requests[0]
         outputs[key_of(request)] = [*request.prompt, *result.token_ids]
     engine = engine_for(models("xml"), loop=loop)
     engine.core.speculator = informed(outputs, right, VOCABULARY)

@@ -19,8 +19,8 @@ NUMBERS = [f" {number}" for number in range(1024)]
 
 @pytest.fixture
 def every_mask_is_slow(monkeypatch):
-    monkeypatch.setattr("tokenspool.worker.engine.masks.ALLOWANCE", 1e-9)
-    monkeypatch.setattr("tokenspool.worker.engine.masks.MAX_DEBT", -1)
+    monkeypatch.setattr("tokenspool.worker.engine.native.masks.ALLOWANCE", 1e-9)
+    monkeypatch.setattr("tokenspool.worker.engine.native.masks.MAX_DEBT", -1)
     monkeypatch.setattr("tokenspool.worker.text_engine.CHUNK_INTERVAL", 0)
 
 

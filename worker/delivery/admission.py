@@ -40,7 +40,8 @@ class Admission:
 
     def free_bytes(self, load: Load, priority: int = LOW) -> int:
         """The free pages, as the size of jobs that would fill them. Only engines count tokens."""
-        while len(self._unreported) > self._sent - load.started:
+        # A new engine has also started its test job, which did not come through here.
+        while len(self._unreported) > max(self._sent - load.started, 0):
             self._unreported.popleft()
         unreported = sum(size for own, size in self._unreported if own >= priority)
         return BYTES_PER_TOKEN * (load.free_tokens + load.pausable_tokens[priority]) - unreported

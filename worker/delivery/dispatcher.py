@@ -157,15 +157,19 @@ class Dispatcher:
     # The engine
 
     def _hear_engine(self) -> None:
-        was_ready = self._supervisor.ready
-        chunks = self._supervisor.receive()
+        had_started, was_ready = self._supervisor.started, self._supervisor.ready
+        chunks, returned = self._supervisor.receive()
         self._leases.add(chunks)
         self._suspects.saw(chunks)
         if self._traces:
             self._traces.saw(chunks)
-        if self._supervisor.ready and not was_ready:
+        for key, crashed in reversed(returned):
+            self._leases.hand_back([key], crashed=crashed)
+            self._suspects.forget(key)
+        if self._supervisor.ready != was_ready:
+            self._tick_at = 0.0  # Other workers and the health check go by what a renewal says.
+        if self._supervisor.started and not had_started:
             self._admission.new_engine(self._engine.load)
-            self._tick_at = 0.0
 
     def _restart_engine(self, death: EngineDied) -> None:
         leases, count = self._leases, len(self._leases.held)

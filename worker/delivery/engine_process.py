@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.delivery.pipe import Pipe
-from tokenspool.worker.handoff import Assignment, EncodedChunk, Load, Profile
+from tokenspool.worker.handoff import Assignment, EncodedChunk, Load, Profile, Returned
 
 # -P keeps the files of the current folder from being imported.
 HOST = (sys.executable, "-P", "-m", "tokenspool.worker.delivery.host")
@@ -31,9 +31,10 @@ class EngineProcess:
         name: str,
         settings: EngineSettings,
         log_level: str,
+        step_timeout: int,
     ) -> None:
         self._command = command
-        self._load_order = ("load", model, name, settings.model_dump(), log_level)
+        self._load_order = ("load", model, name, settings.model_dump(), log_level, step_timeout)
         self._spawn()
 
     def _spawn(self) -> None:
@@ -56,24 +57,26 @@ class EngineProcess:
     def drop(self, key: str) -> None:
         self.pipe.put("drop", key)
 
-    def receive(self) -> list[EncodedChunk]:
+    def receive(self) -> tuple[list[EncodedChunk], list[Returned]]:
         """Take in what the engine has said. Raises EngineDied, or SetupError from its loading."""
         try:
             messages = self.pipe.receive(wait=False)
         except EOFError:
             raise EngineDied(self._cause_of_death()) from None
         chunks: list[EncodedChunk] = []
+        returned: list[Returned] = []
         for message in messages:
             self.silence = 0
             match message:
-                case ["step", step_chunks, load]:
+                case ["step", step_chunks, step_returned, load]:
                     chunks += (EncodedChunk(*chunk) for chunk in step_chunks)
+                    returned += (Returned(*each) for each in step_returned)
                     self.load = Load(*load)
                 case ["ready", profile, load]:
                     self.profile, self.load = Profile(*profile), Load(*load)
                 case ["failed", cause]:
                     raise SetupError(cause)
-        return chunks
+        return chunks, returned
 
     def _cause_of_death(self) -> str:
         try:

@@ -29,7 +29,9 @@ def serve(
         signal.signal(stop, lambda *_: inbox.signal())
     redis = connect(settings.redis)
 
-    engine = EngineProcess(engine_command, model, name, engine_settings, settings.log_level)
+    engine = EngineProcess(
+        engine_command, model, name, engine_settings, settings.log_level, settings.step_timeout
+    )
     with contextlib.closing(engine):
         # Imported while the engine imports torch.
         from tokenspool.worker.delivery.dispatcher import Dispatcher

@@ -11,7 +11,7 @@ import msgpack
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.delivery.engine_process import EngineDied, EngineProcess
 from tokenspool.worker.delivery.metrics import Metrics
-from tokenspool.worker.handoff import Assignment, EncodedChunk, Profile
+from tokenspool.worker.handoff import Assignment, EncodedChunk, Profile, Returned
 
 logger = logging.getLogger(__name__)
 
@@ -32,28 +32,37 @@ class Supervisor:
         self, engine: EngineProcess, model: str, step_timeout: int, metrics: Metrics
     ) -> None:
         self.profile: Profile | None = None  # Of the last engine that was ready.
-        self.ready = False  # Whether the present one is.
+        self.started = False  # Whether the present one has been.
         self._engine, self._model, self._metrics = engine, model, metrics
         self._step_timeout = step_timeout
         self._testing = False  # The canary is running.
         self._failed_restarts = 0
 
-    def receive(self) -> list[EncodedChunk]:
-        """The chunks that the engine has made. Raises EngineDied."""
+    @property
+    def ready(self) -> bool:
+        """Whether the engine can take a job now."""
+        return self.started and not self._engine.load.outage
+
+    def receive(self) -> tuple[list[EncodedChunk], list[Returned]]:
+        """The chunks that the engine has made, and the jobs that it gave up. Raises EngineDied."""
         engine, before = self._engine, self._engine.load
-        chunks = engine.receive()
-        if not self.ready:
+        chunks, returned = engine.receive()
+        if not self.started:
+            self._testing &= not returned
             self._follow_start(chunks)
-            return []
+            return [], []
         for name, counter in self._metrics.engine.items():
             counter.inc(getattr(engine.load, name) - getattr(before, name))
-        return chunks
+        if self.profile and engine.load.max_jobs not in (0, self.profile.max_jobs):
+            self.profile = self.profile._replace(max_jobs=engine.load.max_jobs)
+        return chunks, returned
 
     def _follow_start(self, chunks: list[EncodedChunk]) -> None:
-        if (profile := self._engine.profile) is None:
+        if (profile := self._engine.profile) is None or self._engine.load.outage:
             return
         if self.profile is None or any(chunk.finish_reason for chunk in chunks):
-            self.profile, self.ready, self._testing, self._failed_restarts = profile, True, False, 0
+            self.profile, self.started = profile, True
+            self._testing, self._failed_restarts = False, 0
             logger.info(
                 "serving %r on %s (%s, %s back end), %d jobs at a time",
                 *(self._model, profile.device, profile.dtype, profile.backend, profile.max_jobs),
@@ -71,11 +80,11 @@ class Supervisor:
 
     def restart(self, death: EngineDied) -> None:
         """Raises SetupError if it is of no use."""
-        if not self.ready:
+        if not self.started:
             self._failed_restarts += 1
             if self.profile is None or self._failed_restarts == _MAX_FAILED_RESTARTS:
                 doing = "running a two-token test job" if self._testing else "loading the model"
                 raise SetupError(f"the engine {death} while {doing}")
-        self.ready = self._testing = False
+        self.started = self._testing = False
         self._metrics.engine_restarts.inc()
         self._engine.restart()

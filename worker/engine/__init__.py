@@ -1,1 +1,1 @@
-"""Continuous batching over token ids. It knows nothing of text, Redis or Celery."""
+"""What computes tokens: our own engine, or a server, behind the one interface."""

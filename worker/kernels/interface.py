@@ -22,7 +22,8 @@ from tokenspool.worker.kernels.layers import (
 )
 from tokenspool.worker.kernels.quantised import Matrix
 from tokenspool.worker.kernels.ragged import Ints
-from tokenspool.worker.kernels.slots import SETTINGS, SKIP, mask_words
+from tokenspool.worker.kernels.slots import SETTINGS, SKIP
+from tokenspool.worker.tokens import mask_words
 
 
 class StateRows(NamedTuple):

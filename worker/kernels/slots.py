@@ -41,11 +41,6 @@ SETTINGS = np.dtype(
 SETTING_WORDS = SETTINGS.itemsize // 4
 
 
-def mask_words(vocabulary: int) -> int:
-    """A mask allows token i if bit i % 32 of its word i // 32 is set."""
-    return -(-vocabulary // 32)
-
-
 def uniform(seed: int, position: int) -> float:
     """The number in [0, 1) that draws the token at a position. Each back end computes the same.
 

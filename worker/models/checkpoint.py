@@ -1,28 +1,19 @@
 """A model's files: found or downloaded, described and fingerprinted."""
 
-import hashlib
 import json
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig
 
 from tokenspool.schemas.errors import SetupError
-from tokenspool.worker.models.hub import download
+from tokenspool.worker.models.description import DEFINING_FILES, eos_ids, fingerprint, read_config
+from tokenspool.worker.models.hub import folder_of
 from tokenspool.worker.models.lora import CONFIG, WEIGHTS, Lora
 from tokenspool.worker.models.schemes import scheme_of
 
-# With the weights, these decide what a job's output is.
-DEFINING_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-)
+WEIGHT_FILES = "model*.safetensors", WEIGHTS
 LAYER_KINDS = {"full_attention", "sliding_attention"}  # Those that paged attention can run.
 
 
@@ -49,32 +40,24 @@ class Checkpoint:
 
     @property
     def eos_ids(self) -> list[int]:
-        """The only thing taken from generation_config.json."""
-        paths = (each / "generation_config.json" for each in (self.folder, self.weights_folder))
-        path = next(filter(Path.exists, paths), None)
-        ids = json.loads(path.read_bytes()).get("eos_token_id") if path else None
-        if ids is None:
-            ids = getattr(self.config.get_text_config(), "eos_token_id", None)
-        return [ids] if isinstance(ids, int) else list(ids or [])
+        return eos_ids(self.config, self.folder, self.weights_folder)
 
     def fingerprint(self) -> str:
         files = [self.weights_folder / name for name in DEFINING_FILES] + self.shards
         if self.lora:
             files += [self.lora.folder / name for name in (*DEFINING_FILES, CONFIG, WEIGHTS)]
-        with ThreadPoolExecutor() as pool:
-            digests = pool.map(_digest, filter(Path.exists, files))
-        return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
+        return fingerprint(files)
 
 
 def open_checkpoint(
     model: str, revision: str | None = None, trust_remote_code: bool = False
 ) -> Checkpoint:
-    folder = _folder_of(model, revision, trust_remote_code)
+    folder = folder_of(model, revision, trust_remote_code, WEIGHT_FILES)
     if not (folder / CONFIG).exists() or any(folder.glob("model*.safetensors")):
         return _open_weights(model, folder, trust_remote_code)
     lora = Lora(folder)
     try:
-        base_folder = _folder_of(lora.base, lora.revision, trust_remote_code)
+        base_folder = folder_of(lora.base, lora.revision, trust_remote_code, WEIGHT_FILES)
         base = _open_weights(lora.base, base_folder, trust_remote_code)
     except SetupError as error:
         raise SetupError(f"the base that {folder / CONFIG} names cannot be used: {error}") from None
@@ -86,25 +69,8 @@ def open_checkpoint(
     return replace(base, folder=folder if has_tokenizer else base.folder, lora=lora)
 
 
-def _folder_of(model: str, revision: str | None, with_code: bool) -> Path:
-    folder = Path(model).expanduser()
-    if not folder.is_dir():
-        return download(model, revision, with_code)
-    if revision is not None:
-        raise SetupError(f"--revision is for Hugging Face models, and {model!r} is a folder")
-    return folder
-
-
 def _open_weights(model: str, folder: Path, trust_remote_code: bool) -> Checkpoint:
-    if not (folder / "config.json").exists():
-        raise SetupError(f"model {model!r} has no config.json")
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except ValueError as error:
-        if "trust_remote_code" not in str(error):
-            raise
-        message = f"model {model!r} comes with its own code; to run it, pass --trust-remote-code"
-        raise SetupError(message) from None
+    config = read_config(model, folder, trust_remote_code)
     scheme_of(config)  # It refuses a quantisation that we cannot read.
     if (folder / CONFIG).exists():
         message = f"model {model!r} has an adapter beside its weights, which may have it already"
@@ -163,8 +129,3 @@ def _shards(folder: Path, config: Any) -> list[Path]:
         return [chosen]
     names = set(json.loads(chosen.read_bytes())["weight_map"].values())
     return [folder / name for name in sorted(names)]
-
-
-def _digest(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()

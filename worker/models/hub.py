@@ -8,15 +8,20 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 
 from tokenspool.schemas.errors import SetupError, first_line
-from tokenspool.worker.models.lora import WEIGHTS
 
-WANTED = "*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors", WEIGHTS
+SMALL_FILES = "*.json", "*.jinja", "*.model", "*.txt"
 
 
-def download(model: str, revision: str | None, with_code: bool) -> Path:
-    """Returns the folder that holds them."""
+def folder_of(
+    model: str, revision: str | None, with_code: bool, weights: tuple[str, ...] = ()
+) -> Path:
+    """`model` is a folder, or a name to download. `weights` are patterns of more files to get."""
+    if (folder := Path(model).expanduser()).is_dir():
+        if revision is not None:
+            raise SetupError(f"--revision is for Hugging Face models, and {model!r} is a folder")
+        return folder
     try:
-        return _fetch(model, revision, [*WANTED, "*.py"] if with_code else [*WANTED])
+        return _fetch(model, revision, [*SMALL_FILES, *weights, *["*.py"] * with_code])
     except Exception as error:  # Its own errors, and those of whichever HTTP client it uses.
         named = f"{model!r} at revision {revision!r}" if revision else repr(model)
         message = f"model {named} is not a folder, and Hugging Face did not give it"

@@ -8,7 +8,6 @@ from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.kernels.check import SelfCheck
 from tokenspool.worker.kernels.choose import choose_device, choose_kernels
 from tokenspool.worker.kernels.quantised import kind_of
-from tokenspool.worker.kernels.resources import usable_cores
 from tokenspool.worker.models.blocks import Experts, SelfAttention
 from tokenspool.worker.models.checkpoint import Checkpoint
 from tokenspool.worker.models.decoder import Decoder
@@ -18,6 +17,7 @@ from tokenspool.worker.models.lora import Merged
 from tokenspool.worker.models.ranks import ALONE, Ranks
 from tokenspool.worker.models.schemes import scheme_of
 from tokenspool.worker.models.tensors import Tensors
+from tokenspool.worker.resources import usable_cores
 
 
 def load_model(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenspool.schemas.job import Job
-from tokenspool.worker.engine.request import Score
+from tokenspool.worker.engine.interface import Score
 from tokenspool.worker.text.pieces import Pieces
 
 _ARRAYS = ("token_ids", "pieces", "ranks", "logprobs", "top_logprobs")

@@ -7,7 +7,7 @@ So only the prompt's tail is tokenized with each, and the result is joined to th
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from tokenspool.worker.engine.sequence import shared_length
+from tokenspool.worker.tokens import shared_length
 
 SHORTEST_TAIL = 32  # In characters.
 # Before the join, both splits must agree on this many different tokens. A run of one character,

@@ -14,12 +14,11 @@ import numpy as np
 
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.job import Job
-from tokenspool.worker.kernels.ragged import Ints
-from tokenspool.worker.kernels.slots import mask_words
 from tokenspool.worker.text.grammars import compile_grammar, constraint_field, explain
 from tokenspool.worker.text.replies.budget import Budget, budget_for
 from tokenspool.worker.text.replies.call_grammars import compile_reply
 from tokenspool.worker.text.replies.reader import Reading
+from tokenspool.worker.tokens import Mask, mask_words
 
 
 class Matcher:
@@ -89,11 +88,11 @@ class MaskMaker:
         self._threads = llguidance.LLExecutor()
         self._words = mask_words(tokens.vocab_size)
         drawable = np.arange(32 * mask_words(vocabulary)) < vocabulary
-        self.anything: Ints = np.packbits(drawable, bitorder="little").view(np.int32)
+        self.anything: Mask = np.packbits(drawable, bitorder="little").view(np.int32)
         drawable[[id for id in tokens.eos_tokens if id < vocabulary]] = False
         self._not_eos = np.packbits(drawable, bitorder="little").view(np.int32)
 
-    def __call__(self, matchers: list[llguidance.LLMatcher], tokens: Sequence[int] = ()) -> Ints:
+    def __call__(self, matchers: list[llguidance.LLMatcher], tokens: Sequence[int] = ()) -> Mask:
         """A row for each matcher, after it has taken its token, if there are tokens."""
         masks = np.empty((len(matchers), self._words), np.int32)
         if len(matchers) == 1:
@@ -108,12 +107,12 @@ class MaskMaker:
         masks[:, -1] &= self.anything[-1]
         return masks
 
-    def only(self, token: int) -> Ints:
+    def only(self, token: int) -> Mask:
         mask = np.zeros_like(self.anything)
         mask.view(np.uint32)[token // 32] = 1 << token % 32
         return mask
 
-    def ends(self, mask: Ints) -> bool:
+    def ends(self, mask: Mask) -> bool:
         return not (mask & self._not_eos).any()
 
 

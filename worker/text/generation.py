@@ -1,19 +1,17 @@
-"""A running job: its sequences' tokens in, its chunks out."""
+"""A running job: its requests' tokens in, its chunks out."""
 
 import math
 import time
-from operator import attrgetter
+from collections.abc import Callable
 from typing import Any
 
 from tokenspool.schemas.codec import encode_chunk
-from tokenspool.worker.engine.sequence import Fault
-from tokenspool.worker.handoff import Assignment, EncodedChunk
+from tokenspool.worker.engine.interface import Fault, Interruption, Progress, RequestId, Score
+from tokenspool.worker.handoff import Assignment, EncodedChunk, Returned
 from tokenspool.worker.text.arrays import arrays_wanted, token_arrays
 from tokenspool.worker.text.pieces import Pieces
 from tokenspool.worker.text.plan import Plan
 from tokenspool.worker.text.transcript import Transcript
-
-_fault = attrgetter("fault")
 
 
 def failure(assignment: Assignment, fault: Fault) -> EncodedChunk:
@@ -34,10 +32,12 @@ class Generation:
         plan: Plan,
         pieces: Pieces,
         model: dict[str, str],
+        take: Callable[[RequestId], Progress],
     ) -> None:
-        """`received` is when the assignment arrived, by `time.monotonic`."""
+        """`received` is when the job arrived, by `time.monotonic`. `take` is the engine's."""
         job = plan.job
-        self.key, self.sequences = assignment.key, plan.sequences
+        self.key, self.requests = assignment.key, plan.requests
+        self.interruption: Interruption | None = None
         self.opened = assignment.first_token is not None  # The first chunk has been made.
         self.streamed = not assignment.interval  # Otherwise nobody reads it as it runs.
         self.deadline = received - assignment.elapsed + (job.time_limit or math.inf)
@@ -48,52 +48,82 @@ class Generation:
         skipped = [*self._skipped.values()]
         self._transcript = Transcript(job.stop, job.include_stop_str_in_output, skipped)
         self._reply = plan.reply  # If there is one, it takes the transcript's place.
-        self._read = self._released = len(plan.prompt.ids) + len(assignment.token_ids)
+        self._take = take
+        # The request that generates. A job that has none only scores, or only echoes.
+        self._request = next((each for each in plan.requests[:1] if each.max_tokens), None)
+        self._tokens = [*assignment.token_ids]  # The output, as far as it has been read.
+        self._scores: list[Score] = []  # Of its tokens that are not released yet.
+        self._released = len(self._tokens)
         self._unsent = 0  # Released tokens with nothing to show, which ride with the next chunk.
-        self._quiet_until = 0.0
+        self._prompt_scores: list[list[Score]] = [[] for _ in plan.requests]
+        self._unfinished = {*range(len(plan.requests))}
+        self._cached: int | None = None
+        self._fault: Fault | None = None
+        self._has_published, self._quiet_until = False, 0.0
 
-    def read(self) -> bool:
-        """Take in the new tokens. Return whether the job is over."""
-        if sequence := self._plan.generating:
-            tokens = sequence.tokens[self._read :]
-            if self._reply:
-                self._read += self._reply.add_all(tokens)
-                return self._reply.stopped or sequence.finished
-            pieces: list[bytes | str] = [*map(self._texts.__getitem__, tokens)]
-            if self._skipped:
-                pieces = [self._skipped.get(id, self._texts[id]) for id in tokens]
-            self._read += self._transcript.add_all(pieces)
-            return self._transcript.stopped or sequence.finished
-        return all(each.finished for each in self.sequences) or any(
-            each.fault for each in self.sequences
-        )
+    def read(self, index: int = 0) -> bool:
+        """Take in the progress of one of its requests. Return whether the job is over."""
+        progress = self._take((self.key, index))
+        self._prompt_scores[index] = progress.prompt_scores
+        if not index:
+            self._cached = progress.cached
+        if tokens := progress.tokens:
+            self._tokens += tokens[: self._add(tokens)]
+            self._scores += progress.scores
+        if (self._reply or self._transcript).stopped:
+            # The engine may have gone on past the stop string, and what it met there is no matter.
+            if progress.finished:
+                self._unfinished.clear()
+            return True
+        if progress.finished:
+            self._unfinished.discard(index)
+            self._fault = self._fault or progress.fault
+        self.interruption = progress.interruption
+        return bool(self._fault) or not self._unfinished
+
+    def _add(self, tokens: list[int]) -> int:
+        """Returns how many belong to the output, which is fewer if one of them stops it."""
+        if self._reply:
+            return self._reply.add_all(tokens)
+        pieces: list[bytes | str] = [*map(self._texts.__getitem__, tokens)]
+        if self._skipped:
+            pieces = [self._skipped.get(id, self._texts[id]) for id in tokens]
+        return self._transcript.add_all(pieces)
 
     @property
     def generated(self) -> int:
-        return self._read - len(self._plan.prompt.ids)
+        return len(self._tokens)
 
     def next_chunk(self, now: float) -> EncodedChunk | None:
         """The next chunk of a job that goes on, if it is due and there is anything to put in it."""
-        sequence = self._plan.generating
-        if now < self._quiet_until or not (sequence and sequence.generated):
+        if now < self._quiet_until or not self._request:
             return None
-        if self._plan.constraint and len(sequence.tokens) == sequence.request.max_length:
-            return None  # It awaits its last mask. A next owner must have a token left to draw.
         self.read()
-        if interval := self._assignment.interval:
+        if (interval := self._assignment.interval) and self._tokens:
             # On multiples of the clock, so that a whole batch's chunks share one call to Redis.
             self._quiet_until = (now // interval + 1) * interval
+        return self.flush()
+
+    def flush(self) -> EncodedChunk | None:
+        """All that has been read and may be published, of a job that goes on."""
+        # With all its tokens it awaits its last mask. A next owner must have a token left to draw.
+        if not (self._request and 0 < len(self._tokens) < self._request.max_tokens):
+            return None
         tokens, chunk = self._body(*(self._reply or self._transcript).release())
         if not chunk:
             self._unsent = len(tokens)
             return None
+        self._has_published = True
         return self._seal(chunk, tokens, None)
 
+    def returned(self) -> Returned:
+        """A crash counts against the job only if it got no further under this owner."""
+        crashed = self.interruption is Interruption.CRASHED and not self._has_published
+        return Returned(self.key, crashed)
+
     def last_chunk(self, out_of_time: bool = False) -> EncodedChunk:
-        fault, generated = next(filter(None, map(_fault, self.sequences)), None), self.generated
+        fault, generated = self._fault, self.generated
         reply, plan, include = self._reply, self._plan, self._plan.job.include
-        if (reply or self._transcript).stopped:
-            fault = None  # A step with a draft may have gone on past the stop string, and failed.
         if fault and not generated:
             return failure(self._assignment, fault)
         complete = bool(plan.constraint) and not fault and self._is_complete()
@@ -127,15 +157,14 @@ class Generation:
 
     def _body(self, count: int, output: str | dict[str, Any]) -> tuple[list[int], dict[str, Any]]:
         """`output` is the text of `count` tokens, or from a reply, all of its keys for them."""
-        sequence = self._plan.generating
         chunk = {} if self.opened else self._opening()
         if output:
             chunk |= {"text": output} if isinstance(output, str) else output
         tokens: list[int] = []
-        if sequence:
-            tokens = sequence.tokens[self._released - self._unsent : self._released + count]
-            chunk |= token_arrays(self._arrays, "", tokens, sequence.scores[:count], self._pieces)
-            del sequence.scores[:count]
+        if self._request:
+            tokens = self._tokens[self._released - self._unsent : self._released + count]
+            chunk |= token_arrays(self._arrays, "", tokens, self._scores[:count], self._pieces)
+            del self._scores[:count]
             self._released, self._unsent = self._released + count, 0
         return tokens, {key: value for key, value in chunk.items() if value != []}
 
@@ -152,30 +181,28 @@ class Generation:
         plan, job, prompt = self._plan, self._plan.job, self._plan.prompt
         chunk: dict[str, Any] = {"prompt_tokens": len(prompt.ids)}
         if self._assignment.usage or "cached_tokens" in job.include:
-            cached = self.sequences[0].cached if self.sequences else 0
-            chunk["cached_tokens"] = min(cached or 0, len(prompt.ids))
+            chunk["cached_tokens"] = min(self._cached or 0, len(prompt.ids))
         if job.echo:
             chunk["prompt"] = prompt.text
         if self._arrays:
             ids = prompt.ids[plan.prompt_from :]
-            chunk |= token_arrays(self._arrays, "prompt_", ids, plan.prompt_scores(), self._pieces)
+            scores = plan.prompt_scores(self._prompt_scores)
+            chunk |= token_arrays(self._arrays, "prompt_", ids, scores, self._pieces)
         if prompt.candidates:
-            chunk["candidate_logprobs"] = plan.candidate_logprobs()
+            chunk["candidate_logprobs"] = plan.candidate_logprobs(self._prompt_scores)
         extras = {"candidate_token_ids": prompt.candidates, "seed": plan.seed, "model": self._model}
         return chunk | {key: value for key, value in extras.items() if key in job.include}
 
     def _is_complete(self) -> bool:
         """Whether it ran out of tokens just where its constraint would have had it end."""
-        sequence, constraint = self._plan.generating, self._plan.constraint
-        return bool(sequence and sequence.finished and constraint and constraint.complete)
+        constraint = self._plan.constraint
+        return bool(constraint and not self._unfinished and constraint.complete)
 
     def _stop_reason(self) -> str | None:
-        sequence = self._plan.generating
         if self._reply.stopped_by_string if self._reply else self._transcript.stopped:
             return "string"
-        if sequence is None:
+        if not (self._request and self._tokens):
             return None
-        last = sequence.tokens[self._read - 1]  # A draft may have gone on past a reply's last call.
-        if last not in sequence.request.stop_ids:
+        if (last := self._tokens[-1]) not in self._request.stop_ids:
             return None
         return "eos" if last in self._plan.eos_ids else "token"

@@ -7,8 +7,7 @@ from threading import Event
 from typing import Any, TypeVar
 
 from tokenspool.schemas.job import Job
-from tokenspool.worker.engine.request import Request, Sampling, Score
-from tokenspool.worker.engine.sequence import Sequence
+from tokenspool.worker.engine.interface import Request, Sampling, Score
 from tokenspool.worker.handoff import Assignment
 from tokenspool.worker.text.constraints import ConstraintCompiler, Matcher
 from tokenspool.worker.text.pieces import Pieces
@@ -23,7 +22,7 @@ NEVER = Event()
 
 @dataclass(slots=True)
 class Plan:
-    """The sequences that answer a job. One that only echoes or counts its prompt has none."""
+    """The requests that answer a job. One that only echoes or counts its prompt has none."""
 
     job: Job
     prompt: Prompt
@@ -34,29 +33,22 @@ class Plan:
     reply: Reply | None = None  # Reads thinking and calls. It has seen the published tokens.
     # Special tokens that are left out of the text although a stop string names them, by id.
     skipped_in_stops: dict[int, str] = field(default_factory=dict)
-    generating: Sequence | None = None
-    scoring: Sequence | None = None  # Scores the prompt. It may also be the one generating.
-    # Candidates that differ only in their last token are the endings of one sequence.
-    stems: dict[tuple[int, ...], Sequence] = field(default_factory=dict)
+    # Either one that generates, or any number that only score. One that scores the prompt goes
+    # first: the others can use its pages, but it cannot use theirs.
+    requests: list[Request] = field(default_factory=list)
+    scores_prompt: bool = False  # Whether the first request does.
 
-    @property
-    def sequences(self) -> list[Sequence]:
-        if self.generating and not self.stems:
-            return [self.generating]
-        # The scoring one goes first: the others can use its pages, but it cannot use theirs.
-        in_order = [self.scoring, self.generating, *self.stems.values()]
-        return [sequence for sequence in dict.fromkeys(in_order) if sequence]
+    def prompt_scores(self, scores: list[list[Score]]) -> list[Score | None]:
+        """From `prompt_from` on, given each request's. Position 0 has no score."""
+        own = scores[0] if self.scores_prompt else []
+        return [None, *own] if self.prompt_from == 0 else [*own]
 
-    def prompt_scores(self) -> list[Score | None]:
-        """From `prompt_from` on. Nothing comes before position 0, so it has no score."""
-        scores = self.scoring.prompt_scores if self.scoring else []
-        return [None, *scores] if self.prompt_from == 0 else [*scores]
-
-    def candidate_logprobs(self) -> list[float]:
+    def candidate_logprobs(self, scores: list[list[Score]]) -> list[float]:
+        """Candidates that differ only in their last token are the endings of one request."""
         sums: dict[tuple[int, ...], float] = {}
-        for stem, sequence in self.stems.items():
-            logprobs = [score.logprob for score in sequence.prompt_scores]
-            for ending, last in zip(sequence.request.endings, logprobs[len(stem) :], strict=True):
+        for request, own in [*zip(self.requests, scores, strict=True)][self.scores_prompt :]:
+            stem, logprobs = request.prompt[self.prompt.shared :], [each.logprob for each in own]
+            for ending, last in zip(request.endings, logprobs[len(stem) :], strict=True):
                 sums[*stem, ending] = math.fsum([*logprobs[: len(stem)], last])
         return [sums[tuple(each)] for each in self.prompt.candidates]
 
@@ -123,6 +115,7 @@ class Planner:
         wanted = job.prompt_logprobs or job.prompt_top_logprobs or "prompt_ranks" in job.include
         owed = wanted and assignment.first_token is None and max(start, 1) < len(ids)
         score_from = max(start, 1) if owed else None
+        plan.scores_prompt = score_from is not None
         room = 0 if prompt.candidates else self._context - len(ids)
         if max_tokens := room if job.max_tokens is None else min(room, job.max_tokens):
             scored = job.logprobs or job.top_logprobs or "ranks" in job.include
@@ -146,22 +139,31 @@ class Planner:
                 stop_ids=stop_ids,
                 sampling=_sampling(job, seed),
                 constraint=plan.constraint,
+                resumed=assignment.token_ids,
+                priority=assignment.priority,
                 watched=bool(job.stop) or bool(reading and not reading.offer.parallel),
                 top=job.top_logprobs if scored else None,
                 score_as_sampled=job.logprobs_mode == "sampled",
                 score_from=score_from,
                 prompt_top=job.prompt_top_logprobs,
+                ranks="ranks" in job.include,
+                prompt_ranks="prompt_ranks" in job.include,
+                count_cached="cached_tokens" in job.include and assignment.first_token is None,
             )
-            plan.generating = Sequence(request, assignment.token_ids)
-            plan.scoring = plan.generating if score_from else None
+            plan.requests.append(request)
         elif score_from:
-            plan.scoring = _scoring(ids[:-1], score_from, ids[-1:], job.prompt_top_logprobs)
+            request = _scoring(assignment, ids[:-1], score_from, ids[-1:])
+            ranks = "prompt_ranks" in job.include
+            plan.requests.append(
+                request._replace(prompt_top=job.prompt_top_logprobs, prompt_ranks=ranks)
+            )
 
         endings: dict[tuple[int, ...], list[int]] = {}
         for *tokens, ending in prompt.candidates:
             endings.setdefault(tuple(tokens), []).append(ending)
         for stem, lasts in endings.items():
-            plan.stems[stem] = _scoring([*ids[: prompt.shared], *stem], prompt.shared, lasts)
+            with_stem = [*ids[: prompt.shared], *stem]
+            plan.requests.append(_scoring(assignment, with_stem, prompt.shared, lasts))
         return plan
 
 
@@ -172,9 +174,8 @@ def _caught(function: Callable[..., Value], *arguments: object) -> Value | Excep
         return error
 
 
-def _scoring(tokens: list[int], score_from: int, endings: list[int], top: int = 0) -> Sequence:
-    request = Request(tokens, 0, score_from=score_from, prompt_top=top, endings=tuple(endings))
-    return Sequence(request)
+def _scoring(assignment: Assignment, tokens: list[int], start: int, endings: list[int]) -> Request:
+    return Request(tokens, 0, priority=assignment.priority, score_from=start, endings=(*endings,))
 
 
 def _sampling(job: Job, seed: int) -> Sampling:
@@ -188,4 +189,5 @@ def _sampling(job: Job, seed: int) -> Sampling:
         frequency_penalty=job.frequency_penalty,
         logit_bias=job.logit_bias,
         seed=seed,
+        repeatable=job.seed is not None or "seed" in job.include,
     )

@@ -7,10 +7,10 @@ from support.checkpoints import random_model
 from support.drafts import informed, key_of
 from support.families import FAMILIES
 from tests.cuda.requests import decoder_of, mixed_requests, outcomes
-from tokenspool.worker.engine.engine import Engine
-from tokenspool.worker.engine.limits import choose_limits
-from tokenspool.worker.engine.request import Request, Sampling
-from tokenspool.worker.engine.step import Limits
+from tokenspool.worker.engine.interface import Request, Sampling
+from tokenspool.worker.engine.native.core import EngineCore
+from tokenspool.worker.engine.native.limits import choose_limits
+from tokenspool.worker.engine.native.step import Limits
 from tokenspool.worker.kernels.check import SelfCheck
 from tokenspool.worker.models.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import checked, load_model
@@ -39,8 +39,8 @@ def test_exact_jobs_keep_their_bits_alone_and_in_padded_overlapped_batches(kerne
         )
         for length in (5, 2, 3)
     ]
-    together = outcomes(Engine(model, Limits(4, 64, 64, 8), True, buckets=[4]), requests)
-    alone = outcomes(Engine(model, Limits(1, 2, 2, 8), False, buckets=[]), requests[:1])
+    together = outcomes(EngineCore(model, Limits(4, 64, 64, 8), True, buckets=[4]), requests)
+    alone = outcomes(EngineCore(model, Limits(1, 2, 2, 8), False, buckets=[]), requests[:1])
     assert together[:1] == alone
 
     tokens, _, scores, _ = alone[0]
@@ -54,9 +54,9 @@ def test_drafts_change_no_bit_of_exact_jobs_with_penalties_or_masks(kernels_for,
         return [each._replace(prompt=[5], max_tokens=5) for each in mixed_requests(VOCABULARY)[4:6]]
 
     model, limits = decoder_of(peer, kernels_for(half, exact=True)), Limits(2, 8, 8, 2)
-    expected = outcomes(Engine(model, limits, buckets=[8]), requests())
+    expected = outcomes(EngineCore(model, limits, buckets=[8]), requests())
     outputs = {key_of(each): said[0] for each, said in zip(requests(), expected, strict=True)}
-    engine = Engine(model, limits, True, buckets=[8])
+    engine = EngineCore(model, limits, True, buckets=[8])
     engine.speculator = informed(outputs, 0.8, VOCABULARY)
     assert outcomes(engine, requests()) == expected
     assert 0 < engine.accepted_tokens < engine.drafted_tokens
@@ -70,7 +70,7 @@ def test_each_kind_of_layer_matches_transformers(kernels_for, family):
     peer = random_model(family, vocab_size=VOCABULARY, **FAMILIES[family] | smaller)
     model = decoder_of(peer, kernels_for(exact=True))
     request = Request([5, 9, 2, 7, 1], max_tokens=2, top=0, score_from=1)
-    engine = Engine(model, Limits(1, 8, 8, 1, states=2), buckets=[])
+    engine = EngineCore(model, Limits(1, 8, 8, 1, states=2), buckets=[])
     ((tokens, of_prompt, drawn, _),) = outcomes(engine, [request])
 
     expected = peer(torch.tensor([tokens[:-1]])).logits[0].log_softmax(1)[range(6), tokens[1:]]
@@ -98,7 +98,7 @@ def test_a_transformers_class_with_windows_and_soft_caps_keeps_its_logprobs(devi
     peer.set_attn_implementation("eager")  # The others ignore the cap.
     model = load_model(open_checkpoint(str(tmp_path)), str(device), "float32", "triton")
     request = Request([5, 9, 2, 7, 1, 8], max_tokens=2, top=0, score_from=1)
-    ((tokens, of_prompt, drawn, _),) = outcomes(Engine(model, Limits(1, 8, 8, 1)), [request])
+    ((tokens, of_prompt, drawn, _),) = outcomes(EngineCore(model, Limits(1, 8, 8, 1)), [request])
 
     expected = peer(torch.tensor([tokens[:-1]])).logits[0].log_softmax(1)[range(7), tokens[1:]]
     assert [each.logprob for each in of_prompt + drawn] == pytest.approx(
@@ -110,8 +110,8 @@ def test_a_transformers_class_with_windows_and_soft_caps_keeps_its_logprobs(devi
 def test_graphs_give_the_eager_bits_and_no_launch_waits_for_the_gpu(kernels_for, dtype, peer):
     model = checked(decoder_of(peer, kernels_for(dtype, exact=True)), exact=True)
     limits = Limits(max_jobs=16, step_tokens=64, logit_rows=16, pages=14)
-    eager = outcomes(Engine(model, limits, False, buckets=[]), mixed_requests(VOCABULARY))
-    engine = Engine(model, limits)
+    eager = outcomes(EngineCore(model, limits, False, buckets=[]), mixed_requests(VOCABULARY))
+    engine = EngineCore(model, limits)
     torch.cuda.set_sync_debug_mode("error")
     try:
         assert outcomes(engine, mixed_requests(VOCABULARY)) == eager
@@ -125,6 +125,6 @@ def test_the_engine_fills_its_share_of_the_gpu_and_no_more(kernels_for, half, pe
     gc.collect()
     share = 2.5 * 2**30
     fraction = share / torch.cuda.mem_get_info()[1]
-    engine = Engine(model, choose_limits(model, max_jobs=2048, memory_fraction=fraction))
+    engine = EngineCore(model, choose_limits(model, max_jobs=2048, memory_fraction=fraction))
     assert all(fault is None for *_, fault in outcomes(engine, mixed_requests(VOCABULARY)))
     assert share / 2 < torch.cuda.memory_reserved() <= share

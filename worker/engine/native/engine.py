@@ -1,0 +1,73 @@
+"""Our own engine behind the interface: it knows each of the core's sequences by a request's id."""
+
+import select
+from socket import socket
+
+from tokenspool.worker.engine.interface import Capabilities, Progress, Request, RequestId
+from tokenspool.worker.engine.native.core import EngineCore
+from tokenspool.worker.engine.native.sequence import Sequence
+from tokenspool.worker.handoff import LOW, Load
+
+
+class NativeEngine:
+    capabilities = Capabilities("native")
+
+    def __init__(self, core: EngineCore) -> None:
+        self.core = core
+        self._sequences: dict[RequestId, Sequence] = {}
+        self._ids: dict[Sequence, RequestId] = {}
+
+    @property
+    def idle(self) -> bool:
+        return self.core.idle
+
+    @property
+    def starved(self) -> bool:
+        return self.core.scheduler.starved and bool(self.core.scheduler.waiting)
+
+    @property
+    def waiting(self) -> int:
+        return len(self.core.scheduler.waiting)
+
+    def add(self, id: RequestId, request: Request) -> None:
+        self._sequences[id] = sequence = Sequence(request)
+        self._ids[sequence] = id
+        self.core.add(sequence)
+
+    def abort(self, id: RequestId) -> None:
+        sequence = self._sequences.pop(id)
+        del self._ids[sequence]
+        self.core.finish(sequence)
+
+    def wait(self, orders: socket, seconds: float | None) -> None:
+        if seconds != 0 and self.core.idle:
+            select.select([orders], [], [], seconds)
+
+    def step(self) -> list[RequestId]:
+        return [*filter(None, map(self._ids.get, self.core.step()))]
+
+    def take(self, id: RequestId) -> Progress:
+        each = self._sequences[id]
+        tokens, scores = each.tokens[each.taken :], each.scores
+        each.taken, each.scores = len(each.tokens), []
+        return Progress(tokens, scores, each.prompt_scores, each.cached, each.finished, each.fault)
+
+    def load(self) -> Load:
+        core, scheduler, waiting = self.core, self.core.scheduler, self.core.scheduler.waiting
+        return Load(
+            kv_use=1 - scheduler.pool.free / scheduler.pool.size,
+            starved=self.starved,
+            free_tokens=scheduler.pool.room_for_prompts() - sum(len(s.tokens) for s in waiting),
+            waiting=len(waiting),
+            stalled=[self._ids[each][0] for each in waiting] if scheduler.stalled else [],
+            started=0,
+            prompt_tokens=core.prompt_tokens,
+            generated_tokens=core.generated_tokens,
+            drafted_tokens=core.drafted_tokens,
+            accepted_tokens=core.accepted_tokens,
+            cache_queried_tokens=scheduler.cache_queried_tokens,
+            cached_tokens=scheduler.cached_tokens,
+            preemptions=scheduler.preemptions,
+            pausable_tokens=scheduler.pausable_tokens(),
+            starved_priority=next((each.priority for each in waiting), LOW),
+        )

@@ -1,0 +1,133 @@
+"""What the scheduler and the runner exchange: plain arrays, with no object that either can change.
+
+    Scheduler ── Step, Masks ──> Runner ── Outcome ──> EngineCore
+
+The runner knows a sequence only as a slot, which is its row in each of the device's tables.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from tokenspool.worker.kernels.ragged import Ints
+
+Floats = npt.NDArray[np.float32]
+
+# A job has one sequence that draws, but it may have a thousand short ones that score candidates.
+SCORING_SLOTS = 256
+# The most drafted tokens in one step, of all its sequences together.
+DRAFT_ROWS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    max_jobs: int
+    step_tokens: int
+    logit_rows: int
+    pages: int  # Of each page table, were every layer to see all of a sequence.
+    states: int = 0  # For a model with recurrent layers.
+
+    @property
+    def drawing_slots(self) -> range:
+        """They follow the padding slot. Only these have rows as wide as the vocabulary."""
+        return range(1, 1 + self.max_jobs)
+
+    @property
+    def draws(self) -> int:
+        """The most rows that draw in one step."""
+        return min(self.max_jobs + DRAFT_ROWS, self.logit_rows)
+
+    @property
+    def scoring_slots(self) -> range:
+        first = self.drawing_slots.stop
+        return range(first, first + max(self.max_jobs, SCORING_SLOTS))
+
+
+class Cells(NamedTuple):
+    """Values for some cells of a table that has a row for each slot."""
+
+    slots: Ints
+    columns: Ints
+    values: npt.NDArray[Any]
+
+
+class Masks(NamedTuple):
+    """Which tokens may be drawn, as `tokens.Mask` describes."""
+
+    rows: Ints  # Of the table of masks. Each slot's is its own number, and drafts' come after.
+    words: Ints  # [rows, words]
+
+
+class Admissions(NamedTuple):
+    """The sequences that start to draw with this step. Nothing here is ever sent again."""
+
+    slots: Ints
+    settings: npt.NDArray[np.void]  # [slots] of `slots.SETTINGS`
+    tops: Ints  # [slots] the alternatives to score each token with, or SKIP for no score
+    # Each row that these touch is cleared first.
+    biases: Cells | None
+    counts: Cells | None
+    masks: Masks | None
+
+
+class Targets(NamedTuple):
+    """Given tokens to score: those of a prompt, or the endings of candidates."""
+
+    rows: Ints  # [targets] indices into `Step.scored_rows`
+    tokens: Ints  # [targets]
+    tops: Ints  # [targets] how many alternatives
+
+
+class StateMoves(NamedTuple):
+    """As the kernels' `StateRows`."""
+
+    sources: Ints  # [spans]
+    targets: Ints  # [rows]
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """A span is a run of one sequence's tokens. The step's rows are its spans, end to end."""
+
+    slots: Ints  # [spans]
+    positions: Ints  # [spans] of each one's first token
+    lengths: Ints  # [spans]
+    tokens: Ints  # [rows], with LAST_DRAWN for one that only the device knows yet
+
+    # A span draws from the row of its sequence's last token. Any rows after that hold a draft, a
+    # guess at the tokens to come, and draw too: each counts if the draft was right up to there.
+    # Each one's row, then the fields of the kernels' `DrawRows`: slot, position, guess and mask.
+    draws: Ints  # [5, draws]
+    draw_counts: Ints  # [spans that draw]
+    draft_masks: Masks | None
+    scored_rows: Ints  # The other rows whose logits are needed.
+    targets: Targets | None
+
+    admissions: Admissions | None
+    new_pages: Cells | None  # A column is an index into `Sequence.pages`.
+    page_copies: Ints | None  # [2, copies] from which page, and to which, before anything runs
+    states: StateMoves | None
+
+
+class Logprobs(NamedTuple):
+    """As the kernels' `Scores`. Row i has `tops[i]` alternatives, or nothing if that is SKIP."""
+
+    tops: Ints
+    logprobs: Floats
+    ranks: Ints
+    top_ids: Ints
+    top_logprobs: Floats
+
+    def rows(self, which: npt.NDArray[Any]) -> "Logprobs":
+        columns: tuple[npt.NDArray[Any], ...] = self
+        return Logprobs(*(column[which] for column in columns))
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    counts: Ints  # [spans that draw] how many tokens each has gained: one, or more with a draft
+    tokens: Ints  # Theirs, end to end; -1 where the logits were not finite.
+    token_scores: Logprobs | None  # [tokens]
+    target_scores: Logprobs | None  # [targets]

@@ -1,0 +1,31 @@
+"""Whether a server spells its tokens as we do. If it did not, every output would be garbage."""
+
+from tokenspool.schemas.errors import SetupError
+from tokenspool.worker.engine.remote.server import Expected, Refused, Server
+
+SAMPLE = "The quick brown fox jumps over the lazy dog, and reads on."
+
+
+async def check_tokenizer(server: Server, expected: Expected) -> None:
+    text, ours = expected.sample
+    differs = f"has another tokenizer than {expected.names[0]!r}"
+    # SentencePiece tokenizers disagree about a space before the first word, which is no matter.
+    if (await server.tokenize(text))[1 - len(ours) :] != ours[1:]:
+        raise SetupError(f"{differs}: it splits a test sentence otherwise")
+
+    # Only what each id spells matters for the tokens that we exchange. This compares all that are
+    # ordinary and printable, in any script. Decoders tidy up spaces, so those do not count.
+    words = {
+        id: word
+        for id, piece in enumerate(expected.pieces)
+        if id not in expected.special and (word := piece.decode(errors="replace").strip()).isalnum()
+    }
+    try:
+        theirs = "".join((await server.detokenize([*words])).split())
+    except Refused:
+        raise SetupError(f"{differs}: it does not know all of our tokens") from None
+    position = 0
+    for id, word in words.items():
+        if not theirs.startswith(word, position):
+            raise SetupError(f"{differs}: its token {id} is not {word!r}")
+        position += len(word)

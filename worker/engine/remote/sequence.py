@@ -1,0 +1,227 @@
+"""One request in progress, as a series of completions that each go on from its tokens so far.
+
+No server can resume a grammar in mid-output, so the grammar stays here. The server generates
+freely, and we check each token. At the first one that is forbidden we abort, have that position
+drawn again under the mask, and go on. A free draw that is allowed is as likely as it would be under
+the mask, so this samples what a server with the grammar would.
+
+All of its state is in its fields. So `run` may be cancelled at any moment, and called again.
+"""
+
+import asyncio
+import hashlib
+import struct
+import time
+from collections.abc import Callable, Container
+from concurrent.futures import Executor
+from contextlib import aclosing
+
+from tokenspool.worker.engine.interface import (
+    Constraint,
+    Fault,
+    Interruption,
+    Progress,
+    Request,
+    RequestId,
+    Score,
+)
+from tokenspool.worker.engine.remote.penalties import corrected
+from tokenspool.worker.engine.remote.server import Completion, Scoring, Server, ServerFailed
+from tokenspool.worker.tokens import Mask, allows, ids_in
+
+# After a forbidden token, the next few choices are likely to go wrong too. So this many are made
+# under the mask straight away, wherever it allows only a few tokens.
+WARY_CHOICES = 4
+FEW_TOKENS = 1024
+MAX_REDRAWS = 32  # Of one position, each with more tokens banned, if the mask is too long to send.
+ENDINGS_AT_ONCE = 128  # Few enough to be scored within `--step-timeout`.
+SLOW_MASK = 0.002  # Seconds. After such a mask, the next is computed in another thread.
+
+
+class RemoteSequence:
+    def __init__(
+        self,
+        id: RequestId,
+        request: Request,
+        threads: Executor,
+        on_token: Callable[["RemoteSequence"], None],
+    ) -> None:
+        self.id, self.request, self.priority = id, request, request.priority
+        self.output = [*request.resumed]
+        self.cached: int | None = None
+        self.heard_at = 0.0  # When its server last showed any work on it, by `time.monotonic`.
+        self.finished = 0 < request.max_tokens <= len(self.output)
+        self.fault: Fault | None = None
+        self.interruption: Interruption | None = None
+        self._threads, self._on_token = threads, on_token
+        self._taken = len(self.output)
+        self._scores: list[Score] = []
+        self._prompt_scores: list[Score] = []
+        self._wary = WARY_CHOICES
+        self._forbidden: list[int] = []  # The tokens that the server has tried at this position.
+        self._slow_masks = False
+        self._advancing: asyncio.Future[list[str | None]] | None = None
+
+    def take(self) -> Progress:
+        tokens, self._taken = self.output[self._taken :], len(self.output)
+        scores, self._scores = self._scores, []
+        endings = self.finished, self.fault, self.interruption
+        return Progress(tokens, scores, self._prompt_scores, self.cached, *endings)
+
+    async def run(self, server: Server) -> None:
+        request = self.request
+        if request.count_cached and self.cached is None:
+            await self._count_cached(server)
+        if len(self._prompt_scores) < request.scores_owed:
+            await self._score(server)
+        self.finished |= not request.max_tokens
+        await self._await_mask()
+        while not self.finished:
+            if request.constraint:
+                await self._generate_under(self._mask(request.constraint), server)
+            else:
+                await self._generate(server, *self._completion(server))
+
+    async def _count_cached(self, server: Server) -> None:
+        """It belongs in the first chunk, and vLLM tells it only at the end of an answer."""
+        completion = Completion(self.request.prompt, 1, priority=self.priority)
+        async for output in server.complete(completion):
+            self.cached = output.cached
+
+    async def _score(self, server: Server) -> None:
+        request, scores = self.request, self._prompt_scores
+        how = Scoring(request.prompt_top, request.prompt_ranks, self.priority)
+        start = (request.score_from or 0) + len(scores)
+        if start < len(request.prompt):
+            async with aclosing(server.score_prompt(request.prompt, start, how)) as parts:
+                async for part in parts:
+                    scores += part
+                    self.heard_at = time.monotonic()
+        while left := request.scores_owed - len(scores):
+            endings = request.endings[-left:][:ENDINGS_AT_ONCE]
+            scores += await server.score_next(request.prompt, [*endings], how)
+            self.heard_at = time.monotonic()
+
+    async def _generate_under(self, mask: Mask, server: Server) -> None:
+        allowed: list[int] = ids_in(mask).tolist()
+        if len(allowed) == 1 and self.request.top is None:
+            await self._accept(allowed[0], None)
+            await asyncio.sleep(0)  # A grammar may force any number of tokens in a row.
+            return
+        completion, stale_after = self._completion(server)
+        few = len(allowed) <= FEW_TOKENS
+        if not (self._forbidden or len(allowed) == 1 or (few and self._wary)):
+            await self._generate(server, completion, stale_after)
+            return
+
+        self._wary = max(self._wary - 1, 0)
+        one = completion._replace(max_tokens=1, min_tokens=0)
+        if len(allowed) > server.max_allowed:
+            if len(self._forbidden) <= MAX_REDRAWS:
+                await self._generate(server, one._replace(banned=self._forbidden))
+                return
+            allowed = await self._shortlist(server, one, allowed)
+        length = len(self.output)
+        await self._generate(server, one._replace(allowed=allowed))
+        if len(self.output) == length:
+            raise ServerFailed("drew a token that it was not allowed to")
+
+    async def _shortlist(self, server: Server, one: Completion, allowed: list[int]) -> list[int]:
+        """One draw from each part of a mask that is too long, for a model that wants none of it.
+
+        The likeliest allowed token is sure to be among them, so a greedy job gets just that.
+        """
+        winners: list[int] = []
+        for start in range(0, len(allowed), server.max_allowed):
+            part = allowed[start : start + server.max_allowed]
+            async for output in server.complete(one._replace(allowed=part, top=None, ranks=False)):
+                winners += output.tokens
+                self.heard_at = time.monotonic()
+        return winners
+
+    async def _generate(
+        self, server: Server, completion: Completion, stale_after: Container[int] = ()
+    ) -> None:
+        """Take the tokens of one completion, for as long as they are right."""
+        constraint, length = self.request.constraint, len(self.output)
+        async with aclosing(server.complete(completion)) as outputs:
+            async for tokens, scores, cached in outputs:
+                self.heard_at = time.monotonic()
+                if self.cached is None:
+                    self.cached = cached
+                for index, token in enumerate(tokens):
+                    if constraint and not allows(self._mask(constraint), token):
+                        self._forbidden.append(token)
+                        self._wary = WARY_CHOICES
+                        return
+                    await self._accept(token, scores[index] if scores else None)
+                    if self.finished or token in stale_after:
+                        return
+        if len(self.output) == length:
+            raise ServerFailed("ended an answer that had no token")
+
+    def _completion(self, server: Server) -> tuple[Completion, set[int]]:
+        """For all the tokens that are left. With it come the tokens after which it must end."""
+        request, generated = self.request, len(self.output)
+        sampling, stale_after = corrected(
+            request.sampling, request.prompt, self.output, server.penalises_prompt
+        )
+        completion = Completion(
+            prompt=request.prompt + self.output,
+            max_tokens=request.max_tokens - generated,
+            sampling=sampling._replace(seed=self._seed()),
+            stop_ids=request.stop_ids,
+            min_tokens=max(min(request.min_tokens, request.max_tokens) - generated, 0)
+            * bool(request.stop_ids),
+            top=request.top,
+            ranks=request.ranks,
+            priority=self.priority,
+        )
+        return completion, stale_after
+
+    def _seed(self) -> int:
+        """A server starts its noise afresh for each request, so one seed would repeat it."""
+        place = self.request.sampling.seed % 2**64, len(self.output), len(self._forbidden)
+        digest = hashlib.blake2b(struct.pack("<3Q", *place), digest_size=4).digest()
+        return int.from_bytes(digest) >> 1  # To llama.cpp, 32 ones mean a random seed.
+
+    def _mask(self, constraint: Constraint) -> Mask:
+        return self.request.narrowed(constraint.allowed, len(self.output))
+
+    async def _accept(self, token: int, score: Score | None) -> None:
+        request = self.request
+        self.output.append(token)
+        if score:
+            self._scores.append(score)
+        self._on_token(self)
+        if token in request.stop_ids:
+            self.finished = True
+        elif constraint := request.constraint:
+            self._forbidden = []
+            if self._slow_masks:
+                loop = asyncio.get_running_loop()
+                self._advancing = loop.run_in_executor(self._threads, self._advance, constraint)
+                await self._await_mask()
+            else:
+                self._settle(*self._advance(constraint))
+        else:
+            self.finished = len(self.output) == request.max_tokens
+
+    def _advance(self, constraint: Constraint) -> list[str | None]:
+        started = time.thread_time()
+        problems = constraint.advance_all([constraint], self.output[-1:])
+        self._slow_masks = time.thread_time() - started > SLOW_MASK
+        return problems
+
+    async def _await_mask(self) -> None:
+        if self._advancing:  # It goes on if we are cancelled, and the next `run` waits for it.
+            [problem] = await asyncio.shield(self._advancing)
+            self._advancing = None
+            self._settle(problem)
+
+    def _settle(self, problem: str | None) -> None:
+        """The constraint has seen the last token, so it can tell whether the output is complete."""
+        if len(self.output) == self.request.max_tokens:
+            self.finished = True
+        elif problem:
+            self.finished, self.fault = True, Fault("invalid_job", problem)

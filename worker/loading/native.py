@@ -1,0 +1,62 @@
+"""Loading a checkpoint into our own engine."""
+
+import os
+from typing import Any
+
+from tokenspool.schemas.settings import EngineSettings
+from tokenspool.worker.engine.native.core import EngineCore
+from tokenspool.worker.engine.native.engine import NativeEngine
+from tokenspool.worker.engine.native.speculation.cost import measure_cost
+from tokenspool.worker.engine.native.speculation.speculator import Speculator
+from tokenspool.worker.engine.native.step import Limits
+from tokenspool.worker.followers import Followers, limits_for, load_rank
+from tokenspool.worker.handoff import Profile
+from tokenspool.worker.kernels.paging import PAGE_TOKENS
+from tokenspool.worker.models.checkpoint import open_checkpoint
+from tokenspool.worker.models.decoder import Decoder
+from tokenspool.worker.models.interface import Model
+from tokenspool.worker.text.plan import Planner
+from tokenspool.worker.text.tokenizer import load_tokenizer
+
+DRAFT_DEPTH = 16
+
+
+def load_native(
+    model: str, settings: EngineSettings, response_template: dict[str, Any] | None
+) -> tuple[NativeEngine, Planner, Profile]:
+    checkpoint = open_checkpoint(model, settings.revision, settings.trust_remote_code)
+    tokenizer = load_tokenizer(checkpoint.folder, settings.trust_remote_code)
+    followers = Followers(model, settings)
+    loaded = load_rank(checkpoint, settings, 0)
+    followers.join(loaded)
+    if loaded.kernels.device.type == "cpu":  # The cores belong to the kernels.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    sizes = loaded.vocabulary, loaded.context
+    planner = Planner(tokenizer, checkpoint.eos_ids, *sizes, response_template)
+    core = EngineCore(loaded, limits := limits_for(loaded, settings))
+    core.runner.followers = followers.pipes
+    if depth := _draft_depth(loaded, settings):
+        core.speculator = Speculator(measure_cost(core.runner, limits.draws), depth)
+    profile = profile_of(loaded, limits, checkpoint.fingerprint())
+    profile = profile._replace(chat_template=bool(tokenizer.chat_template))
+    return NativeEngine(core), planner, profile
+
+
+def _draft_depth(model: Model, settings: EngineSettings) -> int:
+    """Where the batch changes a job's bits, so would drafts. There they have to be asked for."""
+    if settings.speculate is not None:
+        return settings.speculate
+    same_bits = settings.exact or (isinstance(model, Decoder) and model.kernels.name == "c")
+    return DRAFT_DEPTH if same_bits else 0
+
+
+def profile_of(model: Model, limits: Limits, fingerprint: str) -> Profile:
+    return Profile(
+        fingerprint=fingerprint,
+        dtype=str(model.kernels.dtype).removeprefix("torch."),
+        device=str(model.kernels.device),
+        backend=model.kernels.name,
+        max_jobs=limits.max_jobs,
+        context=model.context,
+        kv_tokens=limits.pages * PAGE_TOKENS,
+    )

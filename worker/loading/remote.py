@@ -1,0 +1,133 @@
+"""Attaching to a vLLM or llama.cpp server, or starting one. Of the model, no weights are read."""
+
+import asyncio
+import logging
+import os
+import resource
+import secrets
+import shlex
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+from tokenspool.schemas.errors import SetupError
+from tokenspool.schemas.flags import variable
+from tokenspool.schemas.settings import VLLM_FLAGS, EngineSettings
+from tokenspool.worker.engine.remote.checks import SAMPLE
+from tokenspool.worker.engine.remote.engine import RemoteEngine
+from tokenspool.worker.engine.remote.http import Http
+from tokenspool.worker.engine.remote.link import Checked, Link
+from tokenspool.worker.engine.remote.llama_cpp import LlamaCpp
+from tokenspool.worker.engine.remote.process import ServerProcess
+from tokenspool.worker.engine.remote.server import Expected
+from tokenspool.worker.engine.remote.vllm import Vllm
+from tokenspool.worker.handoff import Profile
+from tokenspool.worker.models.description import DEFINING_FILES, eos_ids, fingerprint, read_config
+from tokenspool.worker.models.hub import folder_of
+from tokenspool.worker.text.pieces import Pieces
+from tokenspool.worker.text.plan import Planner
+from tokenspool.worker.text.tokenizer import load_tokenizer
+
+log = logging.getLogger(__name__)
+
+VLLM_SERVE = (
+    "vllm serve {model} --host 127.0.0.1 --port {port} --max-logprobs 100"
+    " --enable-prompt-tokens-details --disable-uvicorn-access-log"
+)
+
+
+def load_remote(
+    model: str,
+    name: str,
+    settings: EngineSettings,
+    response_template: dict[str, Any] | None,
+    step_timeout: float,
+) -> tuple[RemoteEngine, Planner, Profile]:
+    for setting in settings.unused:
+        flag = "--" + setting.replace("_", "-")
+        log.warning("%s is for our own engine, and has no effect on %s", flag, settings.engine)
+    folder = folder_of(model, settings.revision, settings.trust_remote_code)
+    config = _read_any_config(model, folder)
+    tokenizer = load_tokenizer(folder, settings.trust_remote_code)
+    sizes = config.get_text_config()
+    vocabulary = getattr(sizes, "vocab_size", None) or len(tokenizer)
+    pieces = Pieces(tokenizer.backend_tokenizer, vocabulary)
+    expected = Expected(
+        names=(model, name),
+        pieces=pieces.spelled,
+        special=pieces.special,
+        hidden_size=getattr(sizes, "hidden_size", None),
+        sample=(SAMPLE, tokenizer.encode(SAMPLE, add_special_tokens=False)),
+    )
+
+    _allow_many_connections()
+    loop = asyncio.new_event_loop()
+    link, checked = loop.run_until_complete(_connect(model, settings, expected, step_timeout))
+    identity, context = (
+        checked.description.identity,
+        settings.context or checked.description.context,
+    )
+    engine = RemoteEngine(loop, link, checked, settings.max_jobs)
+    planner = Planner(tokenizer, eos_ids(config, folder), vocabulary, context, response_template)
+    facts = f"{settings.engine}, {identity}, revision {settings.revision}"
+    profile = Profile(
+        fingerprint=fingerprint((folder / each for each in DEFINING_FILES), facts),
+        dtype="not reported",
+        device="remote",
+        backend=settings.engine,
+        max_jobs=engine.load().max_jobs,
+        context=context,
+        kv_tokens=context,  # All that we know is that one whole context fits.
+        chat_template=bool(tokenizer.chat_template),
+    )
+    return engine, planner, profile
+
+
+def _read_any_config(model: str, folder: Path) -> Any:
+    """A server may run a family that transformers lacks. We need only a few common fields."""
+    with suppress(OSError):
+        fields, _ = PreTrainedConfig.get_config_dict(folder)
+        if fields and fields.get("model_type") not in CONFIG_MAPPING:
+            fields |= fields.get("text_config") or {}
+            wanted = fields.keys() & {"vocab_size", "hidden_size", "eos_token_id"}
+            return PreTrainedConfig(**{key: fields[key] for key in wanted})
+    return read_config(model, folder, trust_remote_code=False)
+
+
+async def _connect(
+    model: str, settings: EngineSettings, expected: Expected, timeout: float
+) -> tuple[Link, Checked]:
+    key, process = os.environ.get(variable("engine_api_key")), None
+    if settings.engine_url is None:
+        # Every user of this host can reach loopback, and so can a page in their browser.
+        key = key or secrets.token_hex(16)
+        key_variable = "VLLM_API_KEY" if settings.engine == "vllm" else "LLAMA_API_KEY"
+        process = ServerProcess(_command(settings), model, {key_variable: key})
+    kind = Vllm if settings.engine == "vllm" else LlamaCpp
+    http = Http(settings.engine_url or "", key, len(expected.pieces), kind.keep_alive)
+    link = Link(kind(http, expected), http, expected, process, timeout)
+    try:
+        checked = await link.connect()
+        if (asked := settings.context) and asked > (context := checked.description.context):
+            raise SetupError(f"--context {asked} is more than the {context} tokens of {link}")
+    except SetupError:
+        await http.close()
+        raise
+    return link, checked
+
+
+def _command(settings: EngineSettings) -> list[str]:
+    if settings.engine_command:
+        return shlex.split(settings.engine_command)
+    given = settings.model_dump(exclude_defaults=True)
+    flags = [f"{flag}={given[name]}" for name, flag in VLLM_FLAGS.items() if name in given]
+    return [*VLLM_SERVE.split(), *flags, *["--trust-remote-code"] * settings.trust_remote_code]
+
+
+def _allow_many_connections() -> None:
+    """Each running job has its own, and the usual soft limit is 1,024 open files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS calls the hard limit infinite, and refuses that.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, hard), hard))
