@@ -1,0 +1,1 @@
+"""Inference servers for tests and benchmarks: real ones, a stand-in, and a faulty proxy."""
