@@ -13,6 +13,14 @@ USER tokenspool
 CMD ["tokenspool", "serve", "--host", "0.0.0.0"]
 
 
+# A worker for a vLLM or llama.cpp server. It has no torch.
+FROM base AS remote
+COPY . /usr/src/tokenspool
+RUN pip install "/usr/src/tokenspool[remote,tracing]"
+USER tokenspool
+CMD ["tokenspool", "worker"]
+
+
 FROM base AS worker
 # The C kernels and Triton's launchers are compiled on the machine that runs them.
 RUN apt-get update \

@@ -55,7 +55,7 @@ prepare() {
     fi
     if ! cmp -s "$root/pyproject.toml" "$stamp"; then
         say "installing tokenspool[$1]; the first time, this takes a few minutes"
-        install_torch >&2
+        [[ $1 == remote* ]] || install_torch >&2
         pip install -q -e "$root[$1]" >&2
         cp "$root/pyproject.toml" "$stamp"
     fi

@@ -31,6 +31,24 @@ def test_compose_accepts_the_files(gpu):
     assert ("nvidia" in json.dumps(json.loads(config)["services"]["worker"])) == gpu
 
 
+@pytest.mark.skipif(not shutil.which("docker-compose"), reason="needs docker-compose on PATH")
+@pytest.mark.parametrize("base", [[], ["-f", COMPOSE]])
+def test_the_vllm_stack_gives_its_worker_and_its_server_one_model_and_no_public_port(base):
+    command = ["docker-compose", *base, "-f", ROOT / "docker-compose.vllm.yml", "config"]
+    chosen = {"TOKENSPOOL_MODEL": "org/model", "TOKENSPOOL_DTYPE": "float16"}
+    services = yaml.safe_load(subprocess.check_output(command, env=clean_environment(**chosen)))[
+        "services"
+    ]
+    given, vllm = services["worker"]["environment"], services["vllm"]
+    settings = {name: given[variable(name)] for name in EngineSettings.model_fields}
+    engine = EngineSettings(**{name: value for name, value in settings.items() if value})
+    assert (engine.engine, engine.engine_url, engine.unused) == ("vllm", "http://vllm:8001", [])
+    assert vllm["command"][0] == given["TOKENSPOOL_MODEL"] == "org/model"
+    assert {"--port=8001", "--dtype=float16"} <= {*vllm["command"]}
+    ports = [port for service in services.values() for port in service.get("ports", [])]
+    assert [port["host_ip"] for port in ports] == ["127.0.0.1", "127.0.0.1"]
+
+
 def test_ports_are_on_loopback_and_nothing_keeps_workers_from_scaling():
     services = yaml.safe_load(COMPOSE.read_text())["services"]
     ports = [port for service in services.values() for port in service.get("ports", [])]
@@ -47,6 +65,8 @@ def test_every_setting_is_passed_on(service):
     wanted = {each.envvar for each in options if each.opts[0] not in described["command"]}
     if service == "gateway":  # These are for a private worker.
         wanted -= {*map(variable, ["model", *EngineSettings.model_fields])}
+    else:  # A secret has no flag, since other users can see those.
+        wanted.add(variable("engine_api_key"))
     assert {name for name in described["environment"] if name.startswith("TOKENSPOOL_")} == wanted
 
 
