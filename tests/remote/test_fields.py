@@ -290,6 +290,11 @@ def test_a_repaired_output_is_the_one_that_a_mask_at_every_step_gives(crowd, mas
         assert fold(crowd[name])["token_ids"] == tokens, name
 
 
+def test_a_job_that_nobody_streams_gets_every_token_and_score_too(stack, model):
+    job = job_of("logprobs") | {"max_tokens": 20, "ignore_eos": True}
+    judge(model, job, result(stack.redis, submit(stack.redis, SMOL, job, "INTERVAL", 2)))
+
+
 def test_a_seed_repeats_a_job_and_another_seed_does_not(stack):
     job = {"prompt": "Once upon a time,", "max_tokens": 8}
     drawn = result(stack.redis, submit(stack.redis, SMOL, job | {"include": ["seed"]}))
@@ -304,7 +309,9 @@ def test_a_second_job_counts_the_prompt_that_the_first_left_cached(stack):
     job = {"prompt_token_ids": [777] * 140, "max_tokens": 3, "include": ["cached_tokens"]}
     first, second = (result(stack.redis, submit(stack.redis, SMOL, job)) for _ in range(2))
     assert first["cached_tokens"] == 0
-    assert second["cached_tokens"] >= 128
+    scoring = job | {"max_tokens": 0, "candidates": [[5], [6]]}
+    third = result(stack.redis, submit(stack.redis, SMOL, scoring))
+    assert min(second["cached_tokens"], third["cached_tokens"]) >= 128
 
 
 def test_a_cancelled_job_and_a_stopped_one_leave_no_request_running(stack):

@@ -70,6 +70,7 @@ class Request(NamedTuple):
     resumed: Sequence[int] = ()  # Tokens that earlier owners generated. They count as output.
     priority: int = NORMAL
     watched: bool = False  # Report it after every token, so that its reader can end it there.
+    streamed: bool = True  # Otherwise nobody waits for each token, so they may come in bunches.
 
     top: int | None = None  # Score each generated token, with this many alternatives.
     score_as_sampled: bool = False  # Under the distribution that it was drawn from.

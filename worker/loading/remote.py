@@ -15,7 +15,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.flags import variable
 from tokenspool.schemas.settings import VLLM_FLAGS, EngineSettings
-from tokenspool.worker.engine.remote.checks import SAMPLE
+from tokenspool.worker.engine.remote.checks import SAMPLE, words_among
 from tokenspool.worker.engine.remote.engine import RemoteEngine
 from tokenspool.worker.engine.remote.http import Http
 from tokenspool.worker.engine.remote.link import Checked, Link
@@ -57,7 +57,7 @@ def load_remote(
     expected = Expected(
         names=(model, name),
         pieces=pieces.spelled,
-        special=pieces.special,
+        words=words_among(pieces.spelled, pieces.special),
         hidden_size=getattr(sizes, "hidden_size", None),
         sample=(SAMPLE, tokenizer.encode(SAMPLE, add_special_tokens=False)),
     )
@@ -99,7 +99,7 @@ def _read_any_config(model: str, folder: Path) -> Any:
 async def _connect(
     model: str, settings: EngineSettings, expected: Expected, timeout: float
 ) -> tuple[Link, Checked]:
-    key, process = os.environ.get(variable("engine_api_key")), None
+    key, process = os.environ.get(variable("engine_api_key"), "").strip(), None
     if settings.engine_url is None:
         # Every user of this host can reach loopback, and so can a page in their browser.
         key = key or secrets.token_hex(16)

@@ -142,13 +142,13 @@ class Planner:
                 resumed=assignment.token_ids,
                 priority=assignment.priority,
                 watched=bool(job.stop) or bool(reading and not reading.offer.parallel),
+                streamed=not assignment.interval or job.time_limit is not None,
                 top=job.top_logprobs if scored else None,
                 score_as_sampled=job.logprobs_mode == "sampled",
                 score_from=score_from,
                 prompt_top=job.prompt_top_logprobs,
                 ranks="ranks" in job.include,
                 prompt_ranks="prompt_ranks" in job.include,
-                count_cached="cached_tokens" in job.include and assignment.first_token is None,
             )
             plan.requests.append(request)
         elif score_from:
@@ -164,6 +164,8 @@ class Planner:
         for stem, lasts in endings.items():
             with_stem = [*ids[: prompt.shared], *stem]
             plan.requests.append(_scoring(assignment, with_stem, prompt.shared, lasts))
+        if "cached_tokens" in job.include and plan.requests and assignment.first_token is None:
+            plan.requests[0] = plan.requests[0]._replace(count_cached=True)
         return plan
 
 

@@ -6,6 +6,11 @@ from tokenspool.worker.engine.remote.server import Expected, Refused, Server
 SAMPLE = "The quick brown fox jumps over the lazy dog, and reads on."
 
 
+def words_among(pieces: list[bytes], special: set[int]) -> dict[int, str]:
+    spelled = {id: piece.decode(errors="replace").strip() for id, piece in enumerate(pieces)}
+    return {id: word for id, word in spelled.items() if word.isalnum() and id not in special}
+
+
 async def check_tokenizer(server: Server, expected: Expected) -> None:
     text, ours = expected.sample
     differs = f"has another tokenizer than {expected.names[0]!r}"
@@ -13,13 +18,9 @@ async def check_tokenizer(server: Server, expected: Expected) -> None:
     if (await server.tokenize(text))[1 - len(ours) :] != ours[1:]:
         raise SetupError(f"{differs}: it splits a test sentence otherwise")
 
-    # Only what each id spells matters for the tokens that we exchange. This compares all that are
-    # ordinary and printable, in any script. Decoders tidy up spaces, so those do not count.
-    words = {
-        id: word
-        for id, piece in enumerate(expected.pieces)
-        if id not in expected.special and (word := piece.decode(errors="replace").strip()).isalnum()
-    }
+    # Only what each id spells matters for the tokens that we exchange. Decoders tidy up spaces and
+    # punctuation, each in its own way, so this compares the words.
+    words = expected.words
     try:
         theirs = "".join((await server.detokenize([*words])).split())
     except Refused:

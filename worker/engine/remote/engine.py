@@ -27,7 +27,7 @@ from tokenspool.worker.resources import background_threads, usable_cores
 log = logging.getLogger(__name__)
 
 # Seconds between questions about the server's health and load. vLLM takes 13 ms over /metrics.
-POLL_SECONDS, SEARCHING_POLL_SECONDS = 1, 0.2
+POLL_SECONDS, SEARCHING_POLL_SECONDS, CALM_POLL_SECONDS = 1, 0.2, 3
 LONGEST_PAUSE = (
     4  # Seconds before jobs are tried again, when outages come with none ending between.
 )
@@ -202,36 +202,38 @@ class RemoteEngine:
     # The server
 
     async def _watch_health(self) -> None:
+        """A server that gets work done is well, so it is asked only while it does none."""
         while True:
+            work = self._counts.total()
             await asyncio.sleep(POLL_SECONDS)
-            if self._recovery:
+            now, timeout = time.monotonic(), self._link.timeout
+            if any(now - each.heard_at > timeout for each in self._running):
+                self._give_up(Outage(f"has left a request without a token for {timeout:g} s"))
+            if self._recovery or self._counts.total() > work:
                 continue
-            asked_at, timeout, work = time.monotonic(), self._link.timeout, self._counts.total()
             try:
-                if any(asked_at - each.heard_at > timeout for each in self._running):
-                    self._give_up(Outage(f"has left a request without a token for {timeout:g} s"))
-                elif await self._link.describe() != self._description:
+                if await self._link.describe() != self._description:
                     self._give_up(Outage("has changed"))
-            except SetupError as error:
-                self._give_up(Outage(str(error)))
-            except Outage as outage:
-                # A server that is too busy for this question, and sends tokens, is doing its work.
+            except (Outage, SetupError) as error:
                 if self._counts.total() == work:
-                    self._give_up(outage)
+                    self._give_up(Outage(str(error)))
 
     async def _watch_load(self) -> None:
+        asked_at = 0.0
         while True:
-            searching = self._slots.searching
-            await asyncio.sleep(SEARCHING_POLL_SECONDS if searching else POLL_SECONDS)
-            if not (self._running or self._heard):
+            await asyncio.sleep(SEARCHING_POLL_SECONDS)
+            slots, waited = self._slots, time.monotonic() - asked_at
+            pause = POLL_SECONDS if slots.pressed or slots.crowded else CALM_POLL_SECONDS
+            if not (self._running or self._heard) or (waited < pause and not slots.searching):
                 continue
             with suppress(Outage, Refused, TimeoutError):  # That is for `_watch_health` to judge.
                 load = await asyncio.wait_for(self._link.server.load(), self._link.timeout)
-                slots, running = self._slots, len(self._running)
+                running = len(self._running)
                 if slots.observe(load, running, len(self._heard), time.monotonic()):
                     self._heard.clear()
                 self._kv_use = load.kv_use if load else min(running / slots.count, 1)
                 self._loop.stop()
+            asked_at = time.monotonic()
 
     def _give_up(self, outage: Outage) -> None:
         """All jobs go back to the queue, for other workers or for when the server is well again."""

@@ -130,22 +130,19 @@ class LlamaCpp:
         self._http, self._expected = http, expected
         self.max_allowed = self._vocabulary = len(expected.pieces)
         self._withheld = {id for id, piece in enumerate(expected.pieces) if _ends_midway(piece)}
+        self._last_ordinary = max(expected.words)
 
     async def describe(self) -> Description:
         """A GGUF file may have any name, so only its shape can tell it from another model."""
         properties = await self._http.json("/props", Properties)
         shape = (await self._http.json("/v1/models", Models)).data[0].meta
         file, expected = PureWindowsPath(properties.model_path).name, self._expected
-        sizes = {
-            "a hidden size": (shape.n_embd, expected.hidden_size or shape.n_embd),
-            "a vocabulary": (shape.n_vocab, self._vocabulary),
-        }
-        for what, (theirs, ours) in sizes.items():
-            if theirs != ours:
-                raise SetupError(
-                    f"serves {file!r:.200}, with {what} of {theirs:,};"
-                    f" that of {expected.names[0]!r} is {ours:,}"
-                )
+        serves, ours = f"serves {file!r:.200}, with", f"that of {expected.names[0]!r} is"
+        if shape.n_embd != (width := expected.hidden_size or shape.n_embd):
+            raise SetupError(f"{serves} a hidden size of {shape.n_embd:,}; {ours} {width:,}")
+        # A conversion may leave out the padding and the special tokens at a vocabulary's end.
+        if not self._last_ordinary < shape.n_vocab <= (size := self._vocabulary):
+            raise SetupError(f"{serves} a vocabulary of {shape.n_vocab:,}; {ours} {size:,}")
         identity = f"{file}, {shape.n_params} parameters in {shape.size} bytes"
         context = properties.default_generation_settings.n_ctx
         return Description(identity, context, properties.total_slots)

@@ -34,6 +34,7 @@ from tokenspool.worker.tokens import Mask, allows, ids_in
 WARY_CHOICES = 4
 FEW_TOKENS = 1024
 MAX_REDRAWS = 32  # Of one position, each with more tokens banned, if the mask is too long to send.
+BUNCH = 16  # Tokens in an event, where none is needed by itself. Each event costs both sides time.
 ENDINGS_AT_ONCE = 128  # Few enough to be scored within `--step-timeout`.
 SLOW_MASK = 0.002  # Seconds. After such a mask, the next is computed in another thread.
 
@@ -166,6 +167,7 @@ class RemoteSequence:
         sampling, stale_after = corrected(
             request.sampling, request.prompt, self.output, server.penalises_prompt
         )
+        needs_each = request.streamed or request.watched or request.constraint or stale_after
         completion = Completion(
             prompt=request.prompt + self.output,
             max_tokens=request.max_tokens - generated,
@@ -175,6 +177,7 @@ class RemoteSequence:
             * bool(request.stop_ids),
             top=request.top,
             ranks=request.ranks,
+            bunch=1 if needs_each else BUNCH,
             priority=self.priority,
         )
         return completion, stale_after

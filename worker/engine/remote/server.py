@@ -40,7 +40,7 @@ class Expected(NamedTuple):
 
     names: tuple[str, ...]  # `--model` and `--name`.
     pieces: list[bytes]  # What each token id spells. It is empty for an id that no token has.
-    special: set[int]  # The ids of special tokens.
+    words: dict[int, str]  # The tokens that are letters or digits, in any script, less any space.
     hidden_size: int | None
     sample: tuple[str, list[int]]  # A text, and its tokens.
 
@@ -72,6 +72,7 @@ class Completion(NamedTuple):
     banned: Sequence[int] = ()
     top: int | None = None  # As in a `Request`.
     ranks: bool = False
+    bunch: int = 1  # How many tokens it may gather before it sends them.
     priority: int = NORMAL
 
 

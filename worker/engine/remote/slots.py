@@ -23,14 +23,19 @@ class Slots:
         self.count = FIRST_GUESS if tells_load and not known else self._most
         self._doubling, self._grow_from = True, 0.0
         self._steps: float | None = None
-        self._had_waiting = False
+        self.crowded = False  # Whether requests were waiting in the server, at its last report.
         # Since the last report of its load: the most that we had there, and how many ended.
         self._peak = self._ended = 0
 
     @property
+    def pressed(self) -> bool:
+        """Whether the count is what holds requests back, or is about to."""
+        return self._peak >= 0.75 * self.count
+
+    @property
     def searching(self) -> bool:
         """Whether a report is worth having soon."""
-        return self._doubling and self.count < self._most
+        return self._doubling and self.pressed and self.count < self._most
 
     def sent(self, running: int) -> None:
         self._peak = max(self._peak, running)
@@ -50,13 +55,13 @@ class Slots:
         if load and load.steps is not None and load.steps == self._steps:
             return False
         waiting = load.waiting if load else 0
-        if waiting and self._had_waiting:
+        if waiting and self.crowded:
             # As many may wait as have just ended, or short jobs would leave its steps half empty.
             self._shrink(max(sent - waiting, heard) + self._ended, now + PAUSE_AFTER_WAITING)
-        elif not waiting and now >= self._grow_from and self._peak >= 0.75 * self.count:
+        elif not waiting and now >= self._grow_from and self.pressed:
             more = self.count if self._doubling else max(self.count // 8, 1)
             self.count = min(self.count + more, self._most)
-        self._steps, self._had_waiting = load.steps if load else None, bool(waiting)
+        self._steps, self.crowded = load.steps if load else None, bool(waiting)
         self._peak, self._ended = sent, 0
         return True
 

@@ -266,7 +266,10 @@ class Vllm:
         if completion.max_tokens == 1:
             yield await self._ask(completion)
             return
-        events = self._http.events(ROUTE, Reply, self._body(completion) | {"stream": True})
+        body = self._body(completion) | {"stream": True}
+        if completion.bunch > 1:
+            body["stream_interval"] = completion.bunch
+        events = self._http.events(ROUTE, Reply, body)
         finished = False
         try:
             async with aclosing(events):
