@@ -4,9 +4,12 @@ It holds an eight-row run, killed after three rows, and its Redis: a fourth row 
 fifth in mid-sentence, three queued, and a finished job named "story". The worker was the stand-in.
 The expiry of jobs and streams was taken off before the snapshot; nothing else is ever edited.
 
-Its folder `real` holds the same of a worker with a real model, and is made by snapshot.py.
+Its folder `real` holds the same of a worker with a real model, and is made by snapshot.py. Its
+folder `kinds` holds every other kind of unfinished work, and is made by kinds.py. A release may
+have only some of the three.
 """
 
+import json
 import shutil
 from pathlib import Path
 
@@ -17,12 +20,15 @@ from support.checkpoints import SMOL
 from support.plain import published
 from support.stack import RedisServer, Worker
 from tests.producer.support import job_ids, read_rows, spawn
+from tests.stored import kinds
 from tokenspool import Client
 
-RELEASES = sorted(dump.parent for dump in Path(__file__).parent.glob("*/dump.rdb"))
+
+def releases_with(dump):
+    return sorted(each for each in Path(__file__).parent.iterdir() if (each / dump).exists())
 
 
-@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+@pytest.fixture(params=releases_with("dump.rdb"), ids=lambda folder: folder.name)
 def server(request, tmp_path):
     shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
     with RedisServer(tmp_path) as server:
@@ -52,7 +58,7 @@ def test_an_interrupted_run_resumes_and_no_token_is_made_twice(server):
     assert redis.info("commandstats")["cmdstat_xadd"]["calls"] == sum(owed) + len(owed)
 
 
-@pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("release", releases_with("real"), ids=lambda folder: folder.name)
 def test_a_real_worker_ends_a_release_s_work_as_that_release_would_have(release, tmp_path):
     shutil.copytree(release / "real", tmp_path, dirs_exist_ok=True)
     *calm_rows, calm_story = read_rows(tmp_path / "calm.jsonl")
@@ -67,3 +73,12 @@ def test_a_real_worker_ends_a_release_s_work_as_that_release_would_have(release,
         assert published(server.redis, "story")[: len(begun)] == begun
         assert job_ids(server.redis) == {"story"}
     assert read_rows(tmp_path / "out.jsonl") == calm_rows
+
+
+@pytest.mark.parametrize("release", releases_with("kinds"), ids=lambda folder: folder.name)
+def test_every_kind_of_unfinished_work_ends_as_its_release_ended_it(release, tmp_path):
+    """That includes the journals' keys, which are digests of each job's bytes on the wire."""
+    shutil.copytree(release / "kinds", tmp_path, dirs_exist_ok=True)
+    with RedisServer(tmp_path) as server:
+        endings = kinds.finish(kinds.Release(server))
+    assert endings == json.loads((tmp_path / "endings.json").read_text())
