@@ -39,7 +39,7 @@ def keep(parent: int, folder: Path, redis: list[str], worker: list[str], error_p
             print(f"{error_prefix}the private Redis ended ({status}): {last}", file=sys.stderr)
     finally:
         # Nothing that they hold is worth saving. A group, because the worker has an engine.
-        for child in children:
+        for child in reversed(children):  # The worker first, or it might report that Redis is gone.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(child.pid, signal.SIGKILL)
         for child in children:

@@ -95,6 +95,7 @@ class TextEngine:
 
     def drop(self, key: str) -> None:
         self._due = [chunk for chunk in self._due if chunk.key != key]
+        self._urgent &= bool(self._due)
         self._arrived.pop(key, None)
         if planning := self._planning.pop(key, None):
             planning.plans.cancel()

@@ -30,14 +30,14 @@ EDITS = {
     "no events": lambda data: b": ping\n\n",
 }
 PACE = 0.004  # Seconds for each event, so that a fault finds even a tiny model in mid-sentence.
-FAULTS = (*ANSWERS, *EDITS, "cut", "silence")
+FAULTS = (*ANSWERS, *EDITS, "cut", "silence", "only streams")
 
 
 class FaultyProxy:
     """`fault` is one of FAULTS, or None. It also strikes the streams that are under way."""
 
     def __init__(self, server):
-        self.fault, self.spoilt, self.server = None, 0, server
+        self.fault, self.server, self.completions = None, server, 0
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self._call(self._start())
@@ -61,8 +61,8 @@ class FaultyProxy:
 
     async def _relay(self, request):
         generating = "completion" in request.path
+        self.completions += generating
         if generating and self.fault in ANSWERS:
-            self.spoilt += 1
             return ANSWERS[self.fault]()
         url, headers = self.server.url + request.path, {"Content-Type": "application/json"}
         body = await request.read() or None
@@ -72,8 +72,10 @@ class FaultyProxy:
             async for data in answer.content:  # Line by line.
                 if data.startswith(b"data:"):
                     await asyncio.sleep(PACE)
-                if fault := generating and self.fault:
-                    self.spoilt += 1
+                fault = generating and self.fault
+                if fault == "only streams":
+                    fault = data.startswith(b"data:") and "not json"
+                if fault:
                     if fault == "silence":
                         await asyncio.Future()
                     if fault not in EDITS:

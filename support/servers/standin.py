@@ -88,9 +88,7 @@ class Routes:
         if not body.get("stream"):
             await self._step()
             token = (body["allowed_token_ids"] or [following(token)])[0]
-            listed = {f"token_id:{each}": -9.0 for each in (token, *WORDS[: body["logprobs"] or 0])}
-            choice = {"token_ids": [token], "logprobs": {"top_logprobs": [listed]}}
-            return web.json_response({"choices": [choice]})
+            return web.json_response({"choices": [_scored(token, body["logprobs"] or 0)]})
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         # An event for each token, as long as vLLM's.
@@ -102,13 +100,24 @@ class Routes:
         for left in reversed(range(count)):
             await self._step()
             token = following(token)
-            await response.write(event % (b"null" if left else b'"length"', token))
+            if body["logprobs"] is None:
+                await response.write(event % (b"null" if left else b'"length"', token))
+            else:
+                scored = _scored(token, body["logprobs"]) | {
+                    "finish_reason": None if left else "length"
+                }
+                await response.write(f"data: {json.dumps({'choices': [scored]})}\n\n".encode())
         await response.write_eof(b"data: [DONE]\n\n")
         return response
 
     async def _step(self):
         await asyncio.sleep(self._options.step_seconds)
         self._steps += 1
+
+
+def _scored(token, top):
+    listed = {f"token_id:{each}": -9.0 for each in (token, *WORDS[:top])}
+    return {"token_ids": [token], "logprobs": {"top_logprobs": [listed]}}
 
 
 def main():

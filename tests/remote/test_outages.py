@@ -42,7 +42,11 @@ def test_jobs_go_back_to_the_queue_and_end_rightly_once_the_server_is_well(stack
         later = [submit(redis, stack.model, JOB | {"max_tokens": count}) for count in (1, 5)]
         wait_until(lambda: not (stack.worker.presence().ready or stack.worker.presence().running))
         wait_until(lambda: fetch(stack.port, "/health")[0] == 503)
-        assert all(fcall(redis, "status", id) != "done" for id in later)
+        if fault != "silence":  # It keeps testing the server, and gives it no job meanwhile.
+            tested = proxy.completions
+            wait_until(lambda: proxy.completions >= tested + 3)
+            assert not stack.worker.presence().ready
+        assert fcall(redis, "status", later[-1]) != "done"
     finally:
         proxy.fault = None
     for id, count in zip([started, *later], (80, 1, 5), strict=True):

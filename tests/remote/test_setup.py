@@ -100,6 +100,15 @@ def test_a_command_that_fails_is_reported_with_its_last_error(tiny_folder):
     assert "model" in message.partition("status 1")[2]
 
 
+def test_its_own_server_is_given_up_if_it_listens_and_cannot_generate(tiny_folder):
+    hung = (
+        f"{sys.executable} -m support.servers.standin {{model}} --port {{port}} --step-seconds 99"
+    )
+    assert "not generated a token in 2 s" in refusal(
+        tiny_folder, engine="vllm", engine_command=hung
+    )
+
+
 def test_a_worker_outlasts_a_wrong_server_and_takes_on_new_weights(server, tiny_folder, tmp_path):
     gguf = write_gguf(tiny_folder, tmp_path / "model.gguf")
     with (

@@ -117,7 +117,7 @@ class Interruption(Enum):
     """Why an engine has given a request up unfinished. Its job goes back to the queue."""
 
     UNAVAILABLE = auto()  # The server is down, slow or full.
-    CRASHED = auto()  # The server failed while it had this request, which may be the cause.
+    CRASHED = auto()  # The server failed or hung while it had this request, which may be the cause.
 
 
 class Progress(NamedTuple):

@@ -114,6 +114,8 @@ async def _connect(
             raise SetupError(f"--context {asked} is more than the {context} tokens of {link}")
     except SetupError:
         await http.close()
+        if process:
+            process.stop()
         raise
     return link, checked
 

@@ -1,7 +1,13 @@
-"""Whether a server spells its tokens as we do. If it did not, every output would be garbage."""
+"""What a server must pass before it gets any job, at the start and after an outage."""
 
 from tokenspool.schemas.errors import SetupError
-from tokenspool.worker.engine.remote.server import Expected, Refused, Server
+from tokenspool.worker.engine.remote.server import (
+    Completion,
+    Expected,
+    Refused,
+    Server,
+    ServerFailed,
+)
 
 SAMPLE = "The quick brown fox jumps over the lazy dog, and reads on."
 
@@ -12,6 +18,7 @@ def words_among(pieces: list[bytes], special: set[int]) -> dict[int, str]:
 
 
 async def check_tokenizer(server: Server, expected: Expected) -> None:
+    """If it spelled its tokens otherwise than we do, every output would be garbage."""
     text, ours = expected.sample
     differs = f"has another tokenizer than {expected.names[0]!r}"
     # SentencePiece tokenizers disagree about a space before the first word, which is no matter.
@@ -30,3 +37,10 @@ async def check_tokenizer(server: Server, expected: Expected) -> None:
         if not theirs.startswith(word, position):
             raise SetupError(f"{differs}: its token {id} is not {word!r}")
         position += len(word)
+
+
+async def check_streaming(server: Server, expected: Expected, scored: bool) -> None:
+    """As a job would. If a server passed and then broke every job, they would get the blame."""
+    completion = Completion(expected.sample[1], 3, top=1 if scored else None)
+    if not [token async for output in server.complete(completion) for token in output.tokens]:
+        raise ServerFailed("ended a test request that had no token")

@@ -5,10 +5,11 @@ Everything runs in one thread, on an event loop that turns only within `wait`.
 """
 
 import asyncio
+import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Coroutine
+from collections.abc import Container, Coroutine
 from contextlib import suppress
 from operator import attrgetter
 from socket import socket
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 # Seconds between questions about the server's health and load. vLLM takes 13 ms over /metrics.
 POLL_SECONDS, SEARCHING_POLL_SECONDS, CALM_POLL_SECONDS = 1, 0.2, 3
+BUSY_ROUNDS = 5
 LONGEST_PAUSE = (
     4  # Seconds before jobs are tried again, when outages come with none ending between.
 )
@@ -155,22 +157,28 @@ class RemoteEngine:
 
     async def _run(self, sequence: RemoteSequence) -> None:
         try:
-            try:
-                await sequence.run(self._link.server)
-            except Refused as refusal:
-                await self._blame_job(sequence, refusal)
+            while not sequence.finished:
+                await self._try(sequence)
         except Outage as outage:
-            if isinstance(outage, ServerFull) and len(self._running) > 1:
-                self._preempt(sequence)
-                self._slots.refused(len(self._running), time.monotonic())
-            else:
-                self._give_up(outage)
+            self._give_up(outage, {*self._running} if isinstance(outage, ServerFailed) else ())
             return
         del self._running[sequence]
         self._count(sequence)
         self._slots.ended()
         self._pause = RETRY_SECONDS
         self._report(sequence)
+
+    async def _try(self, sequence: RemoteSequence) -> None:
+        try:
+            await sequence.run(self._link.server)
+        except Refused as refusal:
+            await self._blame_job(sequence, refusal)
+        except ServerFull:
+            if len(self._running) == 1:
+                raise
+            # It keeps its place for a moment, since llama.cpp turns all of them away together.
+            self._slots.refused(len(self._running), time.monotonic())
+            await asyncio.sleep(RETRY_SECONDS)
 
     async def _blame_job(self, sequence: RemoteSequence, refusal: Refused) -> None:
         """Only a server that is the same as before, and takes a test request, is believed."""
@@ -202,21 +210,24 @@ class RemoteEngine:
     # The server
 
     async def _watch_health(self) -> None:
-        """A server that gets work done is well, so it is asked only while it does none."""
-        while True:
+        """A server that gets work done is well, so it is then asked only rarely what it serves."""
+        for round in itertools.count():
             work = self._counts.total()
             await asyncio.sleep(POLL_SECONDS)
             now, timeout = time.monotonic(), self._link.timeout
-            if any(now - each.heard_at > timeout for each in self._running):
-                self._give_up(Outage(f"has left a request without a token for {timeout:g} s"))
-            if self._recovery or self._counts.total() > work:
+            if overdue := [each for each in self._running if now - each.heard_at > timeout]:
+                outage = Outage(f"has left a request without a token for {timeout:g} s")
+                self._give_up(outage, suspects=overdue)
+            if self._recovery or (self._counts.total() > work and round % BUSY_ROUNDS):
                 continue
             try:
                 if await self._link.describe() != self._description:
                     self._give_up(Outage("has changed"))
-            except (Outage, SetupError) as error:
+            except SetupError as error:
+                self._give_up(Outage(str(error)))
+            except Outage as outage:
                 if self._counts.total() == work:
-                    self._give_up(Outage(str(error)))
+                    self._give_up(outage)
 
     async def _watch_load(self) -> None:
         asked_at = 0.0
@@ -235,8 +246,11 @@ class RemoteEngine:
                 self._loop.stop()
             asked_at = time.monotonic()
 
-    def _give_up(self, outage: Outage) -> None:
-        """All jobs go back to the queue, for other workers or for when the server is well again."""
+    def _give_up(self, outage: Outage, suspects: Container[RemoteSequence] = ()) -> None:
+        """All jobs go back to the queue, for other workers or for when the server is well again.
+
+        `suspects` are the requests that may have caused it.
+        """
         if self._recovery:
             return
         unfinished = [*self._running, *self._waiting]
@@ -247,7 +261,7 @@ class RemoteEngine:
                 task.cancel()
             else:
                 self._waiting.remove(sequence)
-            crashed = task is not None and isinstance(outage, ServerFailed)
+            crashed = sequence in suspects
             sequence.interruption = Interruption.CRASHED if crashed else Interruption.UNAVAILABLE
             self._news[sequence.id] = None
         self._recovery = self._spawn(self._recover())

@@ -16,6 +16,7 @@ from tokenspool.worker.engine.remote.server import (
     ServerFailed,
     ServerFull,
     ServerLoading,
+    Unreachable,
 )
 
 MAX_EVENT_BYTES = 16 * 2**20
@@ -112,7 +113,7 @@ class Http:
                     raise _error(route, response.status, problem)
                 yield response
         except aiohttp.ClientConnectorError as error:
-            raise Outage(f"cannot be reached ({first_line(error.os_error)})") from None
+            raise Unreachable(f"cannot be reached ({first_line(error.os_error)})") from None
         except (aiohttp.ClientError, OSError) as error:
             raise ServerFailed(f"broke off {route} ({type(error).__name__})") from None
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.engine.interface import Capabilities
-from tokenspool.worker.engine.remote.checks import check_tokenizer
+from tokenspool.worker.engine.remote.checks import check_streaming, check_tokenizer
 from tokenspool.worker.engine.remote.http import Http
 from tokenspool.worker.engine.remote.process import ServerProcess
 from tokenspool.worker.engine.remote.server import (
@@ -18,6 +18,7 @@ from tokenspool.worker.engine.remote.server import (
     Refused,
     Server,
     ServerLoading,
+    Unreachable,
 )
 
 log = logging.getLogger(__name__)
@@ -68,6 +69,7 @@ class Link:
                 if tokenizer:
                     await check_tokenizer(server, self._expected)
                 capabilities, load = await server.capabilities(), await server.load()
+                await check_streaming(server, self._expected, "logprobs" not in capabilities.lacks)
         except TimeoutError:
             raise Outage(f"has not generated a token in {self.timeout:g} s") from None
         except Refused as refusal:
@@ -91,7 +93,9 @@ class Link:
             except Outage as outage:
                 if process and process.has_ended:
                     raise SetupError(f"{self} {process.last_words()}") from None
-                if isinstance(outage, ServerLoading) or (process and type(outage) is Outage):
+                if isinstance(outage, ServerLoading) or (
+                    process and isinstance(outage, Unreachable)
+                ):
                     deadline = time.monotonic() + self.timeout
                 elif time.monotonic() > deadline:
                     raise SetupError(f"{self} {outage}") from None

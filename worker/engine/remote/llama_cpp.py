@@ -88,7 +88,7 @@ class Drawn(Alternative):
 
 
 class PromptProgress(Answer):
-    cache: int
+    cache: int = Field(ge=0)
 
 
 class Reply(Answer):
@@ -99,7 +99,7 @@ class Reply(Answer):
     stop: bool
     completion_probabilities: list[Drawn] = Field(default_factory=list)
     prompt_progress: PromptProgress | None = None
-    cached: int | None = Field(default=None, alias="timings/cache_n")
+    cached: int | None = Field(default=None, ge=0, alias="timings/cache_n")
 
 
 class Chance(Answer):
@@ -148,7 +148,6 @@ class LlamaCpp:
         return Description(identity, context, properties.total_slots)
 
     async def capabilities(self) -> Capabilities:
-        await self._ask(Completion(self._expected.sample[1], 1))
         reason = "it cannot tell the distribution that every token was drawn from"
         return Capabilities("llama.cpp", {"logprobs_mode": reason})
 

@@ -107,7 +107,8 @@ class RemoteSequence:
         allowed: list[int] = ids_in(mask).tolist()
         if len(allowed) == 1 and self.request.top is None:
             await self._accept(allowed[0], None)
-            await asyncio.sleep(0)  # A grammar may force any number of tokens in a row.
+            if not self.finished:  # A grammar may force any number of tokens in a row.
+                await asyncio.sleep(0)
             return
         completion, stale_after = self._completion(server)
         few = len(allowed) <= FEW_TOKENS
@@ -147,7 +148,8 @@ class RemoteSequence:
         constraint, length = self.request.constraint, len(self.output)
         async with aclosing(server.complete(completion)) as outputs:
             async for tokens, scores, cached in outputs:
-                self.heard_at = time.monotonic()
+                if tokens or cached is not None:
+                    self.heard_at = time.monotonic()
                 if self.cached is None:
                     self.cached = cached
                 for index, token in enumerate(tokens):

@@ -11,6 +11,10 @@ class Outage(Exception):
     """The server is down or slow. The message says what it did, and never quotes a job."""
 
 
+class Unreachable(Outage):
+    """Nothing listens at its address."""
+
+
 class ServerFailed(Outage):
     """It took a request, and then broke off, failed or answered nonsense."""
 
@@ -102,7 +106,7 @@ class Server(Protocol):
         """Raises SetupError if it has another model."""
 
     async def capabilities(self) -> Capabilities:
-        """Found by having it generate, so this also proves that it can."""
+        """Some are found by having it generate."""
 
     async def load(self) -> ServerLoad | None:
         """None if it does not tell."""

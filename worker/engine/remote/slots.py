@@ -44,8 +44,8 @@ class Slots:
         self._ended += 1
 
     def refused(self, running: int, now: float) -> None:
-        """The server had no room for one more beside these."""
-        self._shrink(running, now + PAUSE_AFTER_REFUSAL)
+        """The server had no room for this many."""
+        self._shrink(running // 2, now + PAUSE_AFTER_REFUSAL)
 
     def observe(self, load: ServerLoad | None, sent: int, heard: int, now: float) -> bool:
         """`sent` requests are on the server, and `heard` have had a token since the last report.

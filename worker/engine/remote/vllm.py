@@ -80,7 +80,7 @@ class Choice(Answer):
 
 
 class PromptDetails(Answer):
-    cached_tokens: int | None = None
+    cached_tokens: int | None = Field(default=None, ge=0)
 
 
 class Usage(Answer):
