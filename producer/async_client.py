@@ -2,14 +2,17 @@
 
 import asyncio
 import os
+import time
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, Self
 
 from tokenspool.producer.affinity import affinity_of
 from tokenspool.producer.samples import samples
 from tokenspool.producer.wire.bulk import DEFAULT_WINDOW, Bulk
 from tokenspool.producer.wire.link import Entries, Link
+from tokenspool.producer.wire.seen import Seen
 from tokenspool.producer.wire.streams import Streams
 from tokenspool.schemas import ledger
 from tokenspool.schemas.chunk import Chunk, Result, fold
@@ -227,22 +230,20 @@ class AsyncHandle:
         self, after: Cursor = 0, timeout: float | None = None
     ) -> AsyncGenerator[Chunk, None]:
         """The chunks after a `seq` or an entry id, like "3-0". `timeout` limits each wait."""
-        entries = await self._read(seq_of(after), timeout, first=True)
-        while entries:
+        seen, skipped = Seen(self.id), seq_of(after)
+        async for entries in self._follow(timeout, in_all=False):
+            if entries[0][0] == 1:
+                seen.rewind()
             for seq, chunk in entries:
-                yield Chunk.model_validate({**chunk, "seq": seq})
-            entries = [] if "finish_reason" in chunk else await self._read(seq, timeout)
+                if (new := seen.new_in(chunk)) and seq > skipped:
+                    skipped = 0  # From here on it is lengths that count, and not numbers.
+                    yield Chunk.model_validate({**new, "seq": seq})
 
     async def result(self, timeout: float | None = None) -> Result:
         """Wait for the job's end. Raises `JobFailed` if it ended with an error."""
-        clock = asyncio.get_running_loop().time
-        began = clock()
         chunks: list[dict[str, Any]] = []
-        while not chunks or "finish_reason" not in chunks[-1]:
-            entries = await self._read(len(chunks), timeout, clock() - began, first=not chunks)
-            if not entries:
-                raise UnknownJob(f"job {self.id!r} has lost chunks that were read before")
-            chunks += (chunk for _, chunk in entries)
+        async for entries in self._follow(timeout, in_all=True):
+            chunks[entries[0][0] - 1 :] = (chunk for _, chunk in entries)
         result = fold(self.id, chunks)
         if result.error:
             raise JobFailed(result)
@@ -258,6 +259,36 @@ class AsyncHandle:
     async def release(self) -> Status:
         """Delete the job from Redis, if it is done. Returns the status before."""
         return await self._client._session().link.about("release", self.id)
+
+    async def _follow(self, timeout: float | None, in_all: bool) -> AsyncGenerator[Entries, None]:
+        """The job's entries as they come, up to its last. `timeout` is for each wait, or `in_all`.
+
+        A cursor is stale if Redis has lost writes. So this starts again from the first entry after
+        any new connection, and once more at the end, in case a proxy has hidden a failover.
+        """
+        connections, clock = self._client._session().link.connections, time.monotonic
+        began, cursor, opened = clock(), 0, 0
+
+        async def read(after: int) -> Entries:
+            return await self._read(after, timeout, (clock() - began) * in_all, first=not after)
+
+        while True:
+            opened = opened if cursor else connections.opened
+            entries = await read(cursor)
+            if (
+                not entries
+                or entries[0][0] != cursor + 1
+                or (cursor and connections.opened != opened)
+            ):
+                cursor = 0
+                continue
+            if cursor and "finish_reason" in entries[-1][1]:
+                with suppress(UnknownJob):  # Another reader has had it all, and released it.
+                    entries = await read(0)
+            yield entries
+            cursor, last = entries[-1]
+            if "finish_reason" in last:
+                return
 
     async def _read(
         self, after: int, timeout: float | None, spent: float = 0, first: bool = False

@@ -69,6 +69,10 @@ class UnknownJob(TokenspoolError, LookupError):
     """Redis has no job with this id."""
 
 
+class OutputChanged(UnknownJob):
+    """Redis lost chunks that a stream had given, and the job then made other ones."""
+
+
 class JobTimeout(TokenspoolError, TimeoutError):
     """A wait ran out, and the job goes on. `status` is None if Redis did not answer."""
 

@@ -1,4 +1,4 @@
-// Submit a job, stream it, lose the connection, and go on from the last entry seen.
+// Submit a job, stream it, lose the connection, and go on from where the text stopped.
 //
 //   npm install && node stream.js redis://localhost:6379 HuggingFaceTB/SmolLM2-135M-Instruct
 
@@ -10,42 +10,52 @@ const [url, model] = process.argv.slice(2);
 const id = randomUUID();
 const job = { prompt: "Once upon a time,", max_tokens: 48, ignore_eos: true, seed: 7 };
 
-const connect = () => createClient({ url, RESP: 2 }).connect();
+// An entry id is good only on the connection that gave it, so this one must not reconnect unseen.
+const connect = () => createClient({ url, RESP: 2, socket: { reconnectStrategy: false } }).connect();
 const call = (redis, name, ...args) => redis.sendCommand(["FCALL", name, "0", ...args]);
 
-// Yields [entry id, chunk] for each entry after `cursor`, up to the job's last.
-async function* follow(redis, cursor) {
+// Yields each chunk of the job, from its first to its last.
+async function* chunks(redis) {
   const asBytes = { typeMapping: { [RESP_TYPES.BLOB_STRING]: Buffer } };
-  for (;;) {
+  for (let cursor = "0-0", over = false; ; ) {
     const read = ["XREAD", "BLOCK", "2000", "STREAMS", `tokenspool:stream:${id}`, cursor];
     const reply = await redis.sendCommand(read, asBytes);
-    if (!reply && (await call(redis, "tokenspool_status", id)) === "unknown") {
-      throw new Error(`job ${id} is unknown`);
-    }
+    if (!reply && over) throw new Error(`job ${id} is unknown, or has lost its chunks`);
+    over = !reply && ["done", "unknown"].includes(await call(redis, "tokenspool_status", id));
     for (const [entry, [, bytes]] of reply?.[0][1] ?? []) {
       const chunk = decode(bytes);
       if (chunk.error) throw new Error(`${chunk.error.code}: ${chunk.error.message}`);
       cursor = entry.toString();
-      yield [cursor, chunk];
+      yield chunk;
       if (chunk.finish_reason) return;
     }
   }
 }
 
+// Yields the text that follows `seen`. If Redis has lost chunks, it may now hold the same text in
+// other chunks, or another text.
+async function* textAfter(redis, seen) {
+  const changed = new Error(`job ${id} now has another text than was read`);
+  for await (const { text = "" } of chunks(redis)) {
+    if (!seen.startsWith(text.slice(0, seen.length))) throw changed;
+    if (text.length > seen.length) yield text.slice(seen.length);
+    seen = seen.slice(text.length);
+  }
+  if (seen) throw changed;
+}
+
 let redis = await connect();
 await call(redis, "tokenspool_submit", model, id, Buffer.from(encode(job)));
 
-// Read the first chunk, and hang up as a browser might.
-const [cursor, first] = (await follow(redis, "0-0").next()).value;
-process.stdout.write(first.text ?? "");
+// Read the first text, and hang up as a browser might.
+const seen = (await textAfter(redis, "").next()).value ?? "";
+process.stdout.write(seen);
 redis.destroy();
 
-// The id and the cursor are all that any process needs to go on.
+// The id and the text so far are all that any process needs to go on.
 redis = await connect();
-if (!first.finish_reason) {
-  console.error(`resuming after ${cursor}`);
-  for await (const [, chunk] of follow(redis, cursor)) process.stdout.write(chunk.text ?? "");
-}
+console.error(`resuming after ${JSON.stringify(seen)}`);
+for await (const text of textAfter(redis, seen)) process.stdout.write(text);
 process.stdout.write("\n");
 await call(redis, "tokenspool_release", id);
 await redis.close();

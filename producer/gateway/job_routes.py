@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import asdict
 from typing import Any
 from urllib.parse import quote, unquote
@@ -17,7 +17,13 @@ from tokenspool.producer.gateway.transport import EventStream, event, json_respo
 from tokenspool.producer.openai.errors import refusal
 from tokenspool.producer.openai.request import split_model
 from tokenspool.producer.openai.scheduling import take_scheduling
-from tokenspool.schemas.errors import ApiError, JobFailed, RedisUnreachable, UnknownJob
+from tokenspool.schemas.errors import (
+    ApiError,
+    JobFailed,
+    OutputChanged,
+    RedisUnreachable,
+    UnknownJob,
+)
 from tokenspool.schemas.job import explain, parse_job
 from tokenspool.schemas.keys import seq_of
 from tokenspool.schemas.ledger import Status
@@ -111,8 +117,12 @@ def _after(http: Request) -> int:
 
 async def _events(handle: AsyncHandle, after: int) -> AsyncGenerator[bytes]:
     yield _RETRY
-    # The reader that finds no last chunk asks again, and is then told how things stand.
-    with suppress(RedisUnreachable, UnknownJob):
+    try:
         async with aclosing(handle.stream(after)) as chunks:
             async for chunk in chunks:
                 yield event(chunk.model_dump(mode="json"), id=f"{chunk.seq}-0")
+    except OutputChanged as error:
+        failure = {"code": "output_changed", "message": str(error)}
+        yield event({"finish_reason": "error", "error": failure})
+    except (RedisUnreachable, UnknownJob):
+        pass  # The reader that finds no last chunk asks again, and is then told how things stand.

@@ -8,7 +8,7 @@ from typing import Any
 from tokenspool.producer.wire.link import BLOCK_MS, Link, settle
 from tokenspool.schemas import keys, ledger
 from tokenspool.schemas.chunk import Result, fold
-from tokenspool.schemas.errors import QueueFull, RedisFull
+from tokenspool.schemas.errors import QueueFull, RedisFull, UnknownJob
 
 DEFAULT_WINDOW = 1024  # Jobs in flight: enough to keep several GPUs busy.
 TRIM_EVERY = 1000
@@ -41,21 +41,28 @@ class Bulk:
     ) -> Result:
         """Submit a job, unless it is there already, and wait for it. It is not released.
 
-        The jobs that name no group are in one of this bulk's own.
+        If Redis loses it, it is sent again. The jobs that name no group are in one of our own.
         """
+        call = ledger.submit(
+            model,
+            id,
+            payload,
+            priority=priority,
+            notify=self._name,
+            interval=CHUNK_SECONDS,
+            group=self._name if group is None else group,
+            affinity=affinity,
+            usage=usage,
+        )
+        while True:
+            try:
+                return await self._run_once(id, call)
+            except UnknownJob:  # It may also have expired while this machine slept.
+                await self.discard([id], cancel=True)  # Its record may be there without its chunks.
+
+    async def _run_once(self, id: str, call: ledger.Call) -> Result:
         ending = self._expect(id)
         try:
-            call = ledger.submit(
-                model,
-                id,
-                payload,
-                priority=priority,
-                notify=self._name,
-                interval=CHUNK_SECONDS,
-                group=self._name if group is None else group,
-                affinity=affinity,
-                usage=usage,
-            )
             fresh = await self._submit(call) == b"queued"
             self._accepted += 1
             try:
@@ -63,7 +70,7 @@ class Bulk:
                     await self._link.watch(id, ending)
                     # As a rule the job is done now, and its last chunk says so.
                     entries = await self._link.read(id)
-                    if entries and "finish_reason" in entries[-1][1]:
+                    if entries and entries[0][0] == 1 and "finish_reason" in entries[-1][1]:
                         return fold(id, [chunk for _, chunk in entries])
                 while True:
                     status, entries = await self._link.look(id, 0)

@@ -30,6 +30,11 @@ class Connections:
         self.redis = Redis(connection_pool=self._pool)
         self.redis.response_callbacks.clear()
 
+    @property
+    def opened(self) -> int:
+        """How many have been. A new one may have reached a Redis that has lost some writes."""
+        return int(self._class.opened)
+
     def retire(self) -> None:
         """Have each connection opened afresh at its next use. Calls under way are left alone."""
         self._class.current_generation += 1
@@ -42,7 +47,7 @@ class _Connection(AbstractConnection):
     """redis-py allows `socket_timeout` for a whole write or a whole reply, so on a slow link a
     large one would be sent again for ever. Here the timeout starts afresh whenever bytes move."""
 
-    current_generation = 0
+    current_generation = opened = 0
     _generation = 0
     _travel_seconds = 0.0  # How long what was just written may yet spend in buffers, unseen by us.
     _deadline: asyncio.Timeout | None = None  # While a reply is being read.
@@ -56,6 +61,7 @@ class _Connection(AbstractConnection):
 
     async def _connect(self) -> None:
         await super()._connect()  # type: ignore[no-untyped-call, safe-super]
+        type(self).opened += 1
         reader: Any = self._reader
         feed_data = reader.feed_data
 

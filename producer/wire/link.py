@@ -31,7 +31,7 @@ def decode_entries(entries: list[Any]) -> Entries:
 class Link:
     def __init__(self, url: str, patience: float) -> None:
         self._url = redact(url)
-        self._connections = Connections(url)
+        self.connections = Connections(url)
         self._patience = patience
         self._answered = False  # Whether Redis ever has. If not, the URL may well be wrong.
         self._loaded = self._closed = self._flushing = self._polling = False
@@ -77,7 +77,7 @@ class Link:
 
     async def exchange(self, calls: Sequence[ledger.Call]) -> list[Any]:
         """One round trip on a connection of its own, sent again until Redis is back."""
-        redis, pause, failing_since = self._connections.redis, 0.0, None
+        redis, pause, failing_since = self.connections.redis, 0.0, None
         while True:
             try:
                 if not self._loaded:
@@ -87,7 +87,7 @@ class Link:
             except (exceptions.RedisError, OSError) as error:
                 if not failures.is_outage(error):
                     return [self._refusal(error)] * len(calls)
-                self._connections.retire()
+                self.connections.retire()
                 self._loaded = False  # What comes back may have an older ledger.
                 self._answered |= failures.is_not_now(error)
                 # A replica still serves reads, so others' success must not reset this call's clock.
@@ -133,7 +133,13 @@ class Link:
         if status == "unknown":
             causes = "it was never submitted, was released or expired, or Redis lost it"
             raise UnknownJob(f"job {id!r} is unknown: {causes}")
-        return status, decode_entries(entries)
+        chunks = decode_entries(entries)
+        ended = chunks and "finish_reason" in chunks[-1][1]
+        if not after and ((chunks and chunks[0][0] != 1) or (status == "done" and not ended)):
+            raise UnknownJob(
+                f"job {id!r} has lost chunks: Redis evicted them, or they were deleted"
+            )
+        return status, chunks
 
     async def watch(self, id: str, news: asyncio.Future[Any]) -> Any:
         """Wait for news of a job. Gives None if the job turns out to be over or gone without."""
@@ -185,7 +191,7 @@ class Link:
             for task in self._tasks:
                 task.cancel()
             await asyncio.wait(self._tasks, timeout=0.01)
-        await self._connections.close()
+        await self.connections.close()
 
 
 def _closed() -> RedisUnreachable:

@@ -210,8 +210,8 @@ def test_a_stream_rides_out_a_cut_connection_and_a_redis_restart(tmp_path, start
 
 def test_waiters_learn_that_their_job_is_unknown_when_redis_comes_back_empty(server):
     with ThreadPoolExecutor() as pool, Client(server.url, "fast") as client:
-        waits = [pool.submit(client.submit(job(1)).result), pool.submit(client.sample, job(2), 1)]
-        wait_until(lambda: queued(server) == 2)
+        handle = client.submit(job(1))
+        waits = [pool.submit(handle.result), pool.submit(list, handle.stream())]
         server.stop()
         server.start()
         for wait in waits:

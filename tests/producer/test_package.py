@@ -107,7 +107,9 @@ def test_the_node_example_resumes_its_stream_without_a_gap_or_a_repeat(smol_stac
     job = tokenspool.Job(prompt="Once upon a time,", max_tokens=48, ignore_eos=True, seed=7)
     with tokenspool.Client(smol_stack.url, SMOL) as client:
         assert done.stdout == client.submit(job).result().text + "\n"
-    assert done.stderr == "resuming after 1-0\n"
+    seen = json.loads(done.stderr.removeprefix("resuming after "))
+    assert seen
+    assert done.stdout.startswith(seen)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from tokenspool.producer.wire.bulk import Bulk
 from tokenspool.schemas import ledger
 from tokenspool.schemas.chunk import Result, fold
 from tokenspool.schemas.codec import encode_job
-from tokenspool.schemas.errors import ApiError, JobConflict, RedisFull, UnknownJob
+from tokenspool.schemas.errors import ApiError, JobConflict, RedisFull
 
 WINDOW_BYTES = 16 * 2**20  # Of the jobs in flight. Their lines take a few times that in memory.
 ERRORS_SHOWN = 10
@@ -174,7 +174,7 @@ class Feed:
                 )
             except JobConflict:  # A gateway of another version made other bytes of this line.
                 await self._bulk.discard([id], cancel=True)
-            except (UnknownJob, RedisFull):  # Redis has lost the job, or has no room for it yet.
+            except RedisFull:
                 await asyncio.sleep(1)
 
     async def _stop_job(self, id: str) -> Result | None:
