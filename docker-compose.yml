@@ -68,10 +68,12 @@ services:
 
   gateway:
     build: {context: ., target: gateway}
-    command: [tokenspool, serve, --host, 0.0.0.0, --port, "8000"]
+    # Its port is published on loopback only. A key applies all the same, if you set one.
+    command: [tokenspool, serve, --host, 0.0.0.0, --port, "8000", --no-auth]
     environment:
       TOKENSPOOL_REDIS: redis://redis:6379
       TOKENSPOOL_API_KEY:
+      TOKENSPOOL_ALLOW_HOST: ${TOKENSPOOL_ALLOW_HOST:-gateway}
       TOKENSPOOL_ALLOW_ORIGIN:
       TOKENSPOOL_REASONING:
       TOKENSPOOL_EXPECT_MODEL:

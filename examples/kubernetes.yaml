@@ -1,6 +1,8 @@
 # GPU workers that scale from zero on the queue's depth, with KEDA. This file has not been run.
 # It assumes Prometheus at prometheus:9090, scraping annotated pods, and two images of the Dockerfile:
-#   kubectl create secret generic tokenspool --from-literal TOKENSPOOL_REDIS=redis://...
+#   kubectl create secret generic tokenspool --from-literal TOKENSPOOL_REDIS=redis://... \
+#     --from-literal TOKENSPOOL_API_KEY=...
+# Prometheus must send that key to the gateway as a bearer token, or nothing scales from zero.
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: gateway}
@@ -62,4 +64,5 @@ spec:
         query: >-
           sum(max by (priority) (tokenspool_queued_jobs{model="Qwen/Qwen3-8B"}))
           + max(tokenspool_leased_jobs{model="Qwen/Qwen3-8B"})
+        ignoreNullValues: "false"  # No metric is an error, and not an empty queue.
         threshold: "512"  # Jobs for each worker.

@@ -90,6 +90,19 @@ def load(redis: "Redis") -> bool:
     return not _is_outdated(server, version) or _was_loaded(version, *_send(redis, [_load_call()]))
 
 
+def refuse_eviction(redis: "Redis") -> None:
+    """Raises SetupError if this Redis, once it is full, would drop jobs or results in silence."""
+    try:
+        memory = redis.info("memory")
+    except ResponseError:  # An ACL may deny INFO.
+        return
+    if memory.get("maxmemory") and (policy := memory.get("maxmemory_policy")) != "noeviction":
+        raise SetupError(
+            f"Redis would drop jobs or results when it is full: its maxmemory-policy is {policy};"
+            " set it to noeviction"
+        )
+
+
 async def load_async(redis: "AsyncRedis") -> None:
     server, version = await _send_async(redis, _GREETING)
     if _is_outdated(server, version):

@@ -6,6 +6,8 @@ import sys
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
+from tokenspool.schemas.errors import SetupError
+
 if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
 
@@ -16,6 +18,7 @@ callers_traceparent: ContextVar[str | None] = ContextVar("traceparent", default=
 
 _API = "opentelemetry.trace"  # A process that has not imported it has no span and no provider.
 _ENDPOINTS = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
+_PROTOCOLS = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
 
 
 def current_traceparent() -> str | None:
@@ -53,6 +56,12 @@ def _exporting_tracer(service: str) -> "Tracer":
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
+    protocol = next(filter(None, map(os.environ.get, _PROTOCOLS)), "http/protobuf")
+    if protocol != "http/protobuf":
+        raise SetupError(
+            f"traces are sent as http/protobuf, not {protocol!r:.40}; set"
+            f" {_PROTOCOLS[0]} to that, and the endpoint to the collector's HTTP port"
+        )
     resource = Resource.create({SERVICE_NAME: service}).merge(OTELResourceDetector().detect())
     provider = TracerProvider(resource=resource)
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))

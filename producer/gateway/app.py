@@ -29,6 +29,7 @@ def create_app(
     api_key: str | None,
     origins: Sequence[str],
     *,
+    hosts: Sequence[str] = (),
     feeder: Feeder | None = None,
     defaults: Mapping[str, Any] = {},
 ) -> ASGIApp:
@@ -53,7 +54,7 @@ def create_app(
     for kind in (TokenspoolError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)
     app.add_middleware(quiet_departures)
-    app.add_middleware(Guard, api_key=api_key, origins=origins)
+    app.add_middleware(Guard, api_key=api_key, origins=origins, hosts=hosts)
     if origins:
         app.add_middleware(
             CORSMiddleware,

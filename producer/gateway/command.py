@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import os
 import re
 from contextlib import AbstractContextManager, nullcontext
 from typing import Annotated
@@ -11,7 +12,6 @@ import typer
 from tokenspool.producer.gateway.batches.settings import BatchSettings
 from tokenspool.producer.options import ModelOption, RedisOption
 from tokenspool.producer.private import private_stack
-from tokenspool.producer.terminal import tell
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.flags import settings_flags
 from tokenspool.schemas.ledger import is_name
@@ -24,6 +24,21 @@ PortOption = Annotated[
 KeyOption = Annotated[
     str | None,
     typer.Option(envvar="TOKENSPOOL_API_KEY", help="Require this bearer token of callers."),
+]
+NoAuthOption = Annotated[
+    bool,
+    typer.Option(
+        "--no-auth",
+        envvar="TOKENSPOOL_NO_AUTH",
+        help="With no key, serve on an address other than loopback all the same.",
+    ),
+]
+HostsOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        envvar="TOKENSPOOL_ALLOW_HOST",
+        help="With no key, answer to this name besides localhost. Repeat it for more.",
+    ),
 ]
 OriginsOption = Annotated[
     list[str] | None,
@@ -59,13 +74,19 @@ def serve(
     host: HostOption = "127.0.0.1",
     port: PortOption = 8000,
     api_key: KeyOption = None,
+    no_auth: NoAuthOption = False,
+    allow_host: HostsOption = None,
     allow_origin: OriginsOption = None,
     reasoning: ReasoningOption = False,
     expect_model: ExpectedOption = None,
 ) -> None:
     """Serve OpenAI's routes, and our own, over HTTP. Each request names its model."""
+    if api_key is None:  # Typer takes an empty variable for none. It may be a secret gone missing.
+        api_key = os.environ.get("TOKENSPOOL_API_KEY")
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
-        raise SetupError("--api-key must be printable ASCII without spaces, and not empty")
+        raise SetupError(
+            "--api-key, or TOKENSPOOL_API_KEY, must be printable ASCII with no space, and not empty"
+        )
     for name in expect_model or ():
         if not (name.isprintable() and is_name(name)):
             raise SetupError(f"--expect-model takes a model's name, not {name!r:.80}")
@@ -82,8 +103,11 @@ def serve(
 
     # Bound first: a port that is taken should not cost the wait for a model.
     with server.bind(host, port) as bound:
-        if api_key is None and not ipaddress.ip_address(bound.getsockname()[0]).is_loopback:
-            tell(f"warning: with no --api-key, anyone who can reach {host} can run and read jobs")
+        if not (api_key or no_auth or ipaddress.ip_address(bound.getsockname()[0]).is_loopback):
+            raise SetupError(
+                f"anyone who can reach {host} could run and read jobs; set TOKENSPOOL_API_KEY, or"
+                " give --no-auth if something else keeps them out"
+            )
         origins = [origin.rstrip("/") for origin in allow_origin or ()]
         defaults = {"reasoning": True} if reasoning else {}
         with stack as url:
@@ -94,6 +118,7 @@ def serve(
                     api_key,
                     origins,
                     private=redis is None,
+                    hosts=allow_host or (),
                     batches=batches,
                     defaults=defaults,
                     expected_models=expect_model or (),

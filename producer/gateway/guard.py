@@ -2,6 +2,8 @@
 
 import hmac
 from collections.abc import Collection
+from contextlib import suppress
+from ipaddress import ip_address
 
 from fastapi import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -30,10 +32,12 @@ def _same(given: str, expected: str) -> bool:
 class Guard:
     """Stands before every route, so that a new one is closed until it is listed as open."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None, origins: Collection[str]) -> None:
+    def __init__(
+        self, app: ASGIApp, api_key: str | None, origins: Collection[str], hosts: Collection[str]
+    ) -> None:
         self._app = app
         self._api_key = api_key
-        self._origins = origins
+        self._origins, self._hosts = origins, {each.lower() for each in ("localhost", *hosts)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Routes see the path still escaped, or a slash in a job's id would pick another route.
@@ -49,12 +53,27 @@ class Guard:
                 return None
             message = "the API key is missing or wrong; send it as Authorization: Bearer <key>"
             return ApiError(message, "invalid_api_key")
-        # Any page that the user opens can post to loopback, even if it cannot read the answer.
-        foreign = http.headers.get("sec-fetch-site") in ("cross-site", "same-site")
-        allowed = "*" in self._origins or http.headers.get("origin") in self._origins
-        if http.method != "GET" and foreign and not allowed:
+        # Any page that the user opens can call loopback. It can read the answers too, if its owner
+        # points the page's own name at this address.
+        host = http.headers.get("host", "").lower()
+        if not self._is_ours(host):
+            message = f"with no API key, the host {host!r:.80} needs --allow-host"
+            return ApiError(message, "forbidden_host")
+        origin, site = http.headers.get("origin"), http.headers.get("sec-fetch-site")
+        if site is None:  # An older browser, a page that is not secure, or no browser at all.
+            foreign = origin is not None and origin.lower().partition("://")[2] != host
+        else:
+            foreign = site in ("cross-site", "same-site") and bool(origin or http.method != "GET")
+        if foreign and not ("*" in self._origins or origin in self._origins):
             return ApiError("a page of another origin needs --allow-origin", "forbidden_origin")
         return None
+
+    def _is_ours(self, host: str) -> bool:
+        """Nobody else can own an address, or a name under localhost."""
+        name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+        with suppress(ValueError):
+            return bool(ip_address(name))
+        return name in self._hosts or name.endswith(".localhost")
 
     @staticmethod
     def _has_key(http: Request, api_key: str) -> bool:

@@ -4,16 +4,20 @@ import asyncio
 import signal
 import socket
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import uvicorn
+from redis import Redis, RedisError
 
 from tokenspool.producer.gateway.app import create_app
 from tokenspool.producer.gateway.batches.feeder import Feeder
 from tokenspool.producer.gateway.batches.settings import BatchSettings
 from tokenspool.producer.gateway.spool import Spool
 from tokenspool.producer.terminal import tell
+from tokenspool.schemas.address import sync_pool
 from tokenspool.schemas.errors import RedisUnreachable, SetupError
+from tokenspool.schemas.ledger import refuse_eviction
 
 GRACE_SECONDS = 5  # For requests under way at a SIGTERM. Docker kills after ten.
 
@@ -32,6 +36,11 @@ def bind(host: str, port: int) -> socket.socket:
     return bound
 
 
+def _refuse_eviction(url: str) -> None:
+    with Redis.from_pool(sync_pool(url, socket_timeout=5)) as redis, suppress(RedisError):
+        refuse_eviction(redis)
+
+
 async def run(
     bound: socket.socket,
     url: str,
@@ -39,6 +48,7 @@ async def run(
     origins: Sequence[str],
     *,
     private: bool,
+    hosts: Sequence[str] = (),
     batches: BatchSettings | None = None,
     defaults: Mapping[str, Any] = {},
     expected_models: Sequence[str] = (),
@@ -50,10 +60,11 @@ async def run(
     ):
         try:
             await spool.models()
+            await asyncio.to_thread(_refuse_eviction, url)
         except RedisUnreachable as error:
             tell(f"warning: {error}; requests get a 503 until it answers")
         config = uvicorn.Config(
-            create_app(spool, api_key, origins, feeder=feeder, defaults=defaults),
+            create_app(spool, api_key, origins, hosts=hosts, feeder=feeder, defaults=defaults),
             lifespan="off",
             ws="none",
             log_level="warning",

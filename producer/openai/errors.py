@@ -14,6 +14,7 @@ _STATUSES = {
     "invalid_json_line": 400,
     "duplicate_custom_id": 400,
     "invalid_api_key": 401,
+    "forbidden_host": 403,
     "forbidden_origin": 403,
     "batch_not_found": 404,
     "file_not_found": 404,

@@ -8,6 +8,14 @@ from tokenspool.producer.openai.errors import refusal
 from tokenspool.schemas.ledger import MAX_NAME_BYTES, Priority, is_name
 
 _MAX_EXPIRES = 1e9
+_TIERS: dict[str, Priority] = {
+    "default": "normal",
+    "priority": "high",
+    "flex": "low",
+    "auto": "normal",
+    "scale": "normal",
+    "fast": "high",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,9 +30,9 @@ class Scheduling:
 
 def take_scheduling(rest: dict[str, Any]) -> Scheduling:
     """Take the parameters out of `rest`, or raise `ApiError`."""
-    tier = rest.pop("service_tier", None)
-    by_tier = "high" if tier == "priority" else "low" if tier == "flex" else "normal"
-    if (priority := rest.pop("priority", by_tier)) not in get_args(Priority):
+    if not isinstance(tier := rest.pop("service_tier", "auto"), str) or tier not in _TIERS:
+        raise refusal(f'"service_tier" must be one of {", ".join(_TIERS)}, got {tier!r:.60}')
+    if (priority := rest.pop("priority", _TIERS[tier])) not in get_args(Priority):
         raise refusal(f'"priority" must be high, normal or low, got {priority!r:.60}')
     expires = rest.pop("expires", None)
     if expires is not None and not (type(expires) in (int, float) and 0 < expires <= _MAX_EXPIRES):

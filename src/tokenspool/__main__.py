@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 
 from tokenspool.producer.terminal import ERROR_PREFIX, tell
-from tokenspool.schemas.errors import TokenspoolError
+from tokenspool.schemas.errors import SetupError, TokenspoolError
 
 # Each command is the function of its name in this module.
 _COMMANDS = {
@@ -19,10 +19,14 @@ _COMMANDS = {
     "cancel": "producer.commands.job",
     "serve": "producer.gateway.command",
 }
+# To a server, repeating one of these reads as "both". Elsewhere the last counts, as is usual.
+_NOT_REPEATABLE = "--api-key", "--model", "--redis", "--engine-url"
 
 
 def main() -> None:
     try:
+        if sys.argv[1:2] in (["serve"], ["worker"]):
+            _refuse_repeats(sys.argv[2:])
         _application(sys.argv[1:2])()
     except TokenspoolError as error:
         tell(f"{ERROR_PREFIX}{error}")
@@ -34,6 +38,13 @@ def main() -> None:
             sys.stdout.flush()
         except OSError:  # Already reported. Python would flush again as it exits, and complain.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _refuse_repeats(arguments: list[str]) -> None:
+    flags = [each.partition("=")[0] for each in arguments]
+    for flag in _NOT_REPEATABLE:
+        if flags.count(flag) > 1:
+            raise SetupError(f"{flag} was given twice, and takes one value")
 
 
 def _application(first_argument: list[str]) -> Callable[[], object]:

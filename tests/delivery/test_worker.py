@@ -170,10 +170,11 @@ def test_at_maxmemory_running_jobs_finish_and_the_queue_drains(server, start_wor
     assert [result(redis, id)["text"] for id in ids] == [standin.text(n, 40) for n in range(6)]
 
 
-def test_a_policy_that_could_evict_jobs_is_warned_of(server, start_worker):
-    assert "WARNING" not in start_worker().log()
-    server.redis.config_set("maxmemory", "1gb", "maxmemory-policy", "allkeys-lru")
-    assert "maxmemory-policy is allkeys-lru" in start_worker().log()
+def test_a_policy_that_could_evict_results_is_refused(server, start_worker):
+    server.redis.config_set("maxmemory", "1gb", "maxmemory-policy", "volatile-lru")
+    worker = start_worker(wait=False)
+    assert worker.process.wait(120) == 2
+    assert "maxmemory-policy is volatile-lru; set it to noeviction" in worker.log()
 
 
 def test_a_finished_job_turns_unknown_and_a_dead_worker_leaves_no_lasting_key(server, start_worker):

@@ -263,18 +263,62 @@ def test_only_the_pages_of_allowed_origins_may_post(standin_stack, tmp_path):
         assert allowed.headers["access-control-allow-origin"] == "http://a.test"
 
 
-def test_it_binds_loopback_and_warns_of_another_address_without_a_key(gateway):
+@pytest.mark.parametrize(
+    ("headers", "code"),
+    [
+        ({"Host": "rebound.test"}, "forbidden_host"),
+        ({"Host": "localhost.rebound.test:8000"}, "forbidden_host"),
+        ({"Origin": "http://b.test"}, "forbidden_origin"),
+        ({"Origin": "null"}, "forbidden_origin"),
+        ({"Origin": "http://localhost:3000", "Host": "localhost:8000"}, "forbidden_origin"),
+        ({"Origin": "http://localhost:8000", "Host": "LOCALHOST:8000"}, None),
+        ({"Origin": "https://proxy.test", "Sec-Fetch-Site": "same-origin"}, None),
+        ({"Host": "[::1]:8000"}, None),
+    ],
+)
+def test_with_no_key_another_sites_page_can_neither_read_nor_post(gateway, headers, code):
+    read = gateway.http.get("/v1/files", headers=headers)
+    posted = gateway.http.post("/jobs", json=ENDLESS | {"max_tokens": 1}, headers=headers)
+    if code:
+        assert [check_error(each)["code"] for each in (read, posted)] == [code, code]
+    assert [read.status_code, posted.status_code] == ([403, 403] if code else [200, 201])
+
+
+def test_with_no_key_it_answers_to_the_names_that_it_was_given(standin_stack, tmp_path):
+    with Gateway(tmp_path, redis=standin_stack.url, allow_host="Gateway") as gateway:
+        assert gateway.http.get("/v1/models", headers={"Host": "gateway:8000"}).status_code == 200
+
+
+def test_it_binds_loopback_and_refuses_another_address_without_a_key(gateway):
     assert gateway.log().startswith("serving on http://127.0.0.1:")
-    # The bad URL ends it after the warning, and before it listens.
+    # The bad URL ends it after that check, and before it listens.
     exposed = ["--host", "0.0.0.0", "--port", 0, "--redis", "nonsense"]
-    assert "warning: with no --api-key" in serve(*exposed).stderr
-    assert "warning" not in serve(*exposed, "--api-key", "sesame").stderr
+    assert "set TOKENSPOOL_API_KEY, or give --no-auth" in serve(*exposed).stderr
+    for consent in ["--api-key", "sesame"], ["--no-auth"]:
+        assert "URL" in serve(*exposed, *consent).stderr
+
+
+def test_traces_over_grpc_are_refused_and_not_sent_as_something_else(server):
+    otel = {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:1",
+        "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc",
+    }
+    ended = serve("--redis", server.url, "--port", 0, before=f"import os; os.environ |= {otel}")
+    assert (ended.returncode, "not 'grpc'" in ended.stderr) == (2, True)
+
+
+def test_it_refuses_a_redis_that_could_evict_results(server):
+    server.redis.config_set("maxmemory", "1gb", "maxmemory-policy", "allkeys-lru")
+    assert "policy is allkeys-lru" in serve("--redis", server.url, "--port", 0).stderr
 
 
 def test_what_keeps_it_from_starting_is_said_in_one_line(gateway):
     for ended, cause in [
         (serve(), "give --model"),
         (serve("--model", "m", "--api-key", ""), "--api-key"),
+        (serve("--model", "m", before="import os; os.environ['TOKENSPOOL_API_KEY'] = ''"), "empty"),
+        (serve("--model", "m", "--api-key", "a", "--api-key=b"), "--api-key was given twice"),
+        (serve("--model", "a", "--model", "b"), "--model was given twice"),
         (serve("--model", "m", "--port", gateway.port), "already in use"),
         (serve("--model", "m", before="sys.modules['fastapi'] = None"), '"gateway" extra'),
     ]:

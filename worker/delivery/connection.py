@@ -1,11 +1,10 @@
 """A worker's connections to Redis, and its calls to the ledger."""
 
-import contextlib
 import logging
 from typing import Any
 
 import msgpack
-from redis import ConnectionPool, Redis, RedisError, ResponseError
+from redis import ConnectionPool, Redis, RedisError
 
 from tokenspool.schemas import failures, ledger
 from tokenspool.schemas.address import redact, sync_pool
@@ -32,23 +31,12 @@ def connect(url: str) -> Redis:
     redis = Redis(connection_pool=new_pool(url))
     try:
         ledger.load(redis)
-        _warn_of_eviction(redis)
+        ledger.refuse_eviction(redis)
     except RedisError as error:
         if not failures.is_not_now(error):  # That is waited out, as it would be later on.
             cause = failures.describe(error)
             raise SetupError(f"cannot reach Redis at {redact(url)}: {cause}") from None
     return redis
-
-
-def _warn_of_eviction(redis: Redis) -> None:
-    with contextlib.suppress(ResponseError):  # An ACL may deny INFO.
-        memory = redis.info("memory")
-        if memory.get("maxmemory") and memory.get("maxmemory_policy") != "noeviction":
-            logger.warning(
-                "Redis may drop jobs or results when it is full: its maxmemory-policy is %s; "
-                "set it to noeviction",
-                memory.get("maxmemory_policy"),
-            )
 
 
 def ask(redis: Redis, function: str, **request: object) -> Any:
