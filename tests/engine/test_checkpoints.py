@@ -194,3 +194,17 @@ def test_transformers_warning_about_a_tokenizer_is_shown(tmp_path, monkeypatch, 
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     load_text_engine(folder, "model", EngineSettings(device="cpu"))
     assert "incorrect regex pattern" in caplog.text
+
+
+@pytest.mark.parametrize("model_type", ["olmo2", "phi", "gpt2"])
+def test_a_sliding_window_that_the_model_does_not_have_is_ignored(tmp_path, model_type):
+    folder = saved(tmp_path, model_type=model_type)
+    edit_json(tmp_path / "config.json", sliding_window=4)
+    loaded_as_by_transformers(folder)
+
+
+def test_the_eos_ids_at_the_top_of_a_multimodal_configuration_count(tmp_path):
+    config = {"model_type": "gemma3", "eos_token_id": [1, 106], "text_config": {"eos_token_id": 1}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "model.safetensors").touch()
+    assert open_checkpoint(str(tmp_path)).eos_ids == [1, 106]

@@ -91,6 +91,9 @@ def test_every_family_takes_quantised_weights(tmp_path, family):
     assert_matches_dequantised(write_quantised(tmp_path, "ct-fp8-channel", peer, skip))
 
 
+INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
+
+
 def group_of(**weights):
     return {"config_groups": {"all": {"targets": ["Linear"], "weights": weights}}}
 
@@ -107,6 +110,7 @@ def group_of(**weights):
         ("fp8-block", {"weight_block_size": [32, 16]}, "does not fit a weight of"),
         ("ct-int4", {"format": "nvfp4-pack-quantized"}, "format='nvfp4-pack-quantized'"),
         ("ct-int4", group_of(num_bits=8, type="int"), "8-bit int weights"),
+        ("ct-int4", group_of(**INT4, symmetric=False), "no tensor named .*weight_zero_point"),
         ("ct-int4", {"transform_config": {"config_groups": {"u": {}}}}, "transform_config="),
         ("ct-int4", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
     ],

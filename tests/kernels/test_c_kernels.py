@@ -269,10 +269,10 @@ def test_the_avx512_builds_compile_without_a_warning(tmp_path, target):
     assert (done.returncode, done.stderr) == (0, "")
 
 
-def test_with_no_compiler_auto_falls_back_in_one_line_and_c_is_refused(monkeypatch, caplog):
+def test_with_no_compiler_the_reference_back_end_runs_only_if_it_is_asked_for(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
-    assert choose_kernels("auto", CPU, "auto", torch.bfloat16).name == "reference"
-    (line,) = caplog.text.splitlines()
-    assert "no C compiler" in line
+    with pytest.raises(SetupError, match=r"no C compiler.* or give --backend reference"):
+        choose_kernels("auto", CPU, "auto", torch.bfloat16)
     with pytest.raises(SetupError, match="no C compiler"):
         choose_kernels("c", CPU, "auto", torch.bfloat16)
+    assert choose_kernels("reference", CPU, "auto", torch.bfloat16).name == "reference"

@@ -46,6 +46,9 @@ def choose_kernels(
     except SetupError as error:
         if backend != "auto" or exact:
             raise
+        if name == "c" and asked != torch.float16:
+            way_out = "or give --backend reference, which is slow and lacks the same bits"
+            raise SetupError(f"{error}, {way_out}") from None
         log.warning("Running the slow reference back end: %s", error)
     if exact:
         raise SetupError("--exact needs the c or the triton back end")

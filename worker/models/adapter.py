@@ -1,5 +1,6 @@
 """Any other causal model, run by its transformers class with our paged attention inside."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -144,6 +145,16 @@ def _load(checkpoint: Checkpoint, kernels: Kernels) -> Any:
     return model.to(kernels.device).eval()
 
 
+def _configured_window(module: Any) -> int:
+    """Some models apply their window only in the mask. But a `sliding_window` that is left in the
+    configuration of a model that has no such setting means nothing, to transformers as to us."""
+    kind = type(module.config)
+    known = (
+        hasattr(kind, "sliding_window") or "sliding_window" in inspect.signature(kind).parameters
+    )
+    return window_of(module.config, module.layer_idx) if known else 0
+
+
 def _paged_attention(
     module: Any,
     query: Tensor,  # [1, heads, tokens, head_size]
@@ -161,7 +172,7 @@ def _paged_attention(
     if more.get("s_aux") is not None or more.get("position_bias") is not None:
         raise ValueError("its attention has sinks or a position bias")
     _, heads, tokens, size = query.shape
-    window = more.get("sliding_window") or window_of(module.config, module.layer_idx)
+    window = more.get("sliding_window") or _configured_window(module)
     attention = Attention(heads, key.shape[1], size, scaling or size**-0.5, window, softcap or 0.0)
     kernels, (cache, batch) = paged_step.kernels, paged_step.next_layer(attention)
 

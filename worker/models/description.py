@@ -37,8 +37,8 @@ def eos_ids(config: Any, *folders: Path) -> list[int]:
     """The only thing taken from generation_config.json, of the first folder that has one."""
     path = next(filter(Path.exists, (each / "generation_config.json" for each in folders)), None)
     ids = json.loads(path.read_bytes()).get("eos_token_id") if path else None
-    if ids is None:
-        ids = getattr(config.get_text_config(), "eos_token_id", None)
+    for each in config, config.get_text_config():  # A multimodal model may have them in either.
+        ids = getattr(each, "eos_token_id", None) if ids is None else ids
     return [ids] if isinstance(ids, int) else list(ids or [])
 
 

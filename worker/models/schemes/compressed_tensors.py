@@ -19,6 +19,7 @@ def scheme(settings: dict[str, Any]) -> Scheme:
     require(METHOD, settings, moe_sparsity_config=(None,))
     require(METHOD, settings.get("sparsity_config") or {}, format=(None, "dense"))
     block = group = None
+    symmetric: list[bool] = []
     for each in settings.get("config_groups", {}).values():
         weights = each.get("weights") or {}
         kind = weights.get("num_bits"), weights.get("type")
@@ -28,25 +29,28 @@ def scheme(settings: dict[str, Any]) -> Scheme:
         require(METHOD, weights, strategy=STRATEGIES)
         if kind == (4, "int"):
             group = weights.get("group_size")
+            symmetric.append(weights.get("symmetric", True))
             require(METHOD, weights, strategy=("channel", "group"))
         elif weights["strategy"] in ("group", "block"):
             block = weights.get("block_structure") or (1, weights["group_size"])
 
     def read(stored: Stored, name: str, shape: Shape) -> Quantised | None:
         if stored.has(f"{name}_packed"):
-            return _packed(stored, name, shape, group)
+            return _packed(stored, name, shape, group, any(symmetric))
         return fp8.read(stored, name, shape, block)
 
     return read
 
 
-def _packed(stored: Stored, name: str, shape: Shape, group: int | None) -> Quantised:
+def _packed(
+    stored: Stored, name: str, shape: Shape, group: int | None, symmetric: bool
+) -> Quantised:
     """Codes and zeros are both stored plus 8, which cancels."""
     outputs, inputs = shape[-2:]
     words = stored.tensor(f"{name}_packed", outputs, inputs // 8, dtype=torch.int32)
     scales = stored.tensor(f"{name}_scale", outputs, -1)
     zeros, group_of = torch.full_like(scales, 8, dtype=torch.uint8), None
-    if stored.has(zeros_name := f"{name}_zero_point"):
+    if stored.has(zeros_name := f"{name}_zero_point") or not symmetric:
         packed = stored.tensor(zeros_name, -(-outputs // 8), scales.shape[1], dtype=torch.int32)
         zeros = nibbles_of(packed.T).T[:outputs]
     if stored.has(f"{name}_g_idx"):
