@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from tokenspool.producer.batch.constraints import with_parsed
+from tokenspool.producer.batch.constraints import judged
 from tokenspool.producer.batch.rows import output_of
 from tokenspool.producer.client import Client
 from tokenspool.schemas.chunk import Result
@@ -25,6 +25,10 @@ class TaskFailed(JobFailed):
 
     def __str__(self) -> str:
         return str(self._message)
+
+    def __repr__(self) -> str:
+        """Celery logs this, and `args` holds the job's text."""
+        return f"TaskFailed(id={self.result.id!r}, code={self.code!r})"
 
 
 def celery_task(
@@ -94,9 +98,7 @@ def _result(client: Client, id: str) -> Result:
 
 
 def _as_dict(job: Job, result: Result, parse_json: bool) -> dict[str, Any]:
-    output = {"id": result.id, **output_of(job, result)}
-    if parse_json:
-        output = with_parsed(job, output)
+    output = judged(job, {"id": result.id, **output_of(job, result)}, parse_json)
     if "error" in output:
         raise TaskFailed(output)
     return output

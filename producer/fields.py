@@ -7,7 +7,6 @@ from typing import Any
 
 import typer
 
-from tokenspool.producer.terminal import tell
 from tokenspool.schemas.errors import InvalidJob, SetupError
 from tokenspool.schemas.flags import Command, as_flags, flag
 from tokenspool.schemas.job import PROMPT_FIELDS, Job
@@ -68,10 +67,13 @@ def as_chat(fields: dict[str, Any], system: str | None) -> dict[str, Any]:
     return fields
 
 
-def warn_of_typed_newlines(flag: str, *texts: object) -> None:
-    """A shell leaves `\\n` as two characters, and so do we: they may be what was meant."""
-    if any(isinstance(text, str) and "\\n" in text for text in texts):
-        tell(f"warning: {flag} holds a backslash and an n; for a newline, quote it as $'\\n'")
+def refuse_typed_newline(flag: str, text: str | None, way_out: str) -> None:
+    """A shell leaves `\\n` as two characters, and we cannot tell which was meant."""
+    if text and "\\n" in text:
+        raise SetupError(
+            f"{flag} holds a backslash and an n; for a newline, quote it as $'\\n', and for those"
+            f" two characters, {way_out}"
+        )
 
 
 def text_of_file(flag: str, path: Path) -> str:
@@ -100,7 +102,9 @@ def _gather(given: dict[str, Any]) -> dict[str, Any]:
             fields[name] = _json_in("--" + name.replace("_", "-"), Path(value[1:]))
         elif value is not None:
             fields[name] = parse_field(name, *(value if name in _LISTS else [value]))
-    warn_of_typed_newlines("--stop", *fields.get("stop", ()))
+    if fields.get("stop") == list(given.get("stop") or ()):  # A JSON array has escapes of its own.
+        for text in fields["stop"]:
+            refuse_typed_newline("--stop", text, "give a JSON array")
     return fields
 
 

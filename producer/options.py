@@ -11,6 +11,7 @@ import typer
 from tokenspool.producer.terminal import tell
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.flags import variable
+from tokenspool.schemas.overview import WorkerOverview
 from tokenspool.schemas.settings import EngineSettings
 
 ModelOption = Annotated[
@@ -37,14 +38,31 @@ def required(model: str | None) -> str:
     return model
 
 
+def workers_of(url: str, model: str) -> list[WorkerOverview]:
+    from tokenspool.producer.client import Client
+
+    with Client(url, patience=0) as client:
+        served = client.overview().get(model)
+    return served.workers if served else []
+
+
 @contextmanager
 def redis_for(redis: str | None, model: str, settings: EngineSettings) -> Iterator[str]:
     """The URL that was given, or else that of a private stack."""
     if redis is not None:
         for name in settings.model_dump(exclude_defaults=True):
             # A variable may be meant for the workers of this same shell or container.
-            if variable(name) not in os.environ:
-                flag = f"--{name.replace('_', '-')}"
+            if variable(name) in os.environ:
+                continue
+            flag = f"--{name.replace('_', '-')}"
+            if name in ("dtype", "revision"):  # With any other, the results would be wrong.
+                wanted = getattr(settings, name)
+                if {getattr(each, name) for each in workers_of(redis, model)} != {wanted}:
+                    raise SetupError(
+                        f"{flag} {wanted}: {model!r} must have live workers that all have it;"
+                        " give them that flag, or leave it out here"
+                    )
+            else:
                 tell(f"warning: {flag} is for a private worker, and has no effect with --redis")
         yield redis
         return

@@ -26,6 +26,7 @@ class WorkerOverview:
     context: int
     kv_tokens: int
     chat_template: bool | None = None  # Whether its model has one. Older workers do not say.
+    revision: str | None = None  # Its `--revision`, if it has one.
 
 
 @dataclass(slots=True)

@@ -56,6 +56,7 @@ class Profile(NamedTuple):
     context: int
     kv_tokens: int
     chat_template: bool = False  # Whether it has one, and so takes `messages`.
+    revision: str | None = None  # As it was given.
 
 
 class Load(NamedTuple):

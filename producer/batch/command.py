@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,7 +17,7 @@ from tokenspool.producer.batch.record import Input
 from tokenspool.producer.batch.running import MAX_SAMPLES, Options, running
 from tokenspool.producer.batch.source import Spelling, open_source
 from tokenspool.producer.batch.template import template_from
-from tokenspool.producer.fields import job_flags, warn_of_typed_newlines
+from tokenspool.producer.fields import job_flags, refuse_typed_newline
 from tokenspool.producer.options import (
     ChatOption,
     ModelOption,
@@ -80,7 +81,7 @@ def run(
     settings: EngineSettings,
 ) -> None:
     """Run a file of jobs, and write one result per row. Job fields are the rows' defaults."""
-    warn_of_typed_newlines("--template", template)
+    refuse_typed_newline("--template", template, "use --template-file")
     recipe = Recipe(model or None, fields, template_from(template, template_file), chat, system, n)
     output = None if str(output) == "-" else output
     options = Options(output, redis, settings, window, retry_failed, parse_json, prefix, group)
@@ -91,6 +92,7 @@ def run(
         if dry_run:
             raise typer.Exit(_check_rows(source, recipe))
         readers = [] if output else [Stream(sys.stdout.buffer)]
+        handler = signal.signal(signal.SIGTERM, _as_ctrl_c)
         try:
             with running(source, recipe, options, progress, readers) as work:
                 if work:
@@ -102,8 +104,16 @@ def run(
             raise typer.Exit(130) from None
         except BrokenPipeError:  # As after `| head`.
             raise typer.Exit(141) from None
+        finally:
+            signal.signal(signal.SIGTERM, handler)
     tell(progress.summary())
     raise typer.Exit(1 if progress.failed else 0)
+
+
+def _as_ctrl_c(*_: object) -> None:
+    """While the rows run, it is asyncio's handler that ends them in good order."""
+    handler = signal.getsignal(signal.SIGINT)
+    (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, None)
 
 
 def _check_rows(source: Input, recipe: Recipe) -> int:

@@ -40,23 +40,25 @@ def is_constrained(job: Job) -> bool:
 
 
 def is_cut_short(job: Job, answer: Answer) -> bool:
-    """Of a constrained job: whether any of its outputs ended before the constraint did."""
     return not answer.get("error") and any(_cut_by(job, each) for each in endings(answer))
 
 
-def with_parsed(job: Job, answer: Answer) -> Answer:
-    """The answer with its JSON as `parsed`, or with the error `incomplete_output`."""
-    if not is_constrained(job) or "response" in answer:
+def judged(job: Job, answer: Answer, parse: bool) -> Answer:
+    """The answer, with the error `incomplete_output` if it was cut short before it was of any use.
+
+    With `parse`, its JSON becomes `parsed`. OpenAI's format has a place for neither.
+    """
+    if "response" in answer or not (is_constrained(job) or job.tools or job.wants_reasoning):
         return answer
     if "samples" in answer:
-        samples = [with_parsed(job, sample) for sample in answer["samples"]]
+        samples = [judged(job, sample, parse) for sample in answer["samples"]]
         errors = [{"error": sample["error"]} for sample in (answer, *samples) if "error" in sample]
         return {"samples": samples, **(errors[0] if errors else {})}
     if "error" in answer:
         return answer
     if cause := _cut_by(job, answer):
         return answer | failure("incomplete_output", f"the output was cut short by {cause}")
-    if job.json_schema is None:
+    if job.json_schema is None or not parse:
         return answer
     try:
         return answer | {"parsed": json.loads(answer["text"])}
@@ -66,6 +68,11 @@ def with_parsed(job: Job, answer: Answer) -> Answer:
 
 def _cut_by(job: Job, output: Mapping[str, Any]) -> str | None:
     cause = _CUTS.get(output["finish_reason"])
+    if output.get("tool_calls"):  # A call is reported only once it is whole.
+        return None
+    if not is_constrained(job):
+        only_thought = output.get("reasoning") and not output["text"]
+        return cause if only_thought or (job.tools and job.offer.mode == "required") else None
     if job.json_schema is None or "text" not in output:
         return cause
     if cause:  # The limit may have fallen just after the end. Only a number could have gone on.

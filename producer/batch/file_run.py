@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from tokenspool.producer.batch.constraints import is_constrained, is_cut_short, with_parsed
+from tokenspool.producer.batch.constraints import is_constrained, is_cut_short, judged
 from tokenspool.producer.batch.output import Output, other_results
 from tokenspool.producer.batch.progress import Progress
 from tokenspool.producer.batch.rows import Answer, OpenAIRow, Row, endings, failure, with_limit
@@ -15,7 +15,7 @@ from tokenspool.producer.terminal import no_worker, tell
 from tokenspool.producer.wire.bulk import Bulk
 from tokenspool.producer.wire.link import Link
 from tokenspool.schemas.chunk import ModelInfo, Result
-from tokenspool.schemas.errors import InvalidJob, UnknownJob
+from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.overview import OVERVIEW, read_overview
 
 WINDOW_BYTES = 64 * 2**20
@@ -44,7 +44,7 @@ class FileRun:
         parse: bool,
         group: str | None,
     ) -> None:
-        """With `parse`, a constrained row gains `parsed`, or fails if it was cut short."""
+        """With `parse`, a row with a schema gains `parsed`."""
         self._parse = parse
         self._group = group
         self._output = output
@@ -161,7 +161,7 @@ class FileRun:
             answer = pending.row.answer(results)
         for result in results:
             if result.model:
-                self._keep_to(result.model)
+                self.keep_to(result.model)
         self._journal.note_limit(pending.row.jobs[0].max_tokens)
         self._journal.append(key=pending.key, answer=answer, jobs=pending.ids)
         del self._in_flight[pending.position]
@@ -175,21 +175,18 @@ class FileRun:
         row = pending.row
         if row.model is None:
             raise InvalidJob("this row names no model; give one with --model")
-        while True:
-            try:
-                return await bulk.run(
-                    row.model,
-                    pending.ids[index],
-                    row.payloads[index],
-                    "low",
-                    group=self._group,
-                    affinity=row.affinity,
-                    usage=isinstance(row, OpenAIRow),
-                )
-            except UnknownJob:
-                continue  # Redis lost it, or it expired while this machine slept.
+        return await bulk.run(
+            row.model,
+            pending.ids[index],
+            row.payloads[index],
+            "low",
+            group=self._group,
+            affinity=row.affinity,
+            usage=isinstance(row, OpenAIRow),
+        )
 
-    def _keep_to(self, model: ModelInfo) -> None:
+    def keep_to(self, model: ModelInfo) -> None:
+        """Refuse a model that is not the one whose answers are in the journal."""
         found = vars(model)
         known = self._journal.models.get(model.name)
         if known is None:
@@ -205,15 +202,16 @@ class FileRun:
             raise other_results(self._journal, whose)
 
     def _write(self, position: int, row: Row, answer: Answer, resumed: bool = False) -> None:
-        if row.jobs and is_constrained(row.jobs[0]):
-            self._progress.cut_short += is_cut_short(row.jobs[0], answer)
+        if row.jobs:
             answer = self._judged(row, answer)
+            if "response" in answer and is_constrained(row.jobs[0]):
+                self._progress.cut_short += is_cut_short(row.jobs[0], answer)
         self._output.put(position, row.line(answer))
         self._progress.count(row.place, answer, resumed)
 
     def _judged(self, row: Row, answer: Answer) -> Answer:
         """The journal keeps what the model wrote, so a run may resume with or without `parse`."""
-        return with_parsed(row.jobs[0], answer) if self._parse else answer
+        return judged(row.jobs[0], answer, self._parse)
 
     async def _report(self, link: Link) -> None:
         lost = False

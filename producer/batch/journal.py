@@ -19,7 +19,7 @@ import json
 import os
 import sqlite3
 from collections import deque
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,15 @@ from tokenspool.schemas.errors import SetupError
 VERSION = 1
 _MAGIC = b'{"tokenspool_journal":'
 _JSON = json.JSONEncoder(separators=(",", ":"))
+
+
+def _open_private(path: str, flags: int) -> int:
+    """It holds every answer, and whoever makes the results private may not think of it."""
+    descriptor = os.open(path, flags, 0o600)
+    if (results := Path(path).with_suffix("")).exists():
+        with suppress(PermissionError):  # It is somebody else's, in a folder that we share.
+            os.fchmod(descriptor, results.stat().st_mode & 0o666 | 0o600)
+    return descriptor
 
 
 class Journal:
@@ -44,7 +53,7 @@ class Journal:
         if path is None:
             return
         with ExitStack() as stack:
-            self._file = stack.enter_context(path.open("ab", buffering=0))
+            self._file = stack.enter_context(open(path, "ab", 0, opener=_open_private))
             try:
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

@@ -23,7 +23,7 @@ class Progress:
     def __init__(self, source: str, total: int, style: Style) -> None:
         self.total = total
         self.failed = 0
-        self.cut_short = 0  # Constrained rows that ended too soon, whether or not that fails them.
+        self.cut_short = 0  # Constrained rows in OpenAI's format that ended too soon.
         self._style = style
         self._incomplete = self._line_width = 0
         self._source = source

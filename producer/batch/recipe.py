@@ -14,7 +14,7 @@ from tokenspool.producer.batch.rows import NativeRow, OpenAIRow, Row, failure, p
 from tokenspool.producer.batch.template import Template
 from tokenspool.producer.fields import as_chat, parse_field
 from tokenspool.producer.samples import samples
-from tokenspool.producer.terminal import json_line, tell
+from tokenspool.producer.terminal import json_line
 from tokenspool.schemas.errors import ApiError, InvalidJob, SetupError
 from tokenspool.schemas.job import PROMPT_FIELDS, Job, explain, over_defaults, parse_job
 
@@ -40,7 +40,6 @@ class Recipe:
     def survey(self, source: Input) -> int:
         """Count the rows, and refuse a file of which none could run for one and the same cause."""
         count, fault, fits = 0, None, False
-        blanks, first_blank = 0, None
         for record in source.records(self.check_columns):
             count += 1
             if not (self.template and isinstance(record.value, dict)):
@@ -50,13 +49,8 @@ class Recipe:
                     fits = self.template.fits(record.value)
                 except InvalidJob as error:
                     fault = fault or str(error)
-            if self.template.is_blank(record.value):
-                blanks, first_blank = blanks + 1, first_blank or record.place
         if fault and not fits:
             raise SetupError(f"{source.name}: {fault}")
-        if blanks:
-            cause = f"the template's columns are empty in {blanks:,} of {count:,} rows"
-            tell(f"warning: {cause}, first at {source.name} {first_blank}")
         return count
 
     def rows(self, source: Input) -> Iterator[Row]:
@@ -109,6 +103,8 @@ class Recipe:
             labels = (cell for name, cell in value.items() if column_key(name) == "id")
             row.label = next((label for label in labels if label not in (None, "")), row.label)
             row.meta = json_line(value) if self.keeps_meta else b""
+            if self.template.is_blank(value):
+                raise InvalidJob("all the columns that the template names are empty")
             return {"prompt": self.template.fill(value)}
         if cells == "text":
             value = {column_key(name): cell or None for name, cell in value.items()}

@@ -15,8 +15,9 @@ from tokenspool.producer.batch.progress import Progress
 from tokenspool.producer.batch.recipe import Recipe
 from tokenspool.producer.batch.record import Input
 from tokenspool.producer.batch.table_file import Layout
-from tokenspool.producer.options import redis_for, required
+from tokenspool.producer.options import redis_for, required, workers_of
 from tokenspool.producer.wire.link import Link
+from tokenspool.schemas.chunk import ModelInfo
 from tokenspool.schemas.errors import SetupError, TokenspoolError
 from tokenspool.schemas.ledger import MAX_NAME_BYTES, is_name
 from tokenspool.schemas.settings import EngineSettings
@@ -80,7 +81,6 @@ def running(
             results, progress, options.window, options.retry_failed, options.parses, options.group
         )
         pending = file_run.sift(watching_schemas(recipe.rows(source), *watchers))
-        # Neither Redis nor a model is needed until some row has to run.
         if first := next(filter(None, pending), None):
             model, redis = required(first.row.model), options.redis
             with redis_for(redis, model, options.settings) as url, progress.live():
@@ -91,10 +91,21 @@ def running(
                     itertools.chain([first], pending), link, None if redis else model
                 )
         else:
+            if recipe.model in results.journal.models:
+                _check_model(file_run, required(recipe.model), options)
             yield None
         if layout.parsed is None and (schema := recipe.defaults.get("json_schema")) is not None:
             layout.expect(schema)  # No row could run, and the table has its column all the same.
         results.finish()
+
+
+def _check_model(file_run: FileRun, model: str, options: Options) -> None:
+    """Every row has its answer, but the name may now stand for other weights or another dtype."""
+    with redis_for(options.redis, model, options.settings) as url:
+        for worker in workers_of(url, model):
+            file_run.keep_to(
+                ModelInfo(name=model, fingerprint=worker.fingerprint, dtype=worker.dtype)
+            )
 
 
 @contextmanager

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from tokenspool.producer.async_client import new_id
-from tokenspool.producer.batch.constraints import warn_if_open
+from tokenspool.producer.batch.constraints import judged, warn_if_open
+from tokenspool.producer.batch.rows import output_of
 from tokenspool.producer.client import Client
 from tokenspool.producer.commands.job import JsonOption, follow
 from tokenspool.producer.fields import as_chat, job_flags
@@ -65,7 +66,12 @@ def generate(
             tell(no_worker(model, served))
         id = new_id()  # Ctrl-C may come before Redis has answered the submit.
         try:
-            status = follow(client.submit(job, id=id), 0, as_json)
+            status = follow(handle := client.submit(job, id=id), 0, as_json)
+            if not status and (
+                error := judged(job, output_of(job, handle.result()), False).get("error")
+            ):
+                tell(f"the job failed: {error['code']}: {error['message']}")
+                status = 1
         finally:
             client.close()  # Waits for such a submit, so that the cancel cannot overtake it.
             with contextlib.suppress(RedisUnreachable), Client(url, patience=0) as hasty:

@@ -13,6 +13,7 @@ from support import standin
 from support.stack import ROOT, clean_environment, wait_until
 from tests.producer import shop
 from tests.producer.support import endings, job_ids, queued
+from tokenspool.producer.celery_task import TaskFailed
 
 JOB = {"prompt": "a", "seed": 1, "max_tokens": 3}
 
@@ -94,3 +95,9 @@ def test_run_in_place_it_waits_and_parses_or_fails(tiny_stack):
         with pytest.raises(tokenspool.JobFailed) as failure:
             generate.apply([job | fields]).get()
         assert failure.value.code == code
+
+
+def test_what_celery_logs_of_a_failed_task_holds_no_text():
+    failed = TaskFailed({"id": "1", "text": "my PIN", "error": {"code": "c", "message": "m"}})
+    assert "PIN" not in f"{failed!r} {failed}"
+    assert TaskFailed(*failed.args).result.text == "my PIN"

@@ -167,12 +167,22 @@ def test_a_table_row_of_the_wrong_shape_fails_alone(run_tiny, row, cause):
     assert cause in outcome.stderr
 
 
-def test_a_row_of_totals_and_a_typed_newline_each_get_a_warning(cli):
+def test_a_row_that_fills_no_hole_fails(cli):
     save("rows.csv", "n,text\n1,first\nTotal,\n")
-    outcome = cli("run", "rows.csv", "--template", "{text}\\n", "--stop", "\\n", "--dry-run")
-    assert outcome.lines == [{"prompt": "first\\n", "stop": ["\\n"]}]
-    assert "empty in 1 of 2 rows, first at rows.csv line 3" in outcome.stderr
-    assert outcome.stderr.count("holds a backslash and an n") == 2
+    outcome = cli("run", "rows.csv", "--template", "Is {text} spam?", "--dry-run")
+    assert (outcome.status, outcome.lines) == (1, [{"prompt": "Is first spam?"}])
+    assert "line 3: all the columns that the template names are empty" in outcome.stderr
+
+
+def test_a_typed_newline_is_refused_and_there_is_a_way_to_mean_those_two_characters(cli):
+    save("rows.csv", "text\nfirst\n")
+    for flags in ["--template", r"{text}\n"], ["--template", "{text}", "--stop", r"\n"]:
+        outcome = cli("run", "rows.csv", *flags, "--dry-run")
+        assert (outcome.status, "holds a backslash and an n" in outcome.stderr) == (2, True)
+    save("template", r"{text}\n")
+    flags = "--template-file", "template", "--stop", r'["\\n", "\n"]'
+    [job] = cli("run", "rows.csv", *flags, "--dry-run").lines
+    assert job == {"prompt": r"first\n", "stop": [r"\n", "\n"]}
 
 
 def test_quotes_can_be_plain_text(run_tiny):
@@ -251,4 +261,5 @@ def test_whatever_the_csv_module_writes_is_read_back(cells, delimiter, encoding)
     content = table(delimiter, rows=list(enumerate(cells))).encode(encoding)
     source = Source(io.BytesIO(content), "rows.csv", Spelling())
     rows = Recipe("model", {}, Template("<{text}>")).rows(source)
-    assert [row.jobs[0].prompt for row in rows] == [f"<{cell}>" for cell in cells]
+    prompts = [row.jobs[0].prompt if row.jobs else None for row in rows]  # An empty cell fails.
+    assert prompts == [f"<{cell}>" if cell else None for cell in cells]

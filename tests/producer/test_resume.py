@@ -11,6 +11,7 @@ import pyarrow.parquet
 import pytest
 
 from support import standin
+from support.checkpoints import tiny_model
 from support.stack import wait_until
 from tests.producer.support import endings, job_ids, queued, read_rows, spawn, write_rows
 
@@ -154,11 +155,12 @@ def test_a_changed_flag_runs_the_rows_that_it_changes(resume):
     assert "1 were in the journal; 2 ran" in resume(None, "--temperature", 0).stderr
 
 
-def test_a_finished_run_needs_no_worker_and_a_shortened_input_shortens_it(resume, cli):
+def test_a_finished_run_needs_no_worker_and_a_shortened_input_shortens_it(resume, cli, server):
     resume(UNSEEDED)
     before = texts()
     write_rows("jobs.jsonl", UNSEEDED[:4])
-    assert cli("run", "jobs.jsonl", "-o", RESULTS, "--model", "tiny").status == 0
+    idle = "--redis", server.url
+    assert cli("run", "jobs.jsonl", "-o", RESULTS, "--model", "tiny", *idle).status == 0
     assert texts() == before[:4]
 
 
@@ -226,3 +228,44 @@ def test_a_run_that_began_in_another_dtype_is_told_the_flag_that_resumes_it(resu
 def test_a_journal_from_a_later_release_is_refused(resume):
     JOURNAL.write_text('{"tokenspool_journal":2,"run":"x"}\n')
     assert "newer tokenspool" in resume(ROWS).stderr
+
+
+def test_the_journal_is_as_private_as_the_results(cli, fast_stack, tmp_path):
+    write_rows("jobs.jsonl", ROWS)
+    command = "run", "jobs.jsonl", "-o", "out.jsonl", "--redis", fast_stack.url, "--model", "fast"
+    journal = tmp_path / "out.jsonl.journal"
+    cli(*command)
+    assert journal.stat().st_mode & 0o777 == 0o600
+    for mode in 0o660, 0o600:
+        (tmp_path / "out.jsonl").chmod(mode)
+        cli(*command)
+        assert journal.stat().st_mode & 0o777 == mode
+
+
+def test_a_finished_run_is_refused_once_the_name_stands_for_other_weights(cli, tiny_folder):
+    model = shutil.copytree(tiny_folder, "model")
+    write_rows("jobs.jsonl", ROWS[:1])
+    command = "run", "jobs.jsonl", "-o", RESULTS, "--model", model, "--threads", 1
+    assert cli(*command).status == 0
+    before = RESULTS.read_bytes()
+    tiny_model(model, num_hidden_layers=1)
+    outcome = cli(*command)
+    assert (outcome.status, "but a worker has" in outcome.stderr) == (2, True)
+    assert RESULTS.read_bytes() == before
+
+
+def test_a_dtype_or_a_revision_that_the_workers_lack_is_refused(resume):
+    assert resume(ROWS, "--dtype", "float32").status == 0
+    for flags in ["--dtype", "bfloat16"], ["--revision", "v2"]:
+        outcome = resume(ROWS, *flags)
+        assert (outcome.status, "workers that all have it" in outcome.stderr) == (2, True)
+
+
+def test_sigterm_gives_the_summary_as_ctrl_c_does(cli, server):
+    write_rows("jobs.jsonl", ROWS)
+    process = spawn("run", "jobs.jsonl", "--redis", server.url, "--model", "fast")
+    wait_until(lambda: queued(server) == len(ROWS))
+    process.terminate()
+    _, stderr = process.communicate(timeout=120)
+    assert (process.returncode, "Interrupted: 0 of 6 rows" in stderr) == (130, True)
+    assert not job_ids(server.redis)

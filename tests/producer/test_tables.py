@@ -17,7 +17,10 @@ import pytest
 from pydantic import BaseModel, Field
 
 from support import standin
+from support.replies import tool
 from tests.producer.support import read_rows, spawn, write_rows
+from tokenspool import Job
+from tokenspool.producer.batch.constraints import judged
 
 RESULT = ["text", "finish_reason", "prompt_tokens", "completion_tokens", "error"]
 ONE = ("--max-tokens", 1, "--seed", 1)
@@ -248,7 +251,7 @@ def test_a_retry_keeps_no_row_whose_job_changed_in_another_way(run_tiny):
     assert "1 were in the journal" in retry()
 
 
-def test_plain_lines_stay_as_they_were_when_cut_short_but_the_summary_warns(run_tiny):
+def test_a_row_that_is_cut_short_fails_in_plain_lines_too_and_keeps_its_text(run_tiny):
     write_rows(
         "a.jsonl",
         [
@@ -260,12 +263,34 @@ def test_plain_lines_stay_as_they_were_when_cut_short_but_the_summary_warns(run_
         ],
     )
     outcome = run_tiny("a.jsonl")
-    assert (outcome.status, "output of 3 was cut short" in outcome.stderr) == (0, True)
-    assert not any({"error", "parsed"} & line.keys() for line in outcome.lines)
-    for flags in ((), ("--n", 2)):
-        lines = run_tiny("a.jsonl", "--parse-json", *flags).lines
+    assert (outcome.status, "3 have incomplete_output" in outcome.stderr) == (1, True)
+    assert all(line["text"] and "parsed" not in line for line in outcome.lines)
+    for flags in ((), ("--parse-json",), ("--n", 2)):
+        lines = run_tiny("a.jsonl", *flags).lines
         codes = [line.get("error", {}).get("code") for line in lines]
         assert codes == ["incomplete_output"] * 3 + [None] * 2
+
+
+def test_generate_fails_if_its_constraint_is_cut_short(cli, tiny_stack):
+    command = "generate", "a", "--redis", tiny_stack.url, "--model", "tiny", "--regex", LONG
+    outcome = cli(*command, "--max-tokens", 2)
+    assert (outcome.status, "incomplete_output" in outcome.stderr) == (1, True)
+    assert cli(*command).status == 0
+
+
+@pytest.mark.parametrize(
+    ("fields", "output", "fails"),
+    [
+        ({"tool_choice": "required"}, {"text": "<tool_call>", "tool_calls": []}, True),
+        ({"tool_choice": "required"}, {"text": "", "tool_calls": [{"name": "f"}]}, False),
+        ({}, {"text": "Well,", "tool_calls": []}, False),
+        ({"reasoning": True}, {"text": "", "reasoning": "Hm"}, True),
+        ({"reasoning": True}, {"text": "Well,", "reasoning": "Hm"}, False),
+    ],
+)
+def test_a_required_call_or_thinking_that_is_cut_short_fails_its_row(fields, output, fails):
+    job = Job(messages=[{"role": "user", "content": "?"}], tools=[tool("f")], **fields)
+    assert ("error" in judged(job, output | {"finish_reason": "length"}, parse=False)) == fails
 
 
 @pytest.mark.parametrize("output", ["out.parquet", "out.csv"])
