@@ -2,13 +2,14 @@
 
 import difflib
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
+    TypeAdapter,
     ValidationError,
     field_validator,
     model_validator,
@@ -66,10 +67,15 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-# Bounds stand before the validator, so that they reach the JSON Schema.
+# Bounds stand before the validator, so that they reach the JSON Schema. Every list that may be
+# long stops at its first bad item, since an error for each of a million would take a gigabyte.
+Item = TypeVar("Item")
+Many = Annotated[list[Item], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_whole)]
 TokenIds = Annotated[
-    list[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1), BeforeValidator(_all_whole)
+    list[Annotated[int, Field(ge=0, lt=2**31)]],
+    Field(min_length=1, fail_fast=True),
+    BeforeValidator(_all_whole),
 ]
 Offset = Annotated[int, Field(gt=-(2**31), lt=2**31), BeforeValidator(_whole)]
 TopK = Annotated[int, Field(ge=-1, lt=2**63), BeforeValidator(_whole)]
@@ -98,6 +104,21 @@ Extra = Literal[
 ]
 
 
+_BIAS_PAIRS = TypeAdapter(
+    Many[tuple[BiasKey, Bias]], config=ConfigDict(strict=True, defer_build=True)
+)
+
+
+def _first_bad_bias(biases: object) -> object:
+    """A map has no such option, so one with bad entries is cut down to the first of them."""
+    if isinstance(biases, dict) and biases:
+        try:
+            _BIAS_PAIRS.validate_python(pairs := [*biases.items()])
+        except ValidationError as error:
+            return dict([pairs[int(error.errors()[0]["loc"][0])]])
+    return biases
+
+
 def _empty(kind: type, **constraints: Any) -> Any:
     """A field that is an empty list or dict by default. Pydantic would deep-copy a literal one."""
     return Field(default_factory=kind, json_schema_extra={"default": kind()}, **constraints)
@@ -109,7 +130,7 @@ class Job(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True, extra="forbid", allow_inf_nan=False)
 
     prompt: str | None = Field(default=None, description="Text to continue.")
-    messages: list[dict[str, Any]] | None = Field(
+    messages: Many[dict[str, Any]] | None = Field(
         default=None, min_length=1, description="Chat messages, each with a role and a content."
     )
     prompt_token_ids: TokenIds | None = Field(
@@ -151,7 +172,9 @@ class Job(BaseModel):
     frequency_penalty: float = Field(
         default=0, ge=-2, le=2, description="Subtract from a logit once per time it was generated."
     )
-    logit_bias: dict[BiasKey, Bias] = _empty(dict, description="Add to these ids' logits.")
+    logit_bias: Annotated[dict[BiasKey, Bias], BeforeValidator(_first_bad_bias)] = _empty(
+        dict, description="Add to these ids' logits."
+    )
     seed: Seed | None = Field(default=None, description="Makes sampling repeatable.")
 
     json_schema: dict[str, Any] | None = Field(
@@ -178,7 +201,7 @@ class Job(BaseModel):
         default=None, description="How much to think: none, minimal, low, medium or high."
     )
 
-    candidates: list[str] | list[list[Count]] | None = Field(
+    candidates: Many[str] | Many[Many[Count]] | None = Field(
         default=None, description="Continuations to score, instead of generating."
     )
     candidate_eos: bool = Field(default=False, description="End each candidate with end-of-turn.")
@@ -199,7 +222,7 @@ class Job(BaseModel):
     prompt_from: Offset = Field(
         default=0, description="Where the prompt arrays start; negative counts from the end."
     )
-    include: list[Extra] = _empty(list, description="More keys to report.")
+    include: Many[Extra] = _empty(list, description="More keys to report.")
 
     @property
     def wants_reasoning(self) -> bool:

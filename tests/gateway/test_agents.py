@@ -132,3 +132,17 @@ def test_a_budget_ends_the_thinking_whole_and_streamed(thinker):
     unthinking = create(**THOUGHT, reasoning_effort="none")
     assert unthinking.usage.completion_tokens_details.reasoning_tokens == 0
     assert unthinking.choices[0].message.content
+
+
+def test_a_required_call_keeps_a_character_that_the_model_writes_as_an_escape(stack):
+    record = tool("record", value={"type": "number"}, unit={"type": "string"})
+    job = Job(
+        messages=[{"role": "user", "content": "Record 12 m³."}],
+        tools=[record],
+        tool_choice="required",
+        temperature=0,
+        max_tokens=60,
+    )
+    with Client(stack.url, "m") as client:
+        [call] = client.submit(job).result().tool_calls
+    assert json.loads(call.arguments) == {"value": 12, "unit": "m³"}

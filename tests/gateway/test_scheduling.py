@@ -36,6 +36,7 @@ def unstaffed(tmp_path_factory):
     [
         ({"service_tier": "auto"}, {"lane": "normal", "group": None}),
         ({"service_tier": "priority"}, {"lane": "high"}),
+        ({"service_tier": "fast"}, {"lane": "high"}),
         ({"service_tier": "flex"}, {"lane": "low"}),
         (
             {"service_tier": "flex", "priority": "high", "group": "模"},
@@ -58,6 +59,12 @@ def test_parameters_reach_the_ledger(unstaffed, path, parameters, recorded):
     assert found == recorded
     assert b"affinity" in record
     assert msgpack.unpackb(record[b"payload"]) == CHAT
+
+
+@pytest.mark.parametrize("tier", ["fastest", ["flex"], 1])
+def test_an_unknown_service_tier_is_refused(unstaffed, tier):
+    answer = unstaffed[0].http.post("/jobs", json={"model": "m", **CHAT, "service_tier": tier})
+    assert (answer.status_code, answer.json()["error"]["param"]) == (400, "service_tier")
 
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/jobs"])
@@ -129,4 +136,15 @@ def test_usage_counts_the_cached_tokens_of_a_later_turn(tiny):
     later = [*opening, {"role": "assistant", "content": "Yes?"}, *CHAT["messages"]]
     *_, last = ask(later, stream=True, stream_options={"include_usage": True})
     cached = last.usage.prompt_tokens_details.cached_tokens
-    assert first.prompt_tokens <= cached < last.usage.prompt_tokens
+    assert first.prompt_tokens // 16 * 16 <= cached < last.usage.prompt_tokens
+
+
+def test_cached_tokens_do_not_spell_out_another_callers_prompt(tiny):
+    def cached(pin):
+        prompt = f"{'Dear bank, ' * 6}my PIN is {pin}, and that is all."
+        body = {"model": "tiny", "prompt": prompt, "max_tokens": 1}
+        usage = tiny.http.post("/v1/completions", json=body).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    cached(4821)
+    assert [cached(guess) for guess in (4829, 4899, 4999, 9999)] == [16] * 4

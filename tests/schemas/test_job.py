@@ -152,3 +152,23 @@ def test_a_result_parses_into_a_class_only_if_it_is_complete():
     with pytest.raises(JobFailed) as failed:
         parse(finish_reason="error", error={"code": "expired", "message": ""})
     assert (cut.value.code, failed.value.code) == ("incomplete_output", "expired")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"prompt_token_ids": [-1] * 5000},
+        {"messages": [1] * 5000},
+        {"prompt": "a", "include": ["nothing"] * 5000},
+        {"prompt": "a", "stop": [1] * 5000},
+        {"prompt": "a", "stop_token_ids": [-1] * 5000},
+        {"prompt": "a", "tools": [1] * 5000},
+        {"prompt": "a", "logit_bias": dict.fromkeys(range(5000), 101)},
+        {"prompt_token_ids": [1], "candidates": [[-1] * 100] * 100},
+    ],
+    ids=lambda fields: [*fields][-1],
+)
+def test_a_field_that_is_wrong_in_every_item_makes_no_error_for_each(fields):
+    with pytest.raises(pydantic.ValidationError) as raised:
+        Job.model_validate(fields)
+    assert raised.value.error_count() <= 2  # One for each side of a union.

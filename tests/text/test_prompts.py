@@ -177,6 +177,14 @@ def test_a_templates_own_complaint_is_passed_on(llama2):
     assert "no system role" in result.error.message
 
 
+@pytest.mark.parametrize(
+    "more", [{}, {"max_tokens": 50}, {"max_tokens": 1, "prompt_logprobs": True}]
+)
+def test_a_prompt_that_leaves_no_room_for_output_is_too_long(tiny_folder, more):
+    result = result_of(engine_for(tiny_folder), prompt_token_ids=[50] * 2048, **more)
+    assert result.error.code == "prompt_too_long"
+
+
 def test_a_prompt_may_fill_the_context_but_not_pass_it(tiny_folder):
     full, nearly, over, huge = results_of(
         engine_for(tiny_folder),

@@ -13,6 +13,9 @@ from tokenspool.worker.text.pieces import Pieces
 from tokenspool.worker.text.plan import Plan
 from tokenspool.worker.text.transcript import Transcript
 
+# With an exact count, a caller could guess another's prompt one token at a time.
+CACHED_GRAIN = 16
+
 
 def failure(assignment: Assignment, fault: Fault) -> EncodedChunk:
     """The last chunk of a job to which this owner has added nothing."""
@@ -181,7 +184,8 @@ class Generation:
         plan, job, prompt = self._plan, self._plan.job, self._plan.prompt
         chunk: dict[str, Any] = {"prompt_tokens": len(prompt.ids)}
         if self._assignment.usage or "cached_tokens" in job.include:
-            chunk["cached_tokens"] = min(self._cached or 0, len(prompt.ids))
+            cached = min(self._cached or 0, len(prompt.ids))
+            chunk["cached_tokens"] = cached - cached % CACHED_GRAIN
         if job.echo:
             chunk["prompt"] = prompt.text
         if self._arrays:

@@ -14,6 +14,9 @@ from tokenspool.worker.text.schemas import enforceable, find_fault
 
 # Given free whitespace, a small model may write nothing else. A schema's `x-guidance` overrides.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Otherwise \u may be followed only by a control character's code, so a model that sets out to write
+# "m\u00b3" is forced into "m\u0003".
+JSON_LAYOUT["json_allow_general_unicode_escapes"] = True
 
 # What a user can do about it, by a part of llguidance's message.
 _REMOVE = "remove it, and check the output for it afterwards"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from threading import Event
 from typing import Any, TypeVar
 
+from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.job import Job
 from tokenspool.worker.engine.interface import Request, Sampling, Score
 from tokenspool.worker.handoff import Assignment
@@ -117,6 +118,10 @@ class Planner:
         score_from = max(start, 1) if owed else None
         plan.scores_prompt = score_from is not None
         room = 0 if prompt.candidates else self._context - len(ids)
+        only_scores = prompt.candidates or job.max_tokens == 0 or (wanted and not job.max_tokens)
+        if not (room or only_scores):
+            message = f"the prompt has {len(ids)} tokens, which fill the model's context"
+            raise InvalidJob(f"{message} and leave no room for output", "prompt_too_long")
         if max_tokens := room if job.max_tokens is None else min(room, job.max_tokens):
             scored = job.logprobs or job.top_logprobs or "ranks" in job.include
             reading = None
