@@ -11,7 +11,7 @@ import pytest
 
 from support import standin
 from support.stack import DURABLE, RedisServer, free_port, wait_until
-from tests.producer.support import job_ids, queued
+from tests.producer.support import job_ids
 from tokenspool import (
     AsyncClient,
     Client,
