@@ -2,97 +2,17 @@
 
 import math
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from support import standin
 from support.checkpoints import SMOL
 from support.gateway import Gateway
 from support.stack import Worker, wait_until
+from tests.gateway.page import *  # noqa: F403
+from tests.gateway.page import button, generate, on_a_phone, on_both, output, submissions
 from tokenspool import Client, Job
-
-expect.set_options(timeout=60_000)
-
-SCREENS = {
-    "desktop": {"viewport": {"width": 1280, "height": 720}},
-    "phone": {"viewport": {"width": 375, "height": 667}, "is_mobile": True, "has_touch": True},
-}
-on_a_phone = pytest.mark.parametrize("screen", ["phone"])
-on_both = pytest.mark.parametrize("screen", SCREENS)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "these tests need chromium on PATH"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def screen():
-    return "desktop"
-
-
-@pytest.fixture
-def page(browser, screen):
-    page = browser.new_page(**SCREENS[screen])
-    page.set_default_timeout(60_000)
-    errors = []
-    page.on("pageerror", lambda error: errors.append(error))
-    yield page
-    page_width = page.evaluate("document.documentElement.scrollWidth")
-    page.close()
-    assert not errors
-    assert page_width <= SCREENS[screen]["viewport"]["width"]
-
-
-@pytest.fixture
-def pick(screen):
-    return lambda token: token.tap() if screen == "phone" else token.hover()
-
-
-@pytest.fixture
-def status(page):
-    return expect(page.get_by_role("status"))
-
-
-@pytest.fixture(scope="module")
-def locked(standin_stack, tmp_path_factory):
-    settings = {"redis": standin_stack.url, "api_key": "sesame"}
-    with Gateway(tmp_path_factory.mktemp("gateway"), **settings) as gateway:
-        yield gateway
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name)
-
-
-def generate(page, prompt, max_tokens, **more_fields):
-    """Fill in the form and send it. Returns the job's id."""
-    if more_fields:
-        page.route(
-            "**/jobs",
-            lambda route: route.continue_(post_data=route.request.post_data_json | more_fields),
-        )
-    page.get_by_label("Prompt").fill(prompt)
-    page.get_by_label("Max tokens").fill(str(max_tokens))
-    with page.expect_response("**/jobs") as submitted:
-        button(page, "Generate").click()
-    return submitted.value.json()["id"]
-
-
-def submissions(page):
-    """A list that gains each job that the page sends from now on."""
-    sent = []
-    page.on("request", lambda request: request.method == "POST" and sent.append(request))
-    return sent
-
-
-def output(page):
-    return page.locator("#output").text_content()
 
 
 def shades(tokens):
@@ -102,6 +22,17 @@ def shades(tokens):
 
 def shade_of(logprob):
     return pytest.approx(0.6 * (1 - math.exp(logprob)), abs=0.01)
+
+
+def percentage(logprob):
+    probability = math.exp(logprob)
+    return (
+        "<0.1%"
+        if probability < 0.001
+        else ">99.9%"
+        if probability > 0.999
+        else f"{probability:.1%}"
+    )
 
 
 def result_of(gateway, id):
@@ -128,7 +59,7 @@ def test_tokens_are_shaded_by_probability_and_show_their_alternatives(
     pick(tokens.nth(3))
     cells = page.locator("#alternatives td").all_text_contents()
     assert cells[::2] == [each.piece.decode().replace(" ", "·") for each in tops[3]]
-    assert cells[1::2] == [f"{math.exp(each.logprob):.1%}" for each in tops[3]]
+    assert cells[1::2] == [percentage(each.logprob) for each in tops[3]]
 
 
 def test_a_question_goes_as_a_chat_if_the_model_has_a_template(page, status, smol, gateway):
@@ -197,7 +128,7 @@ def test_a_character_of_several_tokens_has_their_whole_probability(page, status,
     assert (tokens.all_text_contents(), shades(tokens)) == ([" 🦜"], [shade_of(logprob)])
     tokens.hover()
     chosen = page.locator("#alternatives .chosen td").all_text_contents()
-    assert chosen == ["·🦜", f"{math.exp(logprob):.1%}"]
+    assert chosen == ["·🦜", percentage(logprob)]
     assert "\\x" not in page.locator("#alternatives").text_content()
 
 

@@ -1,82 +1,53 @@
-// Draws a reply: its thinking, its answer, and the alternatives of the token that is picked.
+// Draws a reply: its thinking and its answer, as spans that are shaded by probability.
 
-import { Transcript, bytesOf, textOf } from "./tokens.js";
+import { element } from "./element.js";
+import { closePanel, makePickable, refreshPanel } from "./panel.js";
+import { Transcript, isInvisible, joined, logprobOf } from "./tokens.js";
 
 const $ = (id) => document.getElementById(id);
+const spans = new WeakMap();  // The span that each node shows.
 let transcript = new Transcript();
 
-// Whatever comes from the model goes in through here, and so stays text.
-function element(tag, children, probability) {
-  const made = document.createElement(tag);
-  made.append(...children);
-  if (probability !== undefined) made.style.setProperty("--p", probability.toFixed(4));
-  return made;
-}
-
-const logprobOf = (tokens) => tokens.reduce((sum, token) => sum + token.logprob, 0);
-
-function row(bytes, logprob, isChosen) {
-  const text = textOf(bytes).replaceAll(" ", "·").replaceAll("\n", "\\n").replaceAll("\t", "\\t")
-    .replace(/\uFFFD+/g, "(part of a character)");
-  const cells = [text, `${(100 * Math.exp(logprob)).toFixed(1)}%`].map((each) => element("td", [each]));
-  const made = element("tr", cells, Math.exp(logprob));
-  made.classList.toggle("chosen", isChosen);
-  return made;
-}
-
-// What was written, with the probability of all its tokens, among the first one's alternatives.
-function alternativesOf(tokens) {
-  const [{ id, top }] = tokens;
-  const rows = top.map(([, piece, logprob]) => row(bytesOf(piece), logprob, false));
-  const chosen = row(tokens.flatMap((token) => bytesOf(token.piece)), logprobOf(tokens), true);
-  const rank = top.findIndex(([other]) => other === id);
-  rows[rank < 0 ? rows.length : rank] = chosen;
-  return element("table", rows);
-}
-
-function unpick() {
-  $("reply").querySelector(".shown")?.classList.remove("shown");
-  $("alternatives").replaceChildren();
-  $("panel").hidden = true;
-}
-
-function draw({ text, tokens }) {
-  if (!tokens.length) return text;
+function fill(node, { text, tokens }) {
+  spans.set(node, { text, tokens });
   // A line break has no width, so an empty <i> before it draws a mark.
-  const parts = text.split(/(\n)/).flatMap((part) => part === "\n" ? [element("i", []), part] : [part]);
-  const span = element("span", parts, Math.exp(logprobOf(tokens)));
-  const pick = () => {
-    if (span.classList.contains("shown")) return;
-    unpick();
-    span.classList.add("shown");
-    $("alternatives").append(alternativesOf(tokens));
-    $("panel").hidden = false;
-  };
-  span.tabIndex = 0;
-  // Scrolling must pick nothing: not by the finger that swipes, nor under a mouse that lies still.
-  span.onpointermove = ({ pointerType }) => { if (pointerType === "mouse") pick(); };
-  span.onfocus = () => { if (span.matches(":focus-visible")) pick(); };
-  span.onclick = () => {
-    pick();
-    span.scrollIntoView({ block: "nearest" });
-  };
-  return span;
+  node.replaceChildren(...text.split(/(\r?\n)/).flatMap((part, at) => at % 2 ? [element("i", []), part] : [part]));
+  node.style.setProperty("--p", Math.exp(logprobOf(tokens)).toFixed(4));
+  node.classList.toggle("invisible", isInvisible(text));
+}
+
+function draw(span) {
+  if (!span.tokens.length) return span.text;
+  const node = element("span", []);
+  fill(node, span);
+  makePickable(node, () => spans.get(node).tokens);
+  return node;
+}
+
+// A span that continues a grapheme goes into the last node, which an earlier chunk may have drawn.
+function append(parent, span) {
+  const node = parent.lastChild;
+  const whole = spans.has(node) && joined(spans.get(node), span);
+  if (whole) {
+    fill(node, whole);
+    refreshPanel(node);
+  } else {
+    parent.append(draw(span));
+  }
 }
 
 export function showChunk(chunk) {
   const { thinking, answer, end } = transcript.read(chunk);
   if (thinking.length) $("thinking").hidden = false;
-  for (const span of thinking) $("thoughts").append(draw(span));
-  for (const span of answer) $("output").append(draw(span));
+  for (const span of thinking) append($("thoughts"), span);
+  for (const span of answer) append($("output"), span);
   if (end.length) $("output").appendChild(draw({ text: "", tokens: end })).classList.add("end");
 }
 
 export function clearReply() {
-  unpick();
+  closePanel();
   transcript = new Transcript();
   $("thinking").hidden = true;
   $("thoughts").replaceChildren();
   $("output").replaceChildren();
 }
-
-$("close").onclick = unpick;

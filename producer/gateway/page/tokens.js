@@ -2,6 +2,7 @@
 
 const encoder = new TextEncoder();
 const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
+const graphemes = new Intl.Segmenter(undefined, { granularity: "grapheme" });
 
 // In JSON, a piece has its backslashes doubled, and \xNN for each byte that is not UTF-8.
 export function bytesOf(piece) {
@@ -10,6 +11,11 @@ export function bytesOf(piece) {
 }
 
 export const textOf = (bytes) => decoder.decode(new Uint8Array(bytes));
+
+export const logprobOf = (tokens) => tokens.reduce((sum, token) => sum + token.logprob, 0);
+
+// Whether the text may take no room: marks with no letter, zero-width spaces, control characters.
+export const isInvisible = (text) => /^(?:(?![\n\t])[\p{Mn}\p{Me}\p{Cc}\p{Default_Ignorable_Code_Point}\p{Zl}\p{Zp}])+$/u.test(text);
 
 function endsInMidCharacter(bytes) {
   const streaming = new TextDecoder();
@@ -28,6 +34,15 @@ function spansOf(tokens) {
     [first, bytes] = [at + 1, []];
   }
   return spans;
+}
+
+// The two spans as one, if `next` begins inside the grapheme that ends `last`, as a skin tone or a
+// vowel sign does. Otherwise null. Such a span has no width of its own, so it could not be picked.
+export function joined(last, next) {
+  const text = last.text + next.text;
+  if (graphemes.segment(text).containing(last.text.length).index === last.text.length) return null;
+  // A token whose text came in two chunks is in both spans.
+  return { text, tokens: [...new Set([...last.tokens, ...next.tokens])] };
 }
 
 export class Transcript {
