@@ -1,32 +1,13 @@
-// The form: its models, its key and its two buttons.
+// The form: what it sends, its two buttons, and what it shows again after a reload.
 
-import { Refusal, call, pause } from "./gateway.js";
-import { clearReply, showChunk } from "./reply.js";
+import { chooseModel, hasChatTemplate, requireModels, watchModels } from "./models.js";
+import { showChunk } from "./reply.js";
 import { Run } from "./run.js";
-import { storedKey, storedRun } from "./storage.js";
+import { setStatus } from "./status.js";
+import { storedReply, storedRun } from "./storage.js";
 
 const $ = (id) => document.getElementById(id);
-let queues = [];
 let run = null;
-let modeWasChosen = false;
-let loads = 0;  // Only the latest load of the models may speak.
-
-const page = {
-  show: showChunk,
-  say(message, isError = false) {
-    $("status").textContent = message;
-    $("status").classList.toggle("error", isError);
-  },
-  ended: () => setRun(null),
-  async call(method, path, body) {
-    try {
-      return await call($("key").value.trim(), method, path, body);
-    } catch (error) {
-      if (error.code === "invalid_api_key") $("key").parentElement.hidden = false;
-      throw error;
-    }
-  },
-};
 
 function setRun(value) {
   run = value;
@@ -34,28 +15,10 @@ function setRun(value) {
   $("stop").disabled = !run;
 }
 
-// True, false, or null if no worker says.
-const hasChatTemplate = () => queues.find(({ model }) => model === $("model").value)?.chat_template;
-
-function suggestMode() {
-  if (!modeWasChosen) $("mode").value = hasChatTemplate() === false ? "text" : "chat";
-}
-
-async function loadModels() {
-  ({ queues } = await page.call("GET", "queues"));
-  const chosen = $("model").value;
-  const names = new Set([...queues.map(({ model }) => model), ...(run && chosen ? [chosen] : [])]);
-  $("model").replaceChildren(...[...names].map((name) => new Option(name, name, false, name === chosen)));
-  suggestMode();
-  if (!names.size) throw new Refusal("No worker serves a model yet.", "model_not_found", true);
-}
-
-async function loadModelsPatiently() {
-  for (const load = ++loads; load === loads; await pause()) {
-    const error = await loadModels().catch((error) => error);
-    if (load === loads && !run) page.say(error?.message ?? "", Boolean(error));
-    if (!error?.passing) return;
-  }
+function onEnd(failure) {
+  setRun(null);
+  // The list of models may be out of date, and the cause may pass.
+  if (failure) watchModels({ keepNotice: true });
 }
 
 function request() {
@@ -74,29 +37,38 @@ function request() {
   };
 }
 
-function resume(state) {
-  const { model, prompt, messages, temperature, max_tokens } = state.request;
-  $("model").replaceChildren(new Option(model, model));
+function fillIn({ model, prompt, messages, temperature, max_tokens }) {
+  chooseModel(model, messages ? "chat" : "text");
   $("prompt").value = prompt ?? messages[0].content;
-  $("mode").value = messages ? "chat" : "text";
   $("temperature").value = temperature;
   $("max-tokens").value = max_tokens;
-  modeWasChosen = true;
-  setRun(new Run(state, page));
-  $("stop").disabled = Boolean(state.stopping);
+}
+
+function restore() {
+  const [reply, state] = [storedReply.read(), storedRun.read()];
+  if (reply) {
+    fillIn(reply.request);
+    reply.chunks.forEach(showChunk);
+    setStatus({ closing: reply.closing });
+  }
+  if (state) {
+    fillIn(state.request);
+    setRun(new Run(state, onEnd));
+    $("stop").disabled = Boolean(state.stopping);
+  }
 }
 
 $("form").onsubmit = async (event) => {
   event.preventDefault();
   $("generate").disabled = true;
-  loads++;
+  setStatus({ progress: { text: "Sending…" }, notice: null });
   try {
-    if (!$("model").value) await loadModels();
-    clearReply();
-    setRun(Run.submit(request(), page));
+    await requireModels();
+    setRun(Run.submit(request(), onEnd));
   } catch (error) {
-    page.say(error.message, true);
+    setStatus({ progress: null, notice: { text: error.message, isError: true } });
     setRun(null);
+    watchModels();
   }
 };
 // The second click of a double click would start another job, if the first has ended already.
@@ -108,17 +80,7 @@ $("stop").onclick = () => {
 $("prompt").onkeydown = (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) $("generate").click();
 };
-$("key").onchange = () => {
-  storedKey.write($("key").value);
-  loadModelsPatiently();
-};
-$("mode").onchange = () => { modeWasChosen = true; };
-$("model").onchange = () => {
-  modeWasChosen = false;
-  suggestMode();
-};
+$("key").onchange = () => watchModels();
 
-$("key").value = storedKey.read() ?? "";
-$("key").parentElement.hidden = !$("key").value;
-if (storedRun.read()) resume(storedRun.read());
-loadModelsPatiently();
+restore();
+watchModels();

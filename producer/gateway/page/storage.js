@@ -10,10 +10,15 @@ function stored(name) {
   };
   return {
     read: () => attempt((storage) => JSON.parse(storage.getItem(name))),
-    write: (value) => attempt((storage) => storage.setItem(name, JSON.stringify(value))),
+    // Returns true if the value was stored.
+    write: (value) => attempt((storage) => {
+      storage.setItem(name, JSON.stringify(value));
+      return true;
+    }),
   };
 }
 
 // The number is the version of the format.
 export const storedKey = stored("tokenspool.key.1");
-export const storedRun = stored("tokenspool.run.1");
+export const storedRun = stored("tokenspool.run.2");
+export const storedReply = stored("tokenspool.reply.1");
