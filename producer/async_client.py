@@ -17,9 +17,16 @@ from tokenspool.producer.wire.streams import Streams
 from tokenspool.schemas import ledger
 from tokenspool.schemas.chunk import Chunk, Result, fold
 from tokenspool.schemas.codec import encode_job
-from tokenspool.schemas.errors import InvalidJob, JobFailed, JobTimeout, SetupError, UnknownJob
+from tokenspool.schemas.errors import (
+    InvalidJob,
+    JobFailed,
+    JobTimeout,
+    OutputChanged,
+    SetupError,
+    UnknownJob,
+)
 from tokenspool.schemas.job import Job, parse_job
-from tokenspool.schemas.keys import Cursor, seq_of
+from tokenspool.schemas.keys import Cursor, pin_key, read_cursor
 from tokenspool.schemas.ledger import Priority, Status
 from tokenspool.schemas.overview import OVERVIEW, ModelOverview, read_overview
 
@@ -38,7 +45,7 @@ class _Session:
     def __init__(self, url: str, patience: float) -> None:
         self.link = Link(url, patience)
         self.streams = Streams(self.link)
-        self.bulk = Bulk(self.link, new_id())
+        self.bulk = Bulk(self.link, new_id(), resumable=False)
         self.mapped: set[str] = set()  # Jobs of a `map`, which nobody else could collect.
 
     async def close(self) -> None:
@@ -76,6 +83,9 @@ class AsyncClient:
         affinity: str | None = None,
         trace: str | None = None,
         usage: bool = False,
+        pin: str | None = None,
+        caller: str | None = None,
+        lease: float | None = None,
     ) -> "AsyncHandle":
         """Queue a job. Submitting the same job under the same `id` again only finds the first.
 
@@ -96,6 +106,9 @@ class AsyncClient:
             affinity=affinity_of(job, affinity),
             trace=trace,
             usage=usage,
+            pin=pin,
+            caller=caller,
+            lease=lease,
         )
         await self._session().link.call(call)
         return handle
@@ -113,6 +126,7 @@ class AsyncClient:
         window: int = DEFAULT_WINDOW,
         group: str | None = None,
         affinity: str | None = None,
+        pin: str | None = None,
     ) -> AsyncGenerator[Result, None]:
         """Results in the order of `jobs`, failed ones too, with at most `window` jobs read ahead.
 
@@ -123,7 +137,8 @@ class AsyncClient:
         group = new_id() if group is None else group
         try:
             async for job in jobs if isinstance(jobs, AsyncIterable) else _each(jobs):
-                ahead.append(asyncio.create_task(self._run(job, model, priority, group, affinity)))
+                running = self._run(job, model, priority, group, affinity, pin)
+                ahead.append(asyncio.create_task(running))
                 while ahead and (len(ahead) >= window or ahead[0].done()):
                     yield await ahead.popleft()
             while ahead:
@@ -143,9 +158,20 @@ class AsyncClient:
         group: str | None = None,
     ) -> list[Result]:
         """`n` samples of one job, failed ones too. With a seed, they are the same every time."""
-        jobs = samples(_as_job(job), n)
-        results = self.map(jobs, model=model, priority=priority, group=group)
-        return [result async for result in results]
+        jobs, pin = samples(_as_job(job), n), new_id()
+        results = self.map(jobs, model=model, priority=priority, group=group, pin=pin)
+        try:
+            return [result async for result in results]
+        finally:
+            await self.unpin(pin)
+
+    async def unpin(self, pin: str) -> None:
+        """Forget which weights the jobs of this `pin` ran on. Redis does so after the retention."""
+        await asyncio.shield(self._session().link.send(("DEL", pin_key(pin))))
+
+    async def renew(self, caller: str, lease: float) -> None:
+        """Keep this `caller`'s jobs from being cancelled for another `lease` seconds."""
+        await self._session().link.call(ledger.call("renew", caller, lease))
 
     async def overview(self) -> dict[str, ModelOverview]:
         """The queue and the workers of each model that has either."""
@@ -178,7 +204,13 @@ class AsyncClient:
         await self.close()
 
     async def _run(
-        self, job: JobLike, model: str | None, priority: Priority, group: str, affinity: str | None
+        self,
+        job: JobLike,
+        model: str | None,
+        priority: Priority,
+        group: str,
+        affinity: str | None,
+        pin: str | None,
     ) -> Result:
         """One job of a `map`, from submission to release."""
         id, session, model = new_id(), self._session(), self._model(model)
@@ -191,7 +223,13 @@ class AsyncClient:
         session.mapped.add(id)
         try:
             result = await session.bulk.run(
-                model, id, payload, priority, group=group, affinity=affinity_of(job, affinity)
+                model,
+                id,
+                payload,
+                priority,
+                group=group,
+                affinity=affinity_of(job, affinity),
+                pin=pin,
             )
         except asyncio.CancelledError:
             session.bulk.discard([id], cancel=True)
@@ -229,15 +267,24 @@ class AsyncHandle:
     async def stream(
         self, after: Cursor = 0, timeout: float | None = None
     ) -> AsyncGenerator[Chunk, None]:
-        """The chunks after a `seq` or an entry id, like "3-0". `timeout` limits each wait."""
-        seen, skipped = Seen(self.id), seq_of(after)
+        """The chunks after a chunk's `cursor` or `seq`. `timeout` limits each wait."""
+        seen, (skipped, era) = Seen(self.id), read_cursor(after)
         async for entries in self._follow(timeout, in_all=False):
             if entries[0][0] == 1:
                 seen.rewind()
             for seq, chunk in entries:
-                if (new := seen.new_in(chunk)) and seq > skipped:
-                    skipped = 0  # From here on it is lengths that count, and not numbers.
-                    yield Chunk.model_validate({**new, "seq": seq})
+                new, own_era = seen.new_in(chunk), chunk.get("era", 0)
+                if (seq == skipped and era not in (None, own_era)) or (
+                    seq < skipped and "finish_reason" in chunk
+                ):
+                    raise OutputChanged(
+                        f"job {self.id!r} has no chunk {after!r}, as when Redis has lost writes;"
+                        " read the job again from its start"
+                    )
+                if seq >= skipped:
+                    was_skipped, skipped = seq == skipped, 0  # Now it is lengths that count.
+                    if new and not was_skipped:
+                        yield Chunk.model_validate({**new, "seq": seq, "era": own_era})
 
     async def result(self, timeout: float | None = None) -> Result:
         """Wait for the job's end. Raises `JobFailed` if it ended with an error."""

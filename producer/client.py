@@ -53,6 +53,9 @@ class Client:
         affinity: str | None = None,
         trace: str | None = None,
         usage: bool = False,
+        pin: str | None = None,
+        caller: str | None = None,
+        lease: float | None = None,
     ) -> "Handle":
         """Queue a job. Submitting the same job under the same `id` again only finds the first.
 
@@ -70,6 +73,9 @@ class Client:
             affinity=affinity,
             trace=trace,
             usage=usage,
+            pin=pin,
+            caller=caller,
+            lease=lease,
         )
         return Handle(_wait(submitting))
 
@@ -86,6 +92,7 @@ class Client:
         window: int = DEFAULT_WINDOW,
         group: str | None = None,
         affinity: str | None = None,
+        pin: str | None = None,
     ) -> Generator[Result, None, None]:
         """Results in the order of `jobs`, failed ones too, with at most `window` jobs read ahead.
 
@@ -97,7 +104,7 @@ class Client:
         group = new_id() if group is None else group
         try:
             for job in jobs:
-                ahead.append(_start(self._async._run(job, model, priority, group, affinity)))
+                ahead.append(_start(self._async._run(job, model, priority, group, affinity, pin)))
                 while ahead and (len(ahead) >= window or ahead[0].done()):
                     yield _finish(ahead.popleft())
             while ahead:
@@ -117,6 +124,14 @@ class Client:
     ) -> list[Result]:
         """`n` samples of one job, failed ones too. With a seed, they are the same every time."""
         return _wait(self._async.sample(job, n, model=model, priority=priority, group=group))
+
+    def unpin(self, pin: str) -> None:
+        """Forget which weights the jobs of this `pin` ran on. Redis does so after the retention."""
+        _wait(self._async.unpin(pin))
+
+    def renew(self, caller: str, lease: float) -> None:
+        """Keep this `caller`'s jobs from being cancelled for another `lease` seconds."""
+        _wait(self._async.renew(caller, lease))
 
     def overview(self) -> dict[str, ModelOverview]:
         """The queue and the workers of each model that has either."""
@@ -156,7 +171,7 @@ class Handle:
         return repr(self._async)
 
     def stream(self, after: Cursor = 0, timeout: float | None = None) -> Iterator[Chunk]:
-        """The chunks after a `seq` or an entry id, like "3-0". `timeout` limits each wait."""
+        """The chunks after a chunk's `cursor` or `seq`. `timeout` limits each wait."""
         chunks = self._async.stream(after, timeout)
 
         async def next_chunk() -> Chunk | None:

@@ -11,7 +11,7 @@ from tokenspool.schemas.errors import InvalidJob, SetupError
 from tokenspool.schemas.flags import Command, as_flags, flag
 from tokenspool.schemas.job import PROMPT_FIELDS, Job
 
-_TEXTS = {"prompt", "regex", "grammar", "logprobs_mode", "reasoning_effort"}
+_TEXTS = {"prompt", "regex", "grammar", "logprobs_mode", "reasoning_effort", "cache_salt"}
 _LISTS = {"stop", "stop_token_ids", "candidates", "include"}
 _OBJECTS = {"chat_template_kwargs", "logit_bias", "json_schema", "tools", "tool_choice"}
 _FROM_FILES = {"json_schema", "tools"}  # Their flags take @FILE.

@@ -59,9 +59,9 @@ class _LocalClient(Client):
 
 
 @contextlib.contextmanager
-def private_stack(model: str, settings: EngineSettings) -> Iterator[str]:
-    """Gives the Redis's URL, once the worker serves `model`."""
-    keeper = _Keeper(model, settings)
+def private_stack(model: str, settings: EngineSettings, data: Path | None = None) -> Iterator[str]:
+    """Gives the Redis's URL, once the worker serves `model`. It keeps its keys in `data`."""
+    keeper = _Keeper(model, settings, data)
     try:
         with Client(keeper.url, patience=0) as client:
             while not _is_served(client, model):
@@ -88,7 +88,7 @@ def _is_served(client: Client, model: str) -> bool:
 class _Keeper:
     """This process's end of keeper.py."""
 
-    def __init__(self, model: str, settings: EngineSettings) -> None:
+    def __init__(self, model: str, settings: EngineSettings, data: Path | None) -> None:
         server = shutil.which("redis-server") or shutil.which("valkey-server")
         if server is None:
             raise SetupError(
@@ -100,10 +100,11 @@ class _Keeper:
         folder = tempfile.mkdtemp(prefix="tokenspool-", dir=None if fits else "/tmp")
         socket = f"{folder}/redis.sock"
         self.url = f"unix://{quote(socket)}"
+        storage = ["--dir", str(data), "--appendonly", "yes"] if data else ["--dir", folder]
         plan = {
             "parent": os.getpid(),
             "folder": folder,
-            "redis": [server, "--port", "0", "--unixsocket", socket, "--dir", folder, "--save", ""],
+            "redis": [server, "--port", "0", "--unixsocket", socket, "--save", "", *storage],
             # -P, or a file of the user's such as random.py would stand in for a module.
             "worker": [sys.executable, "-P", "-m", "tokenspool", "worker"],
             "error_prefix": ERROR_PREFIX,

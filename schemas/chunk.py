@@ -64,6 +64,11 @@ class ModelInfo(BaseModel):
     dtype: str
 
 
+def is_same_fingerprint(stored: str, current: str) -> bool:
+    """Work that was stored in format 1 has only the first 16 digits of a fingerprint."""
+    return stored in (current, current[:16])
+
+
 class Timings(BaseModel):
     """Seconds from submission to the first start, the first token and the end."""
 
@@ -120,7 +125,13 @@ class _Output(BaseModel):
 class Chunk(_Output):
     """One entry of a job's stream."""
 
-    seq: int = Field(default=0, exclude=True, description="The cursor for a later `after`.")
+    seq: int = Field(default=0, exclude=True, description="Its number, from 1.")
+    era: int = Field(default=0, exclude=True, description="Not 0 after a restart of Redis.")
+
+    @property
+    def cursor(self) -> str:
+        """For a later `after`. Unlike `seq`, it shows if Redis has lost this chunk meanwhile."""
+        return f"{self.seq}-{self.era}"
 
 
 class Result(_Output):

@@ -1,21 +1,42 @@
 """Jobs and chunks as msgpack."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import msgpack
 
 from tokenspool.schemas.errors import InvalidJob
-from tokenspool.schemas.job import MAX_DEPTH, MAX_JOB_BYTES, Job, parse_job
+from tokenspool.schemas.formats import FIRST_FORMAT, FORMAT
+from tokenspool.schemas.job import (
+    MAX_DEPTH,
+    MAX_JOB_BYTES,
+    MODEL_DEFAULT_FIELDS,
+    Job,
+    parse_job,
+    parse_large_job,
+)
 
 SMALL_JOB_BYTES = 1024  # However its arrays nest, unpacking it allocates under 3 MB.
+# One byte of a job can stand for 70 in memory, so its size alone does not bound its cost.
+MAX_ITEMS, MAX_CONTAINERS = 1_100_000, 250_000
+LARGE_JOB_BYTES = 2**16  # A smaller one cannot have that many.
+TOO_MANY_ITEMS = (
+    f"a job holds at most {MAX_ITEMS:,} items, in at most {MAX_CONTAINERS:,} lists and maps"
+)
 
 
-def encode_job(job: Job, **changes: object) -> bytes:
-    """Defaults are left out, so that a worker of an earlier release knows every field sent."""
+def job_fields(job: Job, format: int = FORMAT) -> dict[str, Any]:
+    """Only those that say something. A journal's keys are digests of these, in this order."""
+    fields = job.model_dump(exclude_unset=True, exclude_defaults=True)
+    if format != FIRST_FORMAT:  # Here a neutral value overrides the model's own default.
+        given = job.__pydantic_fields_set__
+        fields |= {name: getattr(job, name) for name in MODEL_DEFAULT_FIELDS if name in given}
+    return fields
+
+
+def encode_job(job: Job, format: int = FORMAT, **changes: object) -> bytes:
     try:
-        fields = job.model_dump(exclude_unset=True, exclude_defaults=True)
-        payload: bytes = msgpack.packb(fields | changes)
+        payload: bytes = msgpack.packb(job_fields(job, format) | changes)
     except (TypeError, OverflowError) as error:
         raise InvalidJob(f"the job holds a value that msgpack cannot carry: {error}") from None
     if len(payload) > MAX_JOB_BYTES:
@@ -24,7 +45,8 @@ def encode_job(job: Job, **changes: object) -> bytes:
 
 
 def decode_job(payload: bytes) -> Job:
-    return parse_job(unpack_job(payload))
+    parse = parse_large_job if len(payload) > LARGE_JOB_BYTES else parse_job
+    return parse(unpack_job(payload))
 
 
 def unpack_job(payload: bytes) -> Any:
@@ -36,12 +58,32 @@ def unpack_job(payload: bytes) -> Any:
             skipper = msgpack.Unpacker(max_buffer_size=len(payload))
             skipper.feed(payload)
             skipper.skip()
-        return msgpack.unpackb(payload, strict_map_key=False)
+        limits = _limits() if len(payload) > LARGE_JOB_BYTES else {}
+        return msgpack.unpackb(payload, strict_map_key=False, **limits)
+    except InvalidJob:
+        raise
     except msgpack.StackError:
         raise InvalidJob(f"the job nests more than {MAX_DEPTH} deep") from None
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         cause = str(error) or type(error).__name__
+        if "exceeds max_" in cause:
+            raise InvalidJob(TOO_MANY_ITEMS) from None
         raise InvalidJob(f"the job is not valid msgpack: {cause}") from None
+
+
+def _limits() -> dict[str, Any]:
+    """For `unpackb`, which then gives up as soon as the job has too many items."""
+    containers = items = 0
+
+    def count(container: Sized) -> Sized:
+        nonlocal containers, items
+        containers, items = containers + 1, items + len(container)
+        if containers > MAX_CONTAINERS or items > MAX_ITEMS:
+            raise InvalidJob(TOO_MANY_ITEMS)
+        return container
+
+    lengths = {"max_array_len": MAX_ITEMS, "max_map_len": MAX_ITEMS // 4}
+    return lengths | {"list_hook": count, "object_hook": count}
 
 
 def encode_chunk(chunk: Mapping[str, Any]) -> bytes:

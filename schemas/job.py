@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
+from itertools import islice
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -28,10 +29,13 @@ MAX_CANDIDATES = 1024
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 CONSTRAINT_FIELDS = ("json_schema", "regex", "grammar")
+# Where a job leaves one of these out, its model's generation_config.json may give it.
+MODEL_DEFAULT_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
 REASONING_FIELDS = ("reasoning", "reasoning_budget", "reasoning_effort")
 
 _NUMBERS = {int, float, bool}
+_LONG = 4096  # Items of a list or a map.
 
 # Other servers' names, where spelling alone would point to the wrong field or to none.
 _SYNONYMS = {
@@ -111,9 +115,10 @@ _BIAS_PAIRS = TypeAdapter(
 
 def _first_bad_bias(biases: object) -> object:
     """A map has no such option, so one with bad entries is cut down to the first of them."""
-    if isinstance(biases, dict) and biases:
+    rest = iter(biases.items() if isinstance(biases, dict) else ())
+    while pairs := [*islice(rest, _LONG)]:
         try:
-            _BIAS_PAIRS.validate_python(pairs := [*biases.items()])
+            _BIAS_PAIRS.validate_python(pairs)
         except ValidationError as error:
             return dict([pairs[int(error.errors()[0]["loc"][0])]])
     return biases
@@ -224,6 +229,10 @@ class Job(BaseModel):
     )
     include: Many[Extra] = _empty(list, description="More keys to report.")
 
+    cache_salt: str | None = Field(
+        default=None, max_length=1024, description="Share caches only with jobs of this salt."
+    )
+
     @property
     def wants_reasoning(self) -> bool:
         """A budget or an effort implies `reasoning`."""
@@ -259,7 +268,8 @@ class Job(BaseModel):
             if not isinstance(message.get("role"), str):
                 raise ValueError(f'messages[{index}] needs a "role"')
             content = message.get("content")
-            if not (isinstance(content, str) or (content is None and message.get("tool_calls"))):
+            may_be_empty = message["role"] in ("assistant", "tool") or message.get("tool_calls")
+            if not (isinstance(content, str) or (content is None and may_be_empty)):
                 raise ValueError(f'messages[{index}] needs a "content" that is a string')
         return messages
 
@@ -322,6 +332,19 @@ def parse_job(fields: object) -> Job:
         return Job.model_validate(fields)
     except ValidationError as error:
         raise InvalidJob(explain(error)) from None
+
+
+def parse_large_job(fields: object) -> Job:
+    """As `parse_job`, but a fault early in a long list is found before the rest is walked."""
+    if isinstance(fields, dict):
+        parse_job({name: _head(value) for name, value in fields.items()})
+    return parse_job(fields)
+
+
+def _head(value: object) -> object:
+    if isinstance(value, list) and len(value) > _LONG:
+        return value[:_LONG]
+    return value
 
 
 def over_defaults(own: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from pydantic import BaseModel, PydanticUserError
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core.core_schema import DecimalSchema
 
 from tokenspool.schemas.errors import first_line
 
@@ -39,6 +41,15 @@ def subschemas(schema: object, path: str = "#") -> Iterator[tuple[str, Schema]]:
                     yield from subschemas(each, f"{path}/{keyword}/{escaped}")
 
 
+class _DecimalsAsNumbers(GenerateJsonSchema):
+    def decimal_schema(self, schema: DecimalSchema) -> Schema:
+        """Since version 2.14 pydantic allows any string for one, and then cannot parse it."""
+        match described := super().decimal_schema(schema):
+            case {"anyOf": [dict(number), {"type": "string", **rules}]} if not rules:
+                return number
+        return described
+
+
 @functools.lru_cache(maxsize=64)  # pydantic takes far longer over it than over the rest of a job.
 def schema_of(model: type[BaseModel]) -> Schema:
     """With its objects closed to other keys, or a model might invent keys until it is cut off.
@@ -46,7 +57,7 @@ def schema_of(model: type[BaseModel]) -> Schema:
     A `dict` field stays open, and so does a class that says `extra="allow"`.
     """
     try:
-        schema = model.model_json_schema()
+        schema = model.model_json_schema(schema_generator=_DecimalsAsNumbers)
     except PydanticUserError as error:
         message = f'"json_schema": {model.__name__} has no JSON Schema: {first_line(error)}'
         raise ValueError(message) from None

@@ -10,14 +10,13 @@ DONE_FIELD = b"id"
 Cursor = SupportsIndex | str | bytes
 
 
-def seq_of(cursor: Cursor) -> int:
-    """A chunk's number, from that number or from its entry's id as Redis spells it."""
+def read_cursor(cursor: Cursor) -> tuple[int, int | None]:
+    """A chunk's number and era, from a cursor such as "3-0". A bare number tells no era."""
     text = cursor.decode(errors="replace") if isinstance(cursor, bytes) else str(cursor)
-    if not (match := re.fullmatch(r"([0-9]{1,19})(-0)?", text)) or int(match[1]) >= 2**63:
-        raise ValueError(
-            f'after is 0, a chunk\'s seq or an entry id like "3-0", not {cursor!r:.60}'
-        )
-    return int(match[1])
+    match = re.fullmatch(r"([0-9]{1,19})(?:-([0-9]{1,10}))?", text)
+    if not match or int(match[1]) >= 2**63:
+        raise ValueError(f'after is 0, a chunk\'s seq or a cursor like "3-0", not {cursor!r:.60}')
+    return int(match[1]), None if match[2] is None else int(match[2])
 
 
 def stream_key(id: str) -> str:
@@ -26,6 +25,14 @@ def stream_key(id: str) -> str:
 
 def done_key(name: str) -> str:
     return f"{PREFIX}done:{name}"
+
+
+def pin_key(name: str) -> str:
+    return f"{PREFIX}pin:{name}"
+
+
+def caller_key(name: str) -> str:
+    return f"{PREFIX}caller:{name}"
 
 
 def queue_key(model: str) -> str:

@@ -19,7 +19,11 @@
 --   offers:<worker>         channel  jobs that this worker should claim (see "Routing")
 --   deadlines:<model>       zset     the queued jobs that have EXPIRES, by deadline
 --   leases:<model>          zset     the jobs that have an owner, by the end of its lease
---   parked:<model>          hash     started jobs that need other weights -> those weights
+--   parked:<model>          hash     jobs that need another worker -> the weights that they need
+--   pin:<name>              hash     a model -> the fingerprint on which jobs with this PIN run
+--   caller:<name>           set      the unfinished jobs with this CALLER (see "Callers")
+--   callers                 zset     the callers that have a LEASE, by its end
+--   unread                  zset     finished jobs that are kept for a consumer group (see "Ending")
 --   limits:<model>          hash     retention, max_queued and slots, as the model's workers set them
 --   capacity:<model>        string   the slots of the model's workers, cached for a moment
 --   rejected:<model>        list     the last things found in a queue that were not our messages
@@ -30,16 +34,17 @@
 --   served                  zset     the models that lately had a worker, by when that is forgotten
 --   workers, worker:<name>  zset, string   the live workers, and what each last said of itself
 --
--- A record holds: format, model, payload, digest, state, submitted; if they were given: notify,
--- deadline, interval, trace, usage, group, affinity; while it waits: lane, popped; once it has been
--- offered to a worker: offered; from its first claim: priority, started, seed, weights, seq,
--- first_chunk; once it has lost an owner: losses, lost_at, crowd, strikes; while it is owned:
--- owner, strike_limit. A finished job keeps only format, model, digest, state, seq and losses.
+-- A record holds: format, model, payload, digest, state, submitted, server; if they were given:
+-- notify, deadline, interval, trace, usage, group, affinity, pin, caller; while it waits: lane,
+-- popped; once it has been offered to a worker: offered; from its first claim: priority, started,
+-- seed, weights, seq, first_chunk, length; once it has lost an owner: losses, lost_at, crowd,
+-- strikes; while it is owned: owner, strike_limit. A finished job keeps only format, model, digest,
+-- state, seq and losses, and for a consumer group, notify and notice.
 -- Times are milliseconds on Redis's clock. Chunks are opaque here, and so are jobs but for the
 -- names of their fields.
 
-local VERSION = 6
-local RECORD_FORMAT = 1
+local VERSION = 7
+local FORMAT = 2 -- Of a record and of its job. formats.py says what a job of format 1 means.
 
 local LEASE = 5000
 local POP_GRACE = 2000
@@ -55,6 +60,7 @@ local PART_LIFETIME = 60 * 1000
 local STREAM_NODE_ENTRIES = 100
 local DEFAULT_SLOTS, LONGEST_LINE = 4, 256
 local AFFINITY_LIFETIME = 30 * 60 * 1000
+local FETCH_GRACE = 60 * 1000 -- For a consumer that has just read a job's id to fetch the job.
 local SEPARATOR = '\6\22' -- kombu's. A model's name cannot hold it.
 
 -- A release that adds job fields is a new edition. A worker would refuse the fields of an edition
@@ -68,6 +74,7 @@ local EDITION_OF_FIELD = {
 local EDITION_OF_EXTRA = { cached_tokens = 2, reasoning_tokens = 2 } -- The values of `include`.
 
 local MODELS, SERVED, WORKERS = 'tokenspool:models', 'tokenspool:served', 'tokenspool:workers'
+local CALLERS, UNREAD = 'tokenspool:callers', 'tokenspool:unread'
 
 local call -- It is `redis.call`, which does not exist yet while the library loads.
 
@@ -93,19 +100,74 @@ end
 local function find(id)
   local record = key('job', id)
   local fields = call('HMGET', record, 'state', 'model', 'owner', 'seq', 'lane', 'deadline',
-    'notify', 'digest', 'losses', 'priority', 'affinity')
+    'notify', 'digest', 'losses', 'priority', 'affinity', 'format', 'server', 'pin', 'caller')
   if not fields[1] then return nil end
   return {
     id = id, record = record, state = fields[1], model = fields[2], owner = fields[3],
     seq = tonumber(fields[4]) or 0, lane = fields[5], deadline = tonumber(fields[6]),
     notify = fields[7], digest = fields[8], losses = tonumber(fields[9]) or 0,
-    priority = fields[10], affinity = fields[11],
+    priority = fields[10], affinity = fields[11], format = tonumber(fields[12]),
+    server = fields[13], pin = fields[14], caller = fields[15],
   }
 end
 
 -- It cannot fail, since a job must be able to end even if somebody has spoilt this key.
 local function count_tokens(job)
   return (tonumber(redis.pcall('STRLEN', key('tokens', job.id))) or 0) / 4
+end
+
+-- A number that changes whenever Redis may have lost writes: at each restart and each failover. It
+-- is always 0 if an ACL denies INFO.
+local function server()
+  if not known.server then
+    local info = redis.pcall('INFO', 'replication')
+    local id = type(info) == 'string' and info:match('master_replid:(%x%x%x%x%x%x%x)')
+    known.server = tostring(id and tonumber(id, 16) + 1 or 0)
+  end
+  return known.server
+end
+
+-- A lost chunk is made again under its old number, perhaps with other text. So a chunk that is not
+-- written by the server which took its job names its own, and a reader can tell the two apart.
+local function add_chunk(send, job, seq, chunk)
+  local stream, entry = key('stream', job.id), seq .. '-0'
+  if job.server == server() then return send('XADD', stream, entry, 'chunk', chunk) end
+  return send('XADD', stream, entry, 'chunk', chunk, 'era', server())
+end
+
+---------------------------------------------------------------------------------------------------
+-- Weights
+--
+-- A worker names its weights as `<fingerprint> in <dtype>`. A started job needs the same, and a
+-- pinned one only the fingerprint.
+
+local function split_weights(weights)
+  local fingerprint, dtype = weights:match('^(.*) in (.-)$')
+  return fingerprint or weights, dtype
+end
+
+-- A job of format 1 has only the first 16 digits of today's fingerprint.
+local function has_weights(worker, needed)
+  local own, own_dtype = split_weights(worker.weights)
+  local fingerprint, dtype = split_weights(needed)
+  if #fingerprint == 16 then own = own:sub(1, 16) end
+  return own == fingerprint and (not dtype or own_dtype == dtype)
+end
+
+-- With less context than a started job's `length`, a worker would cut the job short.
+local function can_run(worker, id, needed)
+  local length = tonumber(call('HGET', key('job', id), 'length'))
+  return has_weights(worker, needed) and (length or 0) <= (worker.context or math.huge)
+end
+
+-- What a job asks of the worker that claims it. The first claim of a pin decides for all its jobs.
+local function weights_needed(job, worker)
+  if job.seq > 0 then return call('HGET', job.record, 'weights') end
+  if not job.pin then return nil end
+  local pin = key('pin', job.pin)
+  call('HSETNX', pin, job.model, (split_weights(worker.weights)))
+  call('PEXPIRE', pin, limit(job.model, 'retention', DEFAULT_RETENTION))
+  return call('HGET', pin, job.model)
 end
 
 ---------------------------------------------------------------------------------------------------
@@ -300,17 +362,78 @@ end
 
 ---------------------------------------------------------------------------------------------------
 -- Ending
+--
+-- A finished job and its notice are kept for the retention. If the NOTIFY stream has a consumer
+-- group, they also stay until every group has read and acknowledged the notice.
 
-local function notify(stream, id, now, retention)
-  call('XADD', stream, 'MINID', '~', math.max(now - retention, 0), '*', 'id', id)
-  if known[stream] == retention then return end
-  known[stream] = retention
-  -- A consumer group would vanish with its stream, so a stream that has one is only trimmed.
-  if #call('XINFO', 'GROUPS', stream) > 0 then
-    call('PERSIST', stream)
+local function is_before(entry, other)
+  local time, number = entry:match('(%d+)-(%d+)')
+  local other_time, other_number = other:match('(%d+)-(%d+)')
+  if time == other_time then return tonumber(number) < tonumber(other_number) end
+  return tonumber(time) < tonumber(other_time)
+end
+
+-- Each of a stream's consumer groups, with the last entry that it has been given.
+local function consumer_groups(stream)
+  local groups = {}
+  for _, fields in ipairs(call('EXISTS', stream) == 1 and call('XINFO', 'GROUPS', stream) or {}) do
+    local facts = {}
+    for index = 1, #fields, 2 do facts[fields[index]] = fields[index + 1] end
+    groups[facts.name] = facts['last-delivered-id']
+  end
+  return groups
+end
+
+-- Answers whether the stream has a consumer group. It is trimmed once in a call.
+local function trim_notices(stream, now, retention)
+  local groups, oldest = consumer_groups(stream), string.format('%d-0', math.max(now - retention, 0))
+  for name, delivered in pairs(groups) do
+    local pending = call('XPENDING', stream, name, '-', '+', 1)[1]
+    local wanted = pending and pending[1] or delivered
+    if is_before(wanted, oldest) then oldest = wanted end
+  end
+  call('XTRIM', stream, 'MINID', '~', oldest)
+  if next(groups) then
+    call('PERSIST', stream) -- Or the groups would vanish with it.
   elseif call('PTTL', stream) < retention then
     call('PEXPIRE', stream, retention)
   end
+  return next(groups) ~= nil
+end
+
+local function expire_at(id, time)
+  call('PEXPIREAT', key('job', id), time)
+  call('PEXPIREAT', key('stream', id), time)
+end
+
+local function notify(job, now, retention)
+  local stream = key('done', job.notify)
+  local notice, tag = call('XADD', stream, '*', 'id', job.id), retention .. stream
+  if known[tag] == nil then known[tag] = trim_notices(stream, now, retention) end
+  if known[tag] then
+    call('PERSIST', job.record)
+    call('PERSIST', key('stream', job.id))
+    call('HSET', job.record, 'notify', job.notify, 'notice', notice)
+    call('ZADD', UNREAD, now + retention, job.id)
+  end
+end
+
+local function is_unread(stream, notice)
+  for name, delivered in pairs(consumer_groups(stream)) do
+    if is_before(delivered, notice) or call('XPENDING', stream, name, notice, notice, 1)[1] then
+      return true
+    end
+  end
+end
+
+local function expire_if_read(job, now)
+  local notice = call('HGET', job.record, 'notice') -- A later job with the same id has none.
+  local retention = limit(job.model, 'retention', DEFAULT_RETENTION)
+  if notice and is_unread(key('done', job.notify), notice) then
+    return call('ZADD', UNREAD, now + retention / 4, job.id)
+  end
+  if notice then expire_at(job.id, now + math.min(retention, FETCH_GRACE)) end
+  call('ZREM', UNREAD, job.id)
 end
 
 local function forget_if_idle(model)
@@ -324,7 +447,7 @@ end
 -- held a long value stays a hash table, and a stream sets 4 KB aside for its next entries.
 local function compact(job)
   call('DEL', job.record)
-  call('HSET', job.record, 'format', RECORD_FORMAT, 'model', job.model, 'digest', job.digest,
+  call('HSET', job.record, 'format', job.format, 'model', job.model, 'digest', job.digest,
     'state', 'done', 'seq', job.seq)
   if job.losses > 0 then call('HSET', job.record, 'losses', job.losses) end
   local stream, copy = key('stream', job.id), key('copy', '')
@@ -342,20 +465,23 @@ local function finish(job, now)
     if job.lane then refill_line(job.model, job.lane) end
   end
   if job.deadline then call('ZREM', key('deadlines', job.model), job.id) end
+  if job.caller then
+    call('SREM', key('caller', job.caller), job.id)
+    if call('EXISTS', key('caller', job.caller)) == 0 then call('ZREM', CALLERS, job.caller) end
+  end
   local retention = limit(job.model, 'retention', DEFAULT_RETENTION)
   compact(job)
   if job.seq > 0 then call('DEL', key('tokens', job.id)) end
-  call('PEXPIREAT', job.record, now + retention)
-  call('PEXPIREAT', key('stream', job.id), now + retention)
+  expire_at(job.id, now + retention)
   forget_if_idle(job.model)
   job.state = 'done'
-  if job.notify then notify(key('done', job.notify), job.id, now, retention) end
+  if job.notify then notify(job, now, retention) end
 end
 
 local function abort(job, now, reason, failure)
   local chunk = { finish_reason = reason, completion_tokens = count_tokens(job), error = failure }
   -- If somebody has spoilt the stream, the job ends all the same, or no reap would get past it.
-  redis.pcall('XADD', key('stream', job.id), (job.seq + 1) .. '-0', 'chunk', cmsgpack.pack(chunk))
+  add_chunk(redis.pcall, job, job.seq + 1, cmsgpack.pack(chunk))
   finish(job, now)
 end
 
@@ -399,6 +525,7 @@ end
 -- jobs it ended, and stops after MAX_REAPED or so.
 local function expire_late_jobs()
   local now, count = clock(), 0
+  each_job(UNREAD, now, function(job) expire_if_read(job, now) end)
   for _, model in ipairs(call('SMEMBERS', MODELS)) do
     each_job(key('deadlines', model), now, function(job)
       expire_if_late(job, now)
@@ -476,7 +603,7 @@ local UTF8_CHARACTERS = {
 }
 
 local NAME_RULE = ' must be 1 to ' .. MAX_NAME_BYTES .. ' bytes of UTF-8'
-local NAMED_OPTIONS = { 'NOTIFY', 'GROUP', 'AFFINITY' }
+local NAMED_OPTIONS = { 'NOTIFY', 'GROUP', 'AFFINITY', 'PIN', 'CALLER' }
 
 -- A W3C trace context: version, trace id, parent span and flags. A later version may add to it.
 local TRACEPARENT = '^%x%x%-' .. ('%x'):rep(32) .. '%-' .. ('%x'):rep(16) .. '%-%x%x'
@@ -496,15 +623,17 @@ local function submit_options(args)
   if #args < 3 or #args % 2 == 0 then
     return nil, 'expected <model> <id> <job> [PRIORITY high|normal|low] [NOTIFY <name>] '
       .. '[EXPIRES <seconds>] [INTERVAL <seconds>] [GROUP <name>] [AFFINITY <key>] '
-      .. '[TRACE <traceparent>] [USAGE yes|no]'
+      .. '[PIN <name>] [CALLER <name> [LEASE <seconds>]] [TRACE <traceparent>] [USAGE yes|no] '
+      .. '[FORMAT 1|2]'
   end
   local options = { PRIORITY = 'normal', NOTIFY = false, EXPIRES = false, INTERVAL = false,
-    GROUP = false, AFFINITY = false, TRACE = false, USAGE = 'no' }
+    GROUP = false, AFFINITY = false, PIN = false, CALLER = false, LEASE = false, TRACE = false,
+    USAGE = 'no', FORMAT = FORMAT }
   for index = 4, #args, 2 do
     local name = args[index]:upper()
     if options[name] == nil then
-      return nil, 'the options are PRIORITY, NOTIFY, EXPIRES, INTERVAL, GROUP, AFFINITY, TRACE '
-        .. 'and USAGE'
+      return nil, 'the options are PRIORITY, NOTIFY, EXPIRES, INTERVAL, GROUP, AFFINITY, PIN, '
+        .. 'CALLER, LEASE, TRACE, USAGE and FORMAT'
     end
     options[name] = args[index + 1]
   end
@@ -522,7 +651,10 @@ local function submit_options(args)
   if RANK_OF[options.PRIORITY] ~= options.PRIORITY or options.PRIORITY == 'takeover' then
     return nil, 'PRIORITY must be high, normal or low'
   end
-  for _, name in ipairs({ 'EXPIRES', 'INTERVAL' }) do
+  options.FORMAT = tonumber(options.FORMAT)
+  if options.FORMAT ~= 1 and options.FORMAT ~= FORMAT then return nil, 'FORMAT must be 1 or 2' end
+  if options.LEASE and not options.CALLER then return nil, 'LEASE needs CALLER' end
+  for _, name in ipairs({ 'EXPIRES', 'INTERVAL', 'LEASE' }) do
     if options[name] then
       local seconds = tonumber(options[name]) or 0
       if not (seconds > 0 and seconds <= 1e9) then
@@ -556,16 +688,18 @@ local function submit(_, args)
 
   local now = clock()
   call('DEL', key('stream', id), key('tokens', id))
-  local fields = { 'format', RECORD_FORMAT, 'model', model, 'payload', payload,
-    'digest', digest, 'state', 'queued', 'submitted', now, 'lane', options.PRIORITY }
+  local fields = { 'format', options.FORMAT, 'model', model, 'payload', payload, 'digest', digest,
+    'state', 'queued', 'submitted', now, 'server', server(), 'lane', options.PRIORITY }
   local deadline = options.EXPIRES and now + options.EXPIRES
   local optional = { notify = options.NOTIFY, interval = options.INTERVAL, deadline = deadline,
     group = options.GROUP, affinity = options.AFFINITY, trace = options.TRACE,
-    usage = options.USAGE == 'yes' and 1 }
+    pin = options.PIN, caller = options.CALLER, usage = options.USAGE == 'yes' and 1 }
   for name, value in pairs(optional) do
     if value then fields[#fields + 1], fields[#fields + 2] = name, value end
   end
   if deadline then call('ZADD', key('deadlines', model), deadline, id) end
+  if options.CALLER then call('SADD', key('caller', options.CALLER), id) end
+  if options.LEASE then call('ZADD', CALLERS, now + options.LEASE, options.CALLER) end
   if not known['queued:' .. model] then call('SADD', MODELS, model) end
   known['queued:' .. model] = queued + 1
   call('HSET', record, unpack(fields))
@@ -599,7 +733,9 @@ local function cancel(job, now)
 end
 
 local function release(job)
-  if job.state == 'done' then call('UNLINK', job.record, key('stream', job.id)) end
+  if job.state ~= 'done' then return end
+  call('UNLINK', job.record, key('stream', job.id))
+  if job.notify then call('ZREM', UNREAD, job.id) end
 end
 
 local function live_workers()
@@ -647,6 +783,34 @@ local function overview()
     queues[#queues + 1] = describe_queue(model, clock())
   end
   return cmsgpack.pack({ queues = queues, workers = live_workers() })
+end
+
+---------------------------------------------------------------------------------------------------
+-- Callers
+--
+-- Some jobs can be read only by the process that sent them, such as a gateway with a request open.
+-- It holds a lease on them. If it is killed, they are cancelled and deleted as the lease ends.
+
+local function renew_caller(_, args)
+  local seconds = #args == 2 and tonumber(args[2])
+  if not (seconds and seconds > 0 and seconds <= 1e9) then
+    return redis.error_reply('INVALID expected <caller> <seconds>')
+  end
+  call('ZADD', CALLERS, 'XX', clock() + seconds * 1000, args[1])
+  return 'OK'
+end
+
+local function reap_callers(now)
+  local name = call('ZRANGE', CALLERS, '-inf', now, 'BYSCORE', 'LIMIT', 0, 1)[1]
+  if not name then return end
+  for _, id in ipairs(call('SPOP', key('caller', name), MAX_REAPED)) do
+    local job = guarded(id, find, id)
+    if job and job.caller == name then
+      guarded(id, cancel, job, now)
+      release(job)
+    end
+  end
+  if call('EXISTS', key('caller', name)) == 0 then call('ZREM', CALLERS, name) end
 end
 
 ---------------------------------------------------------------------------------------------------
@@ -739,7 +903,9 @@ local function claim_one(request, now, id, owner, seed)
   expire_if_late(job, now)
   if job.state == 'done' or (job.owner and job.owner ~= owner) then return false end
 
-  if job.state == 'queued' and request.name and offer_elsewhere(request, job) then return true end
+  local is_in_line = job.state == 'queued' and job.lane
+  if is_in_line and request.name and offer_elsewhere(request, job) then return true end
+  if is_in_line then job.priority = RANK_OF[job.lane] end
   if not job.owner then
     dequeue(job)
     local edition = request.edition < EDITION and edition_of(call('HGET', job.record, 'payload'))
@@ -747,14 +913,14 @@ local function claim_one(request, now, id, owner, seed)
       enqueue(job, lane_for(RANK_OF[job.lane or 'takeover'], edition), job.state == 'running')
       return false
     end
-    local weights = job.seq > 0 and call('HGET', job.record, 'weights')
-    if weights and weights ~= request.weights then
+    local weights = weights_needed(job, request)
+    if weights and not can_run(request, id, weights) then
       call('HSET', key('parked', job.model), id, weights)
+      if is_in_line then call('HSET', job.record, 'priority', job.priority) end
       return false
     end
   end
   if job.state == 'queued' then
-    job.priority = RANK_OF[job.lane]
     call('HSET', job.record, 'owner', owner, 'weights', request.weights,
       'state', 'running', 'priority', job.priority, 'started', now, 'seed', seed)
     if job.deadline then call('ZREM', key('deadlines', job.model), id) end
@@ -764,10 +930,11 @@ local function claim_one(request, now, id, owner, seed)
   call('ZADD', key('leases', job.model), now + LEASE, id)
   if job.affinity and request.name then note_affinity(job, request.name) end
 
-  local payload, drawn, submitted, started, first_chunk, crowd, interval, trace, usage = unpack(
-    call('HMGET', job.record, 'payload', 'seed', 'submitted', 'started', 'first_chunk', 'crowd',
-      'interval', 'trace', 'usage'))
+  local payload, drawn, submitted, started, first_chunk, crowd, interval, trace, usage, length =
+    unpack(call('HMGET', job.record, 'payload', 'seed', 'submitted', 'started', 'first_chunk',
+      'crowd', 'interval', 'trace', 'usage', 'length'))
   local answer = {
+    format = job.format, length = tonumber(length),
     payload = payload, seed = drawn, seq = job.seq, interval = tonumber(interval),
     trace = trace or nil, usage = usage or nil, priority = job.priority or nil,
     tokens = job.seq > 0 and call('GET', key('tokens', id)) or '',
@@ -830,8 +997,8 @@ local function claim(request, now)
   return { claims, fair_share(request.model, request.slots) }
 end
 
--- Answers whether the sender may go on.
-local function publish_one(now, id, owner, seq, chunk, tokens, last)
+-- Answers whether the sender may go on. `length` is the most tokens that the job may come to hold.
+local function publish_one(now, id, owner, seq, chunk, tokens, last, length)
   local job = owned(id, owner)
   if not job then return false end
   if seq <= job.seq then return true end
@@ -841,12 +1008,12 @@ local function publish_one(now, id, owner, seq, chunk, tokens, last)
   end
   -- The tokens go first: if that fails, the chunk that reports it can still take this number.
   if not last then call('APPEND', key('tokens', id), tokens) end
-  call('XADD', key('stream', id), seq .. '-0', 'chunk', chunk)
+  add_chunk(call, job, seq, chunk)
   if last then
     finish(job, now)
   else
     call('HSET', job.record, 'seq', seq)
-    if seq == 1 then call('HSET', job.record, 'first_chunk', now) end
+    if seq == 1 then call('HSET', job.record, 'first_chunk', now, 'length', length or 0) end
   end
   return true
 end
@@ -864,7 +1031,7 @@ end
 
 -- Gathers a chunk that is too large for one call, and publishes it when it is whole. Answers with
 -- how many of its bytes are here, which a restart may have made fewer, or false to stop the sender.
-local function gather(request, now, id, owner, seq, part, tokens, last)
+local function gather(request, now, id, owner, seq, part, tokens, last, length)
   local gathered, job = key('part:' .. seq, owner), owned(id, owner)
   if not job or seq <= job.seq then
     call('UNLINK', gathered)
@@ -874,7 +1041,7 @@ local function gather(request, now, id, owner, seq, part, tokens, last)
   if size == request.offset then size = call('APPEND', gathered, part) end
   call('PEXPIRE', gathered, PART_LIFETIME)
   if size < request.size then return size end
-  return publish_one(now, id, owner, seq, call('GETDEL', gathered), tokens, last) and size
+  return publish_one(now, id, owner, seq, call('GETDEL', gathered), tokens, last, length) and size
 end
 
 local function publish_part(request, now)
@@ -938,7 +1105,7 @@ local function renew(request, now)
   end
   local parked = call('HGETALL', key('parked', worker.model))
   for index = 1, #parked, 2 do
-    if parked[index + 1] == worker.weights then offered[#offered + 1] = parked[index] end
+    if can_run(worker, parked[index], parked[index + 1]) then offered[#offered + 1] = parked[index] end
   end
   return { refused, offered }
 end
@@ -950,12 +1117,13 @@ local function drain(request)
   for _, worker in ipairs(live_workers()) do
     has_successor = has_successor or (worker.name ~= request.name and worker.ready
       and worker.model == request.model and worker.weights == request.weights
+      and (worker.context or 0) >= (request.context or 0)
       and (worker.edition or 1) >= request.edition)
   end
   for _, kind in ipairs({ 'parked', 'resuming' }) do
     for _, id in ipairs(call('HKEYS', key(kind, request.model))) do
       local weights, seq = unpack(call('HMGET', key('job', id), 'weights', 'seq'))
-      if seq and weights == request.weights then orphans[#orphans + 1] = id end
+      if seq and can_run(request, id, weights) then orphans[#orphans + 1] = id end
     end
   end
   return { has_successor, orphans }
@@ -970,16 +1138,19 @@ end
 local function reap_parked(model, now)
   local parked = call('HGETALL', key('parked', model))
   if #parked == 0 then return end
-  local served = {}
-  for _, worker in ipairs(live_workers()) do
-    if worker.model == model then served[worker.weights] = true end
+  local workers = live_workers()
+  local function is_served(weights)
+    for _, worker in ipairs(workers) do
+      if worker.model == model and has_weights(worker, weights) then return true end
+    end
   end
   for index = 1, #parked, 2 do
     local job, weights = guarded(parked[index], find, parked[index]), parked[index + 1]
     if not job then
       call('HDEL', key('parked', model), parked[index])
-    elseif not served[weights] then
-      local message = 'the job started on ' .. weights .. ', which no worker has'
+    elseif not is_served(weights) then
+      local who = job.seq > 0 and 'the job' or 'the request or batch of this job'
+      local message = who .. ' started on ' .. weights .. ', which no worker has'
       local dtype = weights:match(' in (%w+)$')
       if dtype then message = message .. '; such jobs need those weights and --dtype ' .. dtype end
       fail(job, now, 'model_changed', message)
@@ -1001,6 +1172,7 @@ local function reap(request, now)
     each_job(key('leases', model), now, function(job) lost[#lost + 1] = job end)
     lose_owner(lost, now)
     reap_parked(model, now)
+    reap_callers(now)
   end
   for _, id in ipairs(call('HKEYS', key('resuming', model))) do -- Somebody may delete a record.
     if call('EXISTS', key('job', id)) == 0 then call('HDEL', key('resuming', model), id) end
@@ -1065,6 +1237,7 @@ register('submit', submit)
 register('submit_bundle', bundle_of({ tokenspool_submit = submit }))
 register('accepting', function() return 'OK' end) -- Redis refuses it whenever it refuses submit.
 register('expire', expire_late_jobs, 'allow-oom')
+register('renew', renew_caller, 'allow-oom')
 register('status', status, 'allow-oom')
 register('cancel', cancel_job, 'allow-oom')
 register('release', release_job, 'allow-oom')

@@ -15,6 +15,7 @@ from tokenspool.schemas.bundles import Bundles, left_out
 from tokenspool.schemas.bundles import Call as Call
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.failures import from_reply, is_not_now
+from tokenspool.schemas.formats import FORMAT
 from tokenspool.schemas.tracing import current_traceparent
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ Priority = Literal["high", "normal", "low"]
 Status = Literal["queued", "running", "done", "unknown"]
 
 MAX_NAME_BYTES = 1024  # Of an id, a model's name, a group's, or an affinity key.
-VERSION = 6
+VERSION = 7
 EDITION = 2  # Of the job fields that this release knows. ledger.lua says which fields came when.
 
 _GREETING: list[Call] = [("HELLO",), ("FCALL", "tokenspool_version", 0)]
@@ -61,6 +62,10 @@ def submit(
     affinity: str | None = None,
     trace: str | None = None,
     usage: bool = False,
+    pin: str | None = None,
+    caller: str | None = None,
+    lease: float | None = None,
+    format: int = FORMAT,
 ) -> Call:
     """By default, `trace` is that of OpenTelemetry's current span."""
     trace = trace or current_traceparent()
@@ -72,6 +77,10 @@ def submit(
         "GROUP": group,
         "AFFINITY": affinity,
         "TRACE": trace,
+        "PIN": pin,
+        "CALLER": caller,
+        "LEASE": lease,
+        "FORMAT": None if format == FORMAT else format,
     }
     for name, value in options.items():
         if value is not None:

@@ -21,8 +21,11 @@ from tokenspool.worker.text_engine import TextEngine
 def _loaded(model, backend, dtype):
     checkpoint = open_checkpoint(str(model))
     loaded = load_model(checkpoint, "cpu", dtype, backend)
-    tokenizer = load_tokenizer(checkpoint.folder)
-    return loaded, Planner(tokenizer, checkpoint.eos_ids, loaded.vocabulary, loaded.context)
+    tokenizer = load_tokenizer(checkpoint.folder, model_type=checkpoint.config.model_type)
+    sizes = loaded.vocabulary, loaded.context
+    return loaded, Planner(
+        tokenizer, checkpoint.eos_ids, *sizes, None, checkpoint.generation_config
+    )
 
 
 def engine_for(model, backend="c", dtype="float32", tamper=None, kv_tokens=8192, loop=(), **limits):

@@ -50,6 +50,10 @@ def mistral_array(calls):
     return "[TOOL_CALLS] " + dumps([{"name": name, "arguments": given} for name, given in calls])
 
 
+def granite_array(calls):
+    return mistral_array(calls).replace("[TOOL_CALLS] ", "<|tool_call|>", 1)
+
+
 def harmony(calls):
     [(name, given)] = calls
     header = f"<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>"
@@ -108,6 +112,9 @@ FAMILIES = {
         before_calls="{}",
     ),
     "mistral array": Family(mistral_array, "[TOOL_CALLS]", special=("[TOOL_CALLS]",)),
+    "granite array": Family(
+        granite_array, "<|start_of_role|><|tool_call|>", special=("<|tool_call|>",)
+    ),
     "harmony": Family(
         harmony,
         "<|channel|>analysis<|message|>",

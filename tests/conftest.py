@@ -4,6 +4,14 @@ tests also run on a host that has no redis package."""
 import pytest
 
 
+@pytest.fixture(scope="session", autouse=True)
+def data_home(tmp_path_factory):
+    """`serve --model` would keep its data among the developer's own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
+        yield
+
+
 @pytest.fixture
 def server(tmp_path):
     """An empty Redis of this test's own."""

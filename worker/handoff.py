@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tokenspool.schemas.formats import FORMAT
+
 # A guess at a job that is not tokenized yet. An id takes three bytes of msgpack, and a token of
 # English text about four.
 BYTES_PER_TOKEN = 3
@@ -26,6 +28,8 @@ class Assignment(NamedTuple):
     traceparent: str | None = None  # The W3C trace context in which it was submitted.
     usage: bool = False  # Report the counts of OpenAI's `usage`, even if `include` lacks them.
     priority: int = NORMAL
+    format: int = FORMAT
+    length: int = 0  # The most tokens that its first owner would have let it hold; 0 if unknown.
 
 
 class EncodedChunk(NamedTuple):
@@ -36,6 +40,7 @@ class EncodedChunk(NamedTuple):
     token_ids: list[int]  # The tokens that it covers, whether or not the job asked for them.
     finish_reason: str | None  # Set on the last chunk only.
     prompt_tokens: int = 0  # For the job's trace, which a later owner has to complete.
+    length: int = 0  # The most tokens that the job may come to hold, with its prompt.
 
 
 class Returned(NamedTuple):

@@ -85,7 +85,7 @@ class TextEngine:
         arrival = Arrival(job, assignment, time.monotonic())
         text_bytes = len(assignment.payload) * (1 + len(job.candidates or ()))
         # A reply with tools may need a grammar, and one that is taken over is read from its start.
-        replying = job.tools or (assignment.token_ids and job.wants_reasoning)
+        replying = job.tools or (assignment.token_ids and (job.wants_reasoning or job.messages))
         if replying or constraint_field(job) or text_bytes > INLINE_BYTES:
             cancelled = Event()
             plans = self._beside.submit(self._planner, [(job, assignment)], cancelled)

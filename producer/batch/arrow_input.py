@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from tokenspool.producer.batch.arrow_cells import column_cells
-from tokenspool.producer.batch.record import Cells, ColumnCheck, Record
+from tokenspool.producer.batch.record import Cells, ColumnCheck, Record, repeated
 from tokenspool.schemas.errors import SetupError, first_line
 
 # Few, since a row may be large: nothing in a Parquet file says how large before it is read.
@@ -26,12 +26,11 @@ class ArrowInput:
     schema: pa.Schema
     batches: Callable[[], Batches]
     holds: Callable[[Path], bool] = lambda path: False
-    cells: Cells = "binary"
+    cells: Cells = "arrow"
 
     def __post_init__(self) -> None:
-        for column in self.schema.names:
-            if self.schema.names.count(column) > 1:
-                raise SetupError(f"{self.name}: two columns are named {column!r}")
+        if (column := repeated(self.schema.names)) is not None:
+            raise SetupError(f"{self.name}: two columns are named {column!r}")
 
     @property
     def columns(self) -> list[str]:

@@ -45,6 +45,15 @@ def decoded(column: str, value: Any) -> Any:
     return value
 
 
+def unpadded(value: Any) -> Any:
+    """Without the nulls that Arrow gives a map for the keys that only other rows have."""
+    if isinstance(value, list):
+        return [unpadded(item) for item in value]
+    if isinstance(value, dict):
+        return {key: unpadded(item) for key, item in value.items() if item is not None}
+    return value
+
+
 def prompt_text(column: str, value: Any) -> str:
     """A cell as it goes into a prompt. One that stands for a missing value has no such form."""
     if value is None:

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 
 import typer
 
-from tokenspool.producer.batch.constraints import watching_schemas
 from tokenspool.producer.batch.output import Stream
 from tokenspool.producer.batch.progress import Progress
 from tokenspool.producer.batch.recipe import Recipe
@@ -26,6 +25,7 @@ from tokenspool.producer.options import (
 )
 from tokenspool.producer.terminal import json_line, tell
 from tokenspool.producer.wire.bulk import DEFAULT_WINDOW
+from tokenspool.schemas.codec import job_fields
 from tokenspool.schemas.flags import settings_flags
 from tokenspool.schemas.settings import EngineSettings
 
@@ -118,11 +118,11 @@ def _as_ctrl_c(*_: object) -> None:
 
 def _check_rows(source: Input, recipe: Recipe) -> int:
     good = bad = 0
-    for row in watching_schemas(recipe.rows(source)):
+    for row in recipe.rows(source):
         if row.refusal:
             bad += 1
             tell(f"{source.name} {row.place}: {row.refusal['error']['message']}")
         elif (good := good + 1) == 1:
-            sys.stdout.buffer.write(json_line(row.jobs[0].model_dump(exclude_defaults=True)))
+            sys.stdout.buffer.write(json_line(job_fields(row.jobs[0])))
     tell(f"{good:,} of {good + bad:,} rows are valid; nothing was run")
     return 1 if bad else 0

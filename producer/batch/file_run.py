@@ -7,14 +7,15 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from tokenspool.producer.batch.constraints import is_constrained, is_cut_short, judged
+from tokenspool.producer.batch.constraints import judged
 from tokenspool.producer.batch.output import Output, other_results
 from tokenspool.producer.batch.progress import Progress
 from tokenspool.producer.batch.rows import Answer, OpenAIRow, Row, endings, failure, with_limit
+from tokenspool.producer.batch.table_file import Layout
 from tokenspool.producer.terminal import no_worker, tell
 from tokenspool.producer.wire.bulk import Bulk
 from tokenspool.producer.wire.link import Link
-from tokenspool.schemas.chunk import ModelInfo, Result
+from tokenspool.schemas.chunk import ModelInfo, Result, is_same_fingerprint
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.overview import OVERVIEW, read_overview
 
@@ -43,9 +44,10 @@ class FileRun:
         retry_failed: bool,
         parse: bool,
         group: str | None,
+        layout: Layout | None,
     ) -> None:
-        """With `parse`, a row with a schema gains `parsed`."""
-        self._parse = parse
+        """With `parse`, a row with a schema gains `parsed`. `layout` has that column's type."""
+        self._parse, self._layout = parse, layout
         self._group = group
         self._output = output
         self._journal = output.journal
@@ -56,6 +58,7 @@ class FileRun:
         self._jobs = self._bytes = 0
         self._row_finished = asyncio.Event()
         self._unserved: set[str] = set()
+        self._inherited: set[str] = set()  # Unfinished jobs that an earlier run has left.
         self._resumable = self._journal.path is not None
 
     def sift(self, rows: Iterable[Row]) -> Iterator[PendingRow | None]:
@@ -87,7 +90,9 @@ class FileRun:
         for limit in sorted(self._journal.limits, reverse=True):
             if max_tokens is not None and limit >= max_tokens:
                 continue
-            if offset := self._journal.find_twin(key, with_limit(row, limit).digest()):
+            if offset := self._journal.find_twin(
+                key, with_limit(row, limit, self._journal.format).digest()
+            ):
                 answer = self._journal.read(offset)
                 if all(each.get("finish_reason") == "stop" for each in endings(answer)):
                     # Under its new key too, so that the next run finds it without --retry-failed.
@@ -97,11 +102,16 @@ class FileRun:
         return None
 
     async def run(
-        self, pending_rows: Iterable[PendingRow | None], link: Link, only_model: str | None
+        self,
+        pending_rows: Iterable[PendingRow | None],
+        link: Link,
+        only_model: str | None,
     ) -> None:
         """`only_model` is that of a private worker; no other can ever be served."""
-        bulk = Bulk(link, self._journal.run)
+        journal = self._journal
+        bulk = Bulk(link, journal.run, resumable=self._resumable, format=journal.format)
         try:
+            self._inherited = {*await bulk.unfinished()}
             async with asyncio.TaskGroup() as tasks:
                 background = list(
                     map(tasks.create_task, (self._report(link), self._maintain(link, bulk)))
@@ -115,10 +125,11 @@ class FileRun:
                             pending.position, pending.row, failure("model_not_found", cause)
                         )
                     elif pending:
-                        await self._admit(pending)
+                        await self._admit(pending, bulk)
                         tasks.create_task(self._run_row(pending, bulk))
                     if count % ROWS_PER_TURN == 0:
                         await asyncio.sleep(0)
+                self._cancel_strays(bulk)
                 while self._in_flight:
                     await self._wait_for_a_row()
                 for task in background:
@@ -137,11 +148,20 @@ class FileRun:
             finally:
                 await link.close(*bulk.cleanup_calls())
 
-    async def _admit(self, pending: PendingRow) -> None:
+    def _cancel_strays(self, bulk: Bulk) -> None:
+        """An interrupted run leaves its jobs to go on. They were for its first rows that had no
+        answer, so any that a full window does not hold are for rows that have changed."""
+        if self._inherited:
+            wanted = {id for pending in self._in_flight.values() for id in pending.ids}
+            bulk.discard(self._inherited - wanted, cancel=True)
+            self._inherited = set()
+
+    async def _admit(self, pending: PendingRow, bulk: Bulk) -> None:
         while self._in_flight and (
             self._jobs + len(pending.ids) > self._window
             or self._bytes + pending.size > WINDOW_BYTES
         ):
+            self._cancel_strays(bulk)
             await self._wait_for_a_row()
         self._in_flight[pending.position] = pending
         self._jobs += len(pending.ids)
@@ -191,27 +211,28 @@ class FileRun:
         known = self._journal.models.get(model.name)
         if known is None:
             self._journal.append(model=found)
-        elif known != found:
+            return
+        same_weights = is_same_fingerprint(known["fingerprint"], model.fingerprint)
+        if not (same_weights and known["dtype"] == model.dtype):
             self._resumable = False  # What is in flight may be the wrong model's too.
             whose = (
                 f"of {model.name!r} with fingerprint {known['fingerprint']} in {known['dtype']}, "
                 f"but a worker has {model.fingerprint} in {model.dtype}"
             )
-            if known["fingerprint"] == model.fingerprint:
+            if same_weights:
                 whose += f" (with --dtype {known['dtype']}, it resumes them)"
             raise other_results(self._journal, whose)
 
     def _write(self, position: int, row: Row, answer: Answer, resumed: bool = False) -> None:
         if row.jobs:
             answer = self._judged(row, answer)
-            if "response" in answer and is_constrained(row.jobs[0]):
-                self._progress.cut_short += is_cut_short(row.jobs[0], answer)
         self._output.put(position, row.line(answer))
         self._progress.count(row.place, answer, resumed)
 
     def _judged(self, row: Row, answer: Answer) -> Answer:
         """The journal keeps what the model wrote, so a run may resume with or without `parse`."""
-        return judged(row.jobs[0], answer, self._parse)
+        column = self._layout.parsed if self._layout else "json"
+        return judged(row.jobs[0], answer, self._parse, column)
 
     async def _report(self, link: Link) -> None:
         lost = False

@@ -1,6 +1,7 @@
 """The journal beside RESULTS: every finished row's answer, in the order they finished.
 
-It is JSON Lines. The first is `{"tokenspool_journal": 1, "run": ...}`, and each other is one of:
+It is JSON Lines. The first is `{"tokenspool_journal": 2, "run": ...}`, where the number is also the
+format of the run's jobs (see formats.py). Each other line is one of:
 
     {"key", "answer", "jobs"}   a finished row, and the ids of its jobs
     {"model"}                   a model that has answered: its name, fingerprint and dtype
@@ -25,8 +26,8 @@ from typing import Any
 
 from tokenspool.producer.batch.rows import Answer
 from tokenspool.schemas.errors import SetupError
+from tokenspool.schemas.formats import FORMAT
 
-VERSION = 1
 _MAGIC = b'{"tokenspool_journal":'
 _JSON = json.JSONEncoder(separators=(",", ":"))
 
@@ -63,7 +64,7 @@ class Journal:
             self._open_files = stack.pop_all()
 
     def _forget(self) -> None:
-        self.run = os.urandom(8).hex()
+        self.run, self.format = os.urandom(8).hex(), FORMAT
         self.size = 0
         self.notes: dict[str, Any] = {}  # The latest "source", "head" and "tables".
         self.limits: set[int] = set()
@@ -109,16 +110,16 @@ class Journal:
         elif "model" in record:
             self.models[record["model"]["name"]] = record["model"]
         elif "run" in record:
-            if record["tokenspool_journal"] > VERSION:
+            if record["tokenspool_journal"] > FORMAT:
                 raise SetupError(f"{self.path} is from a newer tokenspool; upgrade to resume it")
-            self.run = record["run"]
+            self.run, self.format = record["run"], record["tokenspool_journal"]
         else:
             self.notes |= record
 
     def append(self, **record: Any) -> None:
         """When this returns the record survives a kill, and after `sync` a power cut."""
         if self.size == 0 and "run" not in record:
-            self.append(tokenspool_journal=VERSION, run=self.run)
+            self.append(tokenspool_journal=self.format, run=self.run)
         line = memoryview(_JSON.encode(record).encode() + b"\n")
         if self._file:
             written = 0

@@ -6,7 +6,14 @@ import re
 from collections.abc import Iterator
 from typing import TextIO
 
-from tokenspool.producer.batch.record import Record, encoding_fault
+from tokenspool.producer.batch.record import (
+    LINE_TOO_LONG,
+    MAX_LINE,
+    Record,
+    bounded_lines,
+    encoding_fault,
+    skip_line,
+)
 from tokenspool.schemas.errors import SetupError
 
 _DOCUMENT_START = re.compile(r"\s*(\{\s*$|\[\s*($|[{\]]))")
@@ -16,15 +23,20 @@ PADDING = "\ufeff \t\n\x1a"
 
 
 def read_json(text: TextIO, name: str) -> Iterator[Record]:
-    lines = ((number, line) for number, line in enumerate(text, 1) if line.strip(PADDING))
-    first = next(lines, None)
-    if first is None:
+    number = 1
+    while (first := text.readline(MAX_LINE + 1)) and not first.strip(PADDING):
+        number += 1
+    if _DOCUMENT_START.match(first):
+        yield from _documents("\n" * (number - 1) + first + text.read(), text.encoding, name)
         return
-    if _DOCUMENT_START.match(first[1]):
-        yield from _documents("\n" * (first[0] - 1) + first[1] + text.read(), text.encoding, name)
-        return
-    for number, line in itertools.chain([first], lines):
-        yield parse_line(f"line {number}", line.strip(PADDING), text.encoding)
+    if is_too_long := len(first) > MAX_LINE and not first.endswith("\n"):
+        skip_line(text)
+    lines = itertools.chain([None if is_too_long else first], bounded_lines(text))
+    for place, line in zip(map("line {}".format, itertools.count(number)), lines, strict=False):
+        if line is None:
+            yield Record(place, fault=LINE_TOO_LONG)
+        elif line := line.strip(PADDING):
+            yield parse_line(place, line, text.encoding)
 
 
 def parse_line(place: str, line: str, encoding: str) -> Record:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import sys
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
@@ -13,7 +12,7 @@ from tokenspool.producer.batch.arrow_input import BATCH_ROWS, ArrowInput
 from tokenspool.producer.batch.columns import input_shapes, result_names
 from tokenspool.producer.batch.record import ColumnCheck, Input
 from tokenspool.producer.batch.shapes import Map, Shape
-from tokenspool.producer.terminal import json_text, tell
+from tokenspool.producer.terminal import json_text
 from tokenspool.schemas.errors import SetupError, first_line
 
 VERSION = 1  # Of the columns' names and types. It is in the file's metadata.
@@ -47,8 +46,7 @@ def write_parquet(
     shapes: dict[str, Shape],
     prefix: str,
 ) -> None:
-    arrays = _Arrays()
-    inputs, batches = _input_batches(source, check, arrays)
+    inputs, batches = _input_batches(source, check)
     names = result_names(shapes, inputs.names, prefix)
     fields = [*inputs, *map(pa.field, names, map(_arrow_type, shapes.values()))]
     # pandas keeps its index and its own types there. What others keep would not fit new columns.
@@ -58,22 +56,17 @@ def write_parquet(
         group, rows, size = [], 0, 0
         for count, columns in batches:
             answers = list(itertools.islice(results, count))
-            group.append(pa.record_batch(columns + arrays.of(answers, shapes), schema=schema))
+            group.append(pa.record_batch(columns + _arrays(answers, shapes), schema=schema))
             rows, size = rows + count, size + group[-1].nbytes
             if rows >= GROUP_ROWS or size >= GROUP_BYTES:
                 writer.write_table(pa.Table.from_batches(group))
                 group, rows, size = [], 0, 0
         if group:
             writer.write_table(pa.Table.from_batches(group))
-    if arrays.misfits:
-        tell(
-            f"warning: {arrays.misfits:,} values are null, since their column's type cannot hold "
-            "them (an integer past 64 bits, for example); their rows' text has them"
-        )
 
 
 def _input_batches(
-    source: Input, check: ColumnCheck, arrays: "_Arrays"
+    source: Input, check: ColumnCheck
 ) -> tuple[pa.Schema, Iterator[tuple[int, list[pa.Array]]]]:
     """The input's schema, and its columns a few rows at a time, each after the count of rows."""
     if isinstance(source, ArrowInput):
@@ -85,7 +78,7 @@ def _input_batches(
             each.value if isinstance(each.value, dict) else {} for each in source.records(check)
         )
         while batch := list(itertools.islice(rows, BATCH_ROWS)):
-            yield len(batch), arrays.of(batch, shapes)
+            yield len(batch), _arrays(batch, shapes)
 
     return pa.schema(_fields(shapes)), batches()
 
@@ -109,42 +102,33 @@ def _utf8(text: str) -> str:
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
-class _Arrays:
-    def __init__(self) -> None:
-        self.misfits = 0
+def _arrays(rows: list[Any], shapes: dict[str, Shape]) -> list[pa.Array]:
+    return [
+        pa.array([_fit(row.get(name), shape) for row in rows], _arrow_type(shape))
+        for name, shape in shapes.items()
+    ]
 
-    def of(self, rows: list[Any], shapes: dict[str, Shape]) -> list[pa.Array]:
-        return [
-            pa.array([self._fit(row.get(name), shape) for row in rows], _arrow_type(shape))
-            for name, shape in shapes.items()
-        ]
 
-    def _fit(self, value: Any, shape: Shape) -> Any:
-        """`value` as pyarrow takes it for a column of this shape."""
-        if value is None or (type(value) is float and not math.isfinite(value)):
-            return None
-        match shape, value:
-            case "string", str():
-                return _utf8(value)
-            case "boolean", bool():
-                return value
-            case "binary", bytes():
-                return value
-            case "integer" | "long", int() | float() if (
-                value % 1 == 0 and -(2**63) <= value < 2**63
-            ):
-                return int(value)
-            case "number", int() | float() if abs(value) <= sys.float_info.max:
-                return float(value)
-            case [item], list():
-                return [self._fit(each, item) for each in value]
-            case Map(values), dict():
-                return [(_utf8(key), self._fit(each, values)) for key, each in value.items()]
-            case dict(), dict() if shape:
-                return tuple(self._fit(value.get(name), field) for name, field in shape.items())
-            case dict(), list() if len(shape) == len(value) > 0:  # A token's alternative.
-                return tuple(map(self._fit, value, shape.values()))
-        if shape in ("string", "json", {}, None):
-            return json_text(value)
-        self.misfits += 1
+def _fit(value: Any, shape: Shape) -> Any:
+    """`value` as pyarrow takes it for a column of this shape, which `holds` it."""
+    if value is None or (type(value) is float and not math.isfinite(value)):
         return None
+    match shape, value:
+        case "string", str():
+            return _utf8(value)
+        case "boolean" | "binary", _:
+            return value
+        case "integer" | "long", _:
+            # Only a seed can be larger, and it is the same seed less 2^64.
+            return int(value) if value < 2**63 else value - 2**64
+        case "number", _:
+            return float(value)
+        case [item], list():
+            return [_fit(each, item) for each in value]
+        case Map(values), dict():
+            return [(_utf8(key), _fit(each, values)) for key, each in value.items()]
+        case dict(), dict() if shape:
+            return tuple(_fit(value.get(name), field) for name, field in shape.items())
+        case dict(), list() if shape:  # A token's alternative.
+            return tuple(map(_fit, value, shape.values()))
+    return json_text(value)

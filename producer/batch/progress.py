@@ -23,7 +23,6 @@ class Progress:
     def __init__(self, source: str, total: int, style: Style) -> None:
         self.total = total
         self.failed = 0
-        self.cut_short = 0  # Constrained rows in OpenAI's format that ended too soon.
         self._style = style
         self._incomplete = self._line_width = 0
         self._source = source
@@ -117,9 +116,6 @@ class Progress:
         remedy = "--retry-failed with a larger --max-tokens redoes only those"
         if self._incomplete:
             parts.append(f"{self._incomplete:,} have incomplete_output, and {remedy}")
-        elif self.cut_short:
-            cause = f"the constrained output of {self.cut_short:,} was cut short"
-            parts.append(f"warning: {cause}, and {remedy}")
         return "; ".join(parts)
 
     def _print_line(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from tokenspool.producer.affinity import affinity_of
-from tokenspool.producer.batch.cells import decoded
+from tokenspool.producer.batch.cells import decoded, unpadded
 from tokenspool.producer.batch.record import Cells, Input, Record, column_key
 from tokenspool.producer.batch.rows import NativeRow, OpenAIRow, Row, failure, payload
 from tokenspool.producer.batch.template import Template
@@ -16,6 +16,7 @@ from tokenspool.producer.fields import as_chat, parse_field
 from tokenspool.producer.samples import samples
 from tokenspool.producer.terminal import json_line
 from tokenspool.schemas.errors import ApiError, InvalidJob, SetupError
+from tokenspool.schemas.formats import FIRST_FORMAT, FORMAT
 from tokenspool.schemas.job import PROMPT_FIELDS, Job, explain, over_defaults, parse_job
 
 
@@ -28,6 +29,7 @@ class Recipe:
     system: str | None = None
     n: int | None = None
     keeps_meta: bool = True  # A table has the input's own columns in its place.
+    format: int = FORMAT
 
     def __post_init__(self) -> None:
         try:
@@ -88,14 +90,14 @@ class Recipe:
         if isinstance(row, OpenAIRow):
             from tokenspool.producer.openai.batch import read_batch_line
 
-            row.request = read_batch_line(record.value, self.model, self.defaults)
+            row.request = read_batch_line(record.value, self.model, self.defaults, self.format)
             row.model, row.jobs = row.request.model, list(row.request.jobs)
             row.affinity = affinity_of(row.jobs[0], row.request.scheduling.affinity)
         else:
             job = parse_job(self._shaped(self._own_fields(row, record.value, cells)))
             row.model, row.jobs = self.model, samples(job, self.n or 1)
             row.affinity = affinity_of(job)
-        row.payloads = [payload(job) for job in row.jobs]
+        row.payloads = [payload(job, self.format) for job in row.jobs]
 
     def _own_fields(self, row: NativeRow, value: dict[str, Any], cells: Cells) -> dict[str, Any]:
         """Take the row's label and meta, and return its job fields."""
@@ -114,7 +116,9 @@ class Recipe:
             row.meta = json_line(meta)
         if cells == "text":
             return {name: parse_field(name, cell) for name, cell in fields.items()}
-        if cells == "binary":
+        if cells == "arrow" and self.format != FIRST_FORMAT:
+            fields = unpadded(fields)
+        if cells != "json":
             return {name: decoded(name, cell) for name, cell in fields.items()}
         return fields
 

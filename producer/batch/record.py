@@ -1,17 +1,23 @@
 """One row of an input, whatever its format."""
 
 import re
-from collections.abc import Callable, Generator
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TextIO
+
+# A line may hold more than its job: escapes, and columns that no template names.
+MAX_LINE = 2**25  # Characters.
+LINE_TOO_LONG = f"it is over the limit of {MAX_LINE:,} characters"
 
 # Text is decoded with `surrogateescape`, so that a bad byte costs one row and not the file.
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 # Says what is wrong with these names as a table's columns, or None if they will do.
 ColumnCheck = Callable[[list[str]], str | None]
-# What a record's cells hold: text as it was typed, JSON's values, or those and `bytes`.
-Cells = Literal["text", "json", "binary"]
+# What a record's cells hold: text as it was typed, JSON's values, or those and `bytes`. Arrow's are
+# of the last kind, but each of its maps has the keys of all the maps in its column.
+Cells = Literal["text", "json", "binary", "arrow"]
 
 
 class Record(NamedTuple):
@@ -44,6 +50,25 @@ def encoding_fault(text: str, encoding: str) -> str | None:
         f"byte {ord(found[0]) - 0xDC00:#x} is not {encoding}; "
         "name the file's encoding, as in --encoding cp1252"
     )
+
+
+def bounded_lines(text: TextIO, limit: int = MAX_LINE) -> Iterator[str | None]:
+    """A line that is too long is None, and is never in memory whole."""
+    while line := text.readline(limit + 1):
+        if len(line) <= limit or line.endswith("\n"):
+            yield line
+        else:
+            skip_line(text)
+            yield None
+
+
+def skip_line(text: TextIO) -> None:
+    while (rest := text.readline(2**20)) and not rest.endswith("\n"):
+        pass
+
+
+def repeated(names: Iterable[str]) -> str | None:
+    return next((name for name, count in Counter(names).items() if count > 1), None)
 
 
 def column_key(name: str) -> str:

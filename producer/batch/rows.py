@@ -62,9 +62,9 @@ class NativeRow(_Row):
         """Drop what is not needed once the row has been sent. Returns the bytes that it holds."""
         size = sum(map(len, self.payloads))
         if size > SMALL_ROW_BYTES:
-            self.jobs = [self.jobs[0].model_copy(update=dict.fromkeys(PROMPT_FIELDS))] * len(
-                self.jobs
-            )
+            job = self.jobs[0]
+            emptied = {name: prompt[:0] for name in PROMPT_FIELDS if (prompt := getattr(job, name))}
+            self.jobs = [job.model_copy(update=emptied)] * len(self.jobs)
         return size + len(self.meta) + (0 if type(self.label) is int else len(str(self.label)))
 
     def answer(self, results: Sequence[Result]) -> Answer:
@@ -109,16 +109,19 @@ class OpenAIRow(_Row):
         from tokenspool.producer.openai.batch import error_line
 
         if error := answer["error"]:
-            answer = error_line(self.value, error["code"], f"{self.place}: {error['message']}")
+            message = f"{self.place}: {error['message']}"
+            if "response" in answer:  # It was cut short, and what it has is kept.
+                return json_line(answer | {"error": error | {"message": message}})
+            answer = error_line(self.value, error["code"], message)
         return json_line(answer)
 
 
 Row = NativeRow | OpenAIRow
 
 
-def with_limit(row: Row, max_tokens: int) -> Row:
+def with_limit(row: Row, max_tokens: int, format: int) -> Row:
     jobs = [job.model_copy(update={"max_tokens": max_tokens}) for job in row.jobs]
-    return replace(row, jobs=jobs, payloads=[payload(job) for job in jobs])
+    return replace(row, jobs=jobs, payloads=[payload(job, format) for job in jobs])
 
 
 def endings(answer: Answer) -> list[dict[str, Any]]:
@@ -128,9 +131,9 @@ def endings(answer: Answer) -> list[dict[str, Any]]:
     return list(answer.get("samples", [answer]))
 
 
-def payload(job: Job) -> bytes:
+def payload(job: Job, format: int) -> bytes:
     """Every job reports its model, which is how a journal keeps to one."""
-    return encode_job(job, include=sorted({*job.include, "model"}))
+    return encode_job(job, format, include=sorted({*job.include, "model"}))
 
 
 def output_of(job: Job, result: Result) -> Answer:

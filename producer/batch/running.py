@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tokenspool.producer.batch.constraints import watching_schemas
 from tokenspool.producer.batch.file_run import FileRun
 from tokenspool.producer.batch.output import Sink, check_resumable, is_table, open_output
 from tokenspool.producer.batch.progress import Progress
@@ -71,16 +70,23 @@ def running(
     the results too, besides `options.output`.
     """
     layout = Layout(source, recipe.check_columns, options.prefix, sampled=recipe.n is not None)
-    watchers = []
-    if is_table(options.output):
+    if table := is_table(options.output):
         recipe = replace(recipe, keeps_meta=bool(readers))
-        watchers.append(layout.expect)
+    is_typed = table and str(options.output).lower().endswith(".parquet")
     with _writable(options.output), open_output(options.output, layout, readers) as results:
+        recipe = replace(recipe, format=results.journal.format)
         check_resumable(results.journal, recipe.model, source.name, recipe.rows(source))
         file_run = FileRun(
-            results, progress, options.window, options.retry_failed, options.parses, options.group
+            results,
+            progress,
+            options.window,
+            options.retry_failed,
+            options.parses,
+            options.group,
+            layout if is_typed else None,
         )
-        pending = file_run.sift(watching_schemas(recipe.rows(source), *watchers))
+        rows = recipe.rows(source)
+        pending = file_run.sift(layout.expecting(rows) if table else rows)
         if first := next(filter(None, pending), None):
             model, redis = required(first.row.model), options.redis
             with redis_for(redis, model, options.settings) as url, progress.live():

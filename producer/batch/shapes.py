@@ -10,6 +10,7 @@ A shape is one of:
 """
 
 import functools
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -64,6 +65,24 @@ def shape_of_value(value: Any, depth: int = 0) -> Shape:
 
 def shape_of_schema(schema: Schema) -> Shape:
     return _SchemaReader(schema).shape(schema, ())
+
+
+def holds(shape: Shape, value: Any) -> bool:
+    """Whether a column of this shape can store the value."""
+    if value is None or shape in ("string", "json", {}, None):  # Any value can be kept as text.
+        return True
+    match shape, value:
+        case "integer" | "long", int() | float():
+            return bool(value % 1 == 0 and -(2**63) <= value < 2**63)
+        case "number", int() | float():
+            return bool(abs(value) <= sys.float_info.max)
+        case [item], list():
+            return all(holds(item, each) for each in value)
+        case Map(values), dict():
+            return all(holds(values, each) for each in value.values())
+        case dict(), dict():
+            return all(holds(shape.get(name), each) for name, each in value.items())
+    return bool(shape == _SINGLE.get(type(value)))
 
 
 def _merge_all(shapes: Iterable[Shape]) -> Shape:

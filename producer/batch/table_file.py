@@ -7,7 +7,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -17,6 +17,7 @@ from tokenspool.producer.batch.csv_table import write_csv
 from tokenspool.producer.batch.journal import Journal
 from tokenspool.producer.batch.lines_file import not_ours
 from tokenspool.producer.batch.record import ColumnCheck, Input
+from tokenspool.producer.batch.rows import Row
 from tokenspool.producer.batch.shapes import Shape, merge, shape_of_schema
 from tokenspool.producer.batch.source import need_pyarrow
 from tokenspool.schemas.json_schema import Schema
@@ -37,6 +38,14 @@ class Layout:
 
     def expect(self, schema: Schema) -> None:
         self.parsed = merge(self.parsed, shape_of_schema(schema))
+
+    def expecting(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """The rows, with each one's schema noted as it comes."""
+        last = None
+        for row in rows:
+            if row.jobs and (schema := row.jobs[0].json_schema) is not None and schema != last:
+                self.expect(last := schema)
+            yield row
 
 
 class TableFile:

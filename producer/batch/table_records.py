@@ -6,7 +6,15 @@ from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TextIO
 
-from tokenspool.producer.batch.record import ColumnCheck, Record, column_key, encoding_fault
+from tokenspool.producer.batch.record import (
+    LINE_TOO_LONG,
+    ColumnCheck,
+    Record,
+    bounded_lines,
+    column_key,
+    encoding_fault,
+    repeated,
+)
 from tokenspool.schemas.errors import SetupError
 
 if TYPE_CHECKING:
@@ -50,13 +58,14 @@ def read_table(
 ) -> Generator[Record, None, list[str]]:
     """Yields the rows, and returns the names in the header."""
     csv.field_size_limit(2**31 - 1)  # The limit on a job's size is the one that applies.
-    head = list(itertools.islice(text, HEADER_LINES))
+    lines = _lines(text, name)
+    head = list(itertools.islice(lines, HEADER_LINES))
     headers = [each for delimiter in delimiters for each in _headers(head, delimiter, quotes)]
     if not headers:
         return []
     header = _choose(headers, name, text.encoding, check)
     columns = _columns(header, name)
-    reader = header.dialect.reader(itertools.chain(head[header.line :], text), strict=True)
+    reader = header.dialect.reader(itertools.chain(head[header.line :], lines), strict=True)
     while True:
         line = header.line + reader.line_num + 1
         try:
@@ -72,6 +81,13 @@ def read_table(
             return [column for column in header.names if column]
         if any(cell.strip() for cell in cells):
             yield _record(f"line {line}", cells, header, columns, text.encoding)
+
+
+def _lines(text: TextIO, name: str) -> Iterator[str]:
+    for number, line in enumerate(bounded_lines(text), 1):
+        if line is None:  # It may end inside a quote, so nothing says where the next row starts.
+            raise SetupError(f"{name} line {number}: {LINE_TOO_LONG}")
+        yield line
 
 
 def _headers(head: list[str], delimiter: str, quotes: bool) -> Iterator[Header]:
@@ -107,10 +123,8 @@ def _choose(headers: list[Header], name: str, encoding: str, check: ColumnCheck)
 
 
 def _columns(header: Header, name: str) -> list[str]:
-    named = [column for column in header.names if column]
-    for column in named:
-        if named.count(column) > 1:
-            raise SetupError(f"{name} line {header.line}: two columns are named {column!r}")
+    if column := repeated(filter(None, header.names)):
+        raise SetupError(f"{name} line {header.line}: two columns are named {column!r}")
     return [column or f"column {number}" for number, column in enumerate(header.names, 1)]
 
 

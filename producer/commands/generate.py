@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from tokenspool.producer.async_client import new_id
-from tokenspool.producer.batch.constraints import judged, warn_if_open
+from tokenspool.producer.batch.constraints import judged
 from tokenspool.producer.batch.rows import output_of
 from tokenspool.producer.client import Client
 from tokenspool.producer.commands.job import JsonOption, follow
@@ -54,8 +54,6 @@ def generate(
     fields = {**fields, "prompt": sys.stdin.read() if prompt == "-" else prompt}
     job = parse_job(as_chat(fields, system) if chat or system is not None else fields)
     as_json = as_json or any(getattr(job, name) for name in _DATA_FIELDS)
-    if job.json_schema is not None:
-        warn_if_open(job.json_schema)
     model = required(model)
     with (
         redis_for(redis, model, settings) as url,

@@ -32,6 +32,7 @@ def create_app(
     hosts: Sequence[str] = (),
     feeder: Feeder | None = None,
     defaults: Mapping[str, Any] = {},
+    metrics_port: int | None = None,
 ) -> ASGIApp:
     """With no `feeder`, it has no routes for files and batches."""
     metrics = GatewayMetrics()
@@ -41,7 +42,7 @@ def create_app(
     app.include_router(job_routes(spool, api_key))
     if feeder:
         app.include_router(file_routes(feeder))
-        app.include_router(batch_routes(feeder))
+        app.include_router(batch_routes(feeder, reasoning=bool(defaults.get("reasoning"))))
     app.include_router(queue_routes(spool, metrics))
     app.include_router(page_routes())
 
@@ -54,7 +55,9 @@ def create_app(
     for kind in (TokenspoolError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)
     app.add_middleware(quiet_departures)
-    app.add_middleware(Guard, api_key=api_key, origins=origins, hosts=hosts)
+    app.add_middleware(
+        Guard, api_key=api_key, origins=origins, hosts=hosts, metrics_port=metrics_port
+    )
     if origins:
         app.add_middleware(
             CORSMiddleware,

@@ -4,14 +4,18 @@ import asyncio
 import ipaddress
 import os
 import re
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from tokenspool.producer.data_folder import data_folder
 from tokenspool.producer.gateway.batches.settings import BatchSettings
 from tokenspool.producer.options import ModelOption, RedisOption
 from tokenspool.producer.private import private_stack
+from tokenspool.producer.terminal import tell
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.flags import settings_flags
 from tokenspool.schemas.ledger import is_name
@@ -20,6 +24,23 @@ from tokenspool.schemas.settings import EngineSettings
 HostOption = Annotated[str, typer.Option(envvar="TOKENSPOOL_HOST", help="The address to bind.")]
 PortOption = Annotated[
     int, typer.Option(envvar="TOKENSPOOL_PORT", min=0, max=65535, help="0 picks a free one.")
+]
+MetricsPortOption = Annotated[
+    int | None,
+    typer.Option(
+        envvar="TOKENSPOOL_GATEWAY_METRICS_PORT",
+        min=1,
+        max=65535,
+        help="Serve /metrics on this port too, with no key.",
+    ),
+]
+DataOption = Annotated[
+    Path | None,
+    typer.Option(
+        envvar="TOKENSPOOL_DATA_DIR",
+        help="Where a private Redis keeps files, batches and jobs. By default, under "
+        "~/.local/share/tokenspool.",
+    ),
 ]
 KeyOption = Annotated[
     str | None,
@@ -73,6 +94,8 @@ def serve(
     redis: RedisOption = None,
     host: HostOption = "127.0.0.1",
     port: PortOption = 8000,
+    metrics_port: MetricsPortOption = None,
+    data_dir: DataOption = None,
     api_key: KeyOption = None,
     no_auth: NoAuthOption = False,
     allow_host: HostsOption = None,
@@ -90,10 +113,12 @@ def serve(
     for name in expect_model or ():
         if not (name.isprintable() and is_name(name)):
             raise SetupError(f"--expect-model takes a model's name, not {name!r:.80}")
+    if metrics_port == port:
+        raise SetupError("--metrics-port needs no key, so it must be another than --port")
     if redis is not None:
         stack: AbstractContextManager[str] = nullcontext(redis)
     elif model is not None:
-        stack = private_stack(model, engine)
+        stack = _kept_stack(model, engine, data_dir)
     else:
         raise SetupError("give --model to start a private worker, or --redis to use running ones")
     try:
@@ -102,7 +127,10 @@ def serve(
         raise SetupError(f'serve needs {error.name}: install the "gateway" extra') from None
 
     # Bound first: a port that is taken should not cost the wait for a model.
-    with server.bind(host, port) as bound:
+    with (
+        server.bind(host, port) as bound,
+        server.bind(host, metrics_port) if metrics_port else nullcontext() as for_metrics,
+    ):
         if not (api_key or no_auth or ipaddress.ip_address(bound.getsockname()[0]).is_loopback):
             raise SetupError(
                 f"anyone who can reach {host} could run and read jobs; set TOKENSPOOL_API_KEY, or"
@@ -122,5 +150,14 @@ def serve(
                     batches=batches,
                     defaults=defaults,
                     expected_models=expect_model or (),
+                    for_metrics=for_metrics,
                 )
             )
+
+
+@contextmanager
+def _kept_stack(model: str, engine: EngineSettings, data_dir: Path | None) -> Iterator[str]:
+    """A private stack whose Redis has its data again after a restart."""
+    with data_folder(model, data_dir) as folder, private_stack(model, engine, folder) as url:
+        tell(f"keeping files, batches and jobs in {folder}")
+        yield url

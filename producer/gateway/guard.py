@@ -33,10 +33,15 @@ class Guard:
     """Stands before every route, so that a new one is closed until it is listed as open."""
 
     def __init__(
-        self, app: ASGIApp, api_key: str | None, origins: Collection[str], hosts: Collection[str]
+        self,
+        app: ASGIApp,
+        api_key: str | None,
+        origins: Collection[str],
+        hosts: Collection[str],
+        metrics_port: int | None,
     ) -> None:
         self._app = app
-        self._api_key = api_key
+        self._api_key, self._metrics_port = api_key, metrics_port
         self._origins, self._hosts = origins, {each.lower() for each in ("localhost", *hosts)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -46,6 +51,10 @@ class Guard:
         await (error_response(error) if error else self._app)(scope, receive, send)
 
     def _objection(self, http: Request) -> ApiError | None:
+        if http.scope["server"][1] == self._metrics_port:
+            if http.scope["path"] in ("/metrics", "/health"):
+                return None
+            return ApiError("this port has only /metrics and /health", "route_not_found")
         if http.scope["path"] in _OPEN_PATHS:
             return None
         if self._api_key is not None:

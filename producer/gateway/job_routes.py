@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import asdict
 from typing import Any
 from urllib.parse import quote, unquote
@@ -24,8 +24,8 @@ from tokenspool.schemas.errors import (
     RedisUnreachable,
     UnknownJob,
 )
-from tokenspool.schemas.job import explain, parse_job
-from tokenspool.schemas.keys import seq_of
+from tokenspool.schemas.job import explain, parse_large_job
+from tokenspool.schemas.keys import read_cursor
 from tokenspool.schemas.ledger import Status
 
 _RETRY = b"retry: 1000\n\n"  # How many milliseconds a browser waits before it reconnects.
@@ -47,7 +47,7 @@ def job_routes(spool: Spool, api_key: str | None) -> APIRouter:
     async def submit(http: Request) -> Response:
         model, fields = split_model(await read_json(http))
         options = _take_options(fields).model_dump() | asdict(take_scheduling(fields))
-        job = await asyncio.to_thread(parse_job, fields)
+        job = await asyncio.to_thread(parse_large_job, fields)
         await spool.require(model)
         handle = await spool.client.submit(job, model=model, **options)
         path = f"/jobs/{quote(handle.id, safe='')}"
@@ -84,9 +84,10 @@ def job_routes(spool: Spool, api_key: str | None) -> APIRouter:
             # An error status would make an EventSource give up for good, in mid-stream.
             return Response(_RETRY, media_type=EventStream.media_type)
         if status == "done":
-            async with aclosing(handle.stream(after)) as chunks:
-                if await anext(chunks, None) is None:
-                    return Response(status_code=204)  # Tells an EventSource not to come back.
+            with suppress(OutputChanged):  # An EventSource can be told of that only by an event.
+                async with aclosing(handle.stream(after)) as chunks:
+                    if await anext(chunks, None) is None:
+                        return Response(status_code=204)  # Tells an EventSource not to come back.
         return EventStream(_events(spool.reader.job(handle.id), after))
 
     return router
@@ -105,22 +106,23 @@ def _known(handle: AsyncHandle, status: Status) -> Status:
     return status
 
 
-def _after(http: Request) -> int:
+def _after(http: Request) -> str:
     """A reconnecting browser sends the header along with the URL that it began with."""
     cursor = http.headers.get("last-event-id") or http.query_params.get("after") or "0"
     try:
-        return seq_of(cursor)
+        read_cursor(cursor)
     except ValueError:
         message = f"Last-Event-ID and after take an event's id, like 3-0, not {cursor!r:.60}"
         raise ApiError(message) from None
+    return cursor
 
 
-async def _events(handle: AsyncHandle, after: int) -> AsyncGenerator[bytes]:
+async def _events(handle: AsyncHandle, after: str) -> AsyncGenerator[bytes]:
     yield _RETRY
     try:
         async with aclosing(handle.stream(after)) as chunks:
             async for chunk in chunks:
-                yield event(chunk.model_dump(mode="json"), id=f"{chunk.seq}-0")
+                yield event(chunk.model_dump(mode="json"), id=chunk.cursor)
     except OutputChanged as error:
         failure = {"code": "output_changed", "message": str(error)}
         yield event({"finish_reason": "error", "error": failure})

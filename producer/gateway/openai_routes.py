@@ -11,7 +11,7 @@ import fastapi
 
 from tokenspool.producer.async_client import AsyncHandle
 from tokenspool.producer.gateway.failures import as_api_error
-from tokenspool.producer.gateway.spool import Spool
+from tokenspool.producer.gateway.spool import LEASE, Spool
 from tokenspool.producer.gateway.transport import (
     EventStream,
     event,
@@ -94,7 +94,9 @@ async def _submitted(
 ) -> AsyncIterator[list[AsyncHandle]]:
     """Run the request's jobs. However it ends, none goes on and none is left in Redis."""
     ids = [f"{id}-{index}" for index in range(len(request.jobs))]
+    pin = id if len(ids) > 1 else None  # All the choices come from the same weights.
     options = asdict(request.scheduling)
+    options |= {"pin": pin, "caller": spool.name, "lease": LEASE}
     submits = (
         spool.client.submit(job, id=job_id, model=request.model, usage=True, **options)
         for job, job_id in zip(request.jobs, ids, strict=True)
@@ -107,7 +109,13 @@ async def _submitted(
         raise ApiError("Redis lost the request's job", "job_lost") from None
     finally:
         # A client's calls run in order, so none of these overtakes its submit.
-        await asyncio.shield(asyncio.gather(*map(spool.discard, ids), return_exceptions=True))
+        await asyncio.shield(_clean_up(spool, ids, pin))
+
+
+async def _clean_up(spool: Spool, ids: list[str], pin: str | None) -> None:
+    await asyncio.gather(*map(spool.discard, ids), return_exceptions=True)
+    if pin:
+        await spool.client.unpin(pin)
 
 
 async def _results(handles: Sequence[AsyncHandle]) -> list[Result]:

@@ -52,6 +52,7 @@ async def run(
     batches: BatchSettings | None = None,
     defaults: Mapping[str, Any] = {},
     expected_models: Sequence[str] = (),
+    for_metrics: socket.socket | None = None,
 ) -> None:
     """Serve until a signal comes or, if it is `private`, until Redis is gone."""
     async with (
@@ -63,8 +64,18 @@ async def run(
             await asyncio.to_thread(_refuse_eviction, url)
         except RedisUnreachable as error:
             tell(f"warning: {error}; requests get a 503 until it answers")
+        sockets = [bound, for_metrics] if for_metrics else [bound]
+        app = create_app(
+            spool,
+            api_key,
+            origins,
+            hosts=hosts,
+            feeder=feeder,
+            defaults=defaults,
+            metrics_port=for_metrics.getsockname()[1] if for_metrics else None,
+        )
         config = uvicorn.Config(
-            create_app(spool, api_key, origins, hosts=hosts, feeder=feeder, defaults=defaults),
+            app,
             lifespan="off",
             ws="none",
             log_level="warning",
@@ -77,13 +88,16 @@ async def run(
         # Uvicorn raises the signal again when it has stopped, and we still have to clean up.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
-        bound.listen(config.backlog)
+        for each in sockets:
+            each.listen(config.backlog)
         host, port = bound.getsockname()[:2]
         tell(f"serving on http://{f'[{host}]' if ':' in host else host}:{port}")
-        serving = asyncio.create_task(server.serve([bound]))
+        serving = asyncio.create_task(server.serve(sockets))
         try:
             while not (await asyncio.wait([serving], timeout=1))[0]:
-                await (spool.models() if private else spool.expire_overdue())
+                await spool.tick()
+                if private:
+                    await spool.models()
         except RedisUnreachable:
             server.should_exit = True
             raise

@@ -7,11 +7,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Self
 
-from tokenspool.producer.async_client import AsyncClient
+from tokenspool.producer.async_client import AsyncClient, new_id
 from tokenspool.schemas.errors import ApiError, RedisFull, RedisUnreachable, TokenspoolError
 
 REQUEST_PATIENCE = 1.0
 READER_PATIENCE = 30.0
+LEASE = 10.0  # Seconds after a gateway's death in which its requests' jobs are cancelled.
 WORKERS_RETURN_WITHIN = 5.0  # Seconds after an outage, which has taken them off Redis's list.
 
 
@@ -19,6 +20,7 @@ class Spool:
     """A new request hears at once that Redis is down. One under way rides out a restart."""
 
     def __init__(self, url: str, expected_models: Iterable[str] = ()) -> None:
+        self.name = new_id()  # As the caller of its requests' jobs.
         self._expected = set(expected_models)
         self.client = AsyncClient(url, patience=REQUEST_PATIENCE)
         self.reader = AsyncClient(url, patience=READER_PATIENCE)
@@ -62,9 +64,10 @@ class Spool:
             with suppress(RedisUnreachable):
                 return await self._discard(id)
 
-    async def expire_overdue(self) -> None:
-        """Call it every second: it is also how we learn of an outage that no request has met."""
+    async def tick(self) -> None:
+        """Call it every second. It is also how we learn of an outage that no request has met."""
         try:
+            await self.client.renew(self.name, LEASE)
             await self.client.expire_overdue()
         except TokenspoolError:  # Requests and the health check report it.
             self._failed_at = time.monotonic()

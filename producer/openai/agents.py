@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenspool.producer.openai.errors import refusal
+from tokenspool.schemas.formats import FIRST_FORMAT
 from tokenspool.schemas.job import REASONING_FIELDS, TOOL_FIELDS, Extra, Job
 
 # `reasoning` may be an object, as in OpenAI's Responses API and at OpenRouter.
@@ -31,10 +32,14 @@ def take_agent_fields(rest: dict[str, Any], defaults: Mapping[str, Any]) -> dict
     return fields
 
 
-def extras_for(job: Job) -> list[Extra]:
-    """What the answer needs to know of such a job, for its `usage` and for its logprobs."""
+def extras_for(job: Job, format: int) -> list[Extra]:
+    """What the answer needs to know of a job, for its `usage`, logprobs and fingerprint."""
     extras: list[Extra] = ["reasoning_tokens"] if job.wants_reasoning else []
-    return [*extras, "stop_reason"] if job.logprobs else extras
+    if format == FIRST_FORMAT:
+        return [*extras, "stop_reason"] if job.logprobs and (job.tools or extras) else extras
+    return (
+        [*extras, "stop_reason", "model"] if job.logprobs and job.messages else [*extras, "model"]
+    )
 
 
 def _reasoning_fields(options: dict[str, Any]) -> dict[str, Any]:

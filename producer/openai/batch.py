@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tokenspool.producer.openai.errors import error_body, refusal, status_of
@@ -21,7 +22,7 @@ def is_batch_line(row: object) -> bool:
 
 
 def read_batch_line(
-    row: Mapping[str, Any], model: str | None, defaults: Mapping[str, Any]
+    row: Mapping[str, Any], model: str | None, defaults: Mapping[str, Any], format: int
 ) -> ApiRequest:
     """Translate `row`, or raise `ApiError`. `model`, if given, replaces the one that it names."""
     if row.get("custom_id") is None:
@@ -37,7 +38,8 @@ def read_batch_line(
             raise refusal(f'"{name}" is not for a batch, whose lines all run as one low group')
     if model is not None:
         body = body | {"model": model}
-    return read_request(body, chat=url in _CHAT_URLS, defaults=defaults)
+    request = read_request(body, chat=url in _CHAT_URLS, defaults=defaults, format=format)
+    return replace(request, scheduling=replace(request.scheduling, priority="low"))
 
 
 def answer_line(

@@ -27,6 +27,7 @@ _STATUSES = {
     "job_conflict": 409,
     "body_too_large": 413,
     "storage_full": 413,
+    "invalid_output": 422,
     "queue_full": 429,
     # Not 409 or 5xx, which OpenAI's clients would answer by sending the request again.
     "cancelled": 499,

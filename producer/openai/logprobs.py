@@ -13,7 +13,7 @@ from tokenspool.schemas.job import Job
 def chat_logprobs(output: Chunk | Result, job: Job) -> dict[str, Any]:
     """An entry for each token, but for those that ended the text without being part of it."""
     pieces = output.pieces or []
-    if job.tools or job.wants_reasoning:
+    if "stop_reason" in job.include:
         pieces = pieces[: _ending_of_reply(output, pieces, job)]
     elif output.finish_reason == "stop":
         pieces = pieces[: _ending(output.text, pieces, job.stop)]

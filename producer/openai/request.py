@@ -12,11 +12,12 @@ from tokenspool.producer.samples import samples
 from tokenspool.schemas.bounds import MAX_ALTERNATIVES
 from tokenspool.schemas.codec import encode_job
 from tokenspool.schemas.errors import ApiError, InvalidJob
+from tokenspool.schemas.formats import FIRST_FORMAT, FORMAT
 from tokenspool.schemas.job import (
     CONSTRAINT_FIELDS,
     Job,
     over_defaults,
-    parse_job,
+    parse_large_job,
 )
 
 MAX_CHOICES = 1024
@@ -30,6 +31,7 @@ _JOB_FIELDS = (
     *("top_k", "min_p", "repetition_penalty", "min_tokens", "ignore_eos", "stop_token_ids"),
     *("include_stop_str_in_output", "time_limit", "json_schema", "regex", "grammar"),
     *("logprobs_mode", "chat_template_kwargs", "add_special_tokens", "skip_special_tokens"),
+    "cache_salt",
 )
 # No value of these changes the answer.
 _IGNORED = (
@@ -70,7 +72,9 @@ class ApiRequest:
     scheduling: Scheduling
 
 
-def read_request(body: object, *, chat: bool, defaults: Mapping[str, Any] = {}) -> ApiRequest:
+def read_request(
+    body: object, *, chat: bool, defaults: Mapping[str, Any] = {}, format: int = FORMAT
+) -> ApiRequest:
     """Translate `body`, or raise `ApiError`. `defaults` are job fields that it may override."""
     # Each step takes the parameters that it honours out of `rest`.
     model, rest = split_model(body)
@@ -79,15 +83,18 @@ def read_request(body: object, *, chat: bool, defaults: Mapping[str, Any] = {}) 
     include_usage = _take_include_usage(rest)
     scheduling = take_scheduling(rest)
 
-    usable = {} if chat else {"max_tokens": COMPLETION_TOKENS}
-    usable |= {name: defaults[name] for name in defaults if name in _JOB_FIELDS}
+    usable = {name: defaults[name] for name in defaults if name in _JOB_FIELDS}
     prompts = [{"messages": _take_messages(rest)}] if chat else _take_prompts(rest)
     fields = over_defaults(_take_sampling(rest), usable)
+    # A constraint ends the output by itself, and half of one is of no use.
+    if not chat and (format == FIRST_FORMAT or not fields.keys() & CONSTRAINT_FIELDS):
+        fields.setdefault("max_tokens", COMPLETION_TOKENS)
     fields |= _take_chat_outputs(rest) if chat else _take_completion_outputs(rest)
     if chat:
         fields |= take_agent_fields(rest, defaults)
     _refuse_unhonoured(rest, n)
-    return ApiRequest(chat, model, _jobs(fields, prompts, n), n, stream, include_usage, scheduling)
+    jobs = _jobs(fields, prompts, n, format)
+    return ApiRequest(chat, model, jobs, n, stream, include_usage, scheduling)
 
 
 def split_model(body: object) -> tuple[str, dict[str, Any]]:
@@ -101,16 +108,16 @@ def split_model(body: object) -> tuple[str, dict[str, Any]]:
     return model, rest
 
 
-def _jobs(fields: dict[str, Any], prompts: list[dict[str, Any]], n: int) -> list[Job]:
+def _jobs(fields: dict[str, Any], prompts: list[dict[str, Any]], n: int, format: int) -> list[Job]:
     if (choices := len(prompts) * n) > MAX_CHOICES:
         raise refusal(f'"prompt" and "n" make {choices:,} choices; the limit is {MAX_CHOICES:,}')
     jobs: list[Job] = []
     size = 0
     for prompt in prompts:
         try:
-            job = parse_job(fields | prompt)
-            if job.tools or job.wants_reasoning:
-                job = job.model_copy(update={"include": [*job.include, *extras_for(job)]})
+            job = parse_large_job(fields | prompt)
+            if extras := extras_for(job, format):
+                job = job.model_copy(update={"include": [*job.include, *extras]})
             size += len(encode_job(job)) * n
         except InvalidJob as error:
             message = str(error).replace('"prompt_token_ids"', '"prompt"')
@@ -241,15 +248,27 @@ def _plain_message(message: dict[str, Any], index: int) -> dict[str, Any]:
     if plain.get("role") == "developer":
         plain["role"] = "system"
     if isinstance(parts := plain.get("content"), list):
-        plain["content"] = "\n".join(_part_text(part, index) for part in parts)
+        texts = [_part_text(part, index) for part in parts]
+        plain["content"] = "\n".join(text for is_thought, text in texts if not is_thought)
+        if thoughts := [text for is_thought, text in texts if is_thought]:
+            plain.setdefault("reasoning_content", "\n".join(thoughts))
+    if "content" not in plain and "tool_calls" not in plain and "refusal" in plain:
+        plain["content"] = plain.pop("refusal")
     return plain
 
 
-def _part_text(part: object, index: int) -> str:
+def _part_text(part: object, index: int) -> tuple[bool, str]:
+    """Whether the part is thinking, and its text."""
     match part:
-        case {"type": "text", "text": str(text)}:
-            return text
-        case {"type": str(kind)} if kind != "text":
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return False, text
+        case {"type": "thinking", "thinking": str(text)} | {"type": "reasoning", "text": str(text)}:
+            return True, text
+        case {"type": "thinking", "thinking": list(parts)} if all(
+            isinstance(each, dict) and isinstance(each.get("text"), str) for each in parts
+        ):  # As Mistral's API writes it.
+            return True, "".join(each["text"] for each in parts)
+        case {"type": str(kind)} if kind not in ("text", "refusal", "thinking"):
             raise refusal(f'"messages"[{index}] has a part of type {kind:.64}; only text is read')
     raise refusal(f'"messages"[{index}] has a part without its type or its text')
 

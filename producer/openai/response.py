@@ -9,6 +9,7 @@ from typing import Any
 from tokenspool.producer.openai.errors import raise_if_failed
 from tokenspool.producer.openai.logprobs import chat_logprobs, completion_logprobs
 from tokenspool.producer.openai.request import ApiRequest
+from tokenspool.producer.openai.scheduling import TIER_OF
 from tokenspool.schemas.chunk import Chunk, Result
 
 _FINISH_REASONS = {None: None, "stop": "stop", "length": "length", "time_limit": "length"}
@@ -29,6 +30,7 @@ class Response:
         self._prompt_tokens = self._cached_tokens = 0
         self._completion_tokens = 0
         self._reasoning_tokens = 0
+        self._fingerprint: str | None = None
 
     def body(self, results: Sequence[Result]) -> dict[str, Any]:
         """`results` are in the order of the request's jobs."""
@@ -66,6 +68,8 @@ class Response:
     def _choice(self, index: int, output: Chunk | Result) -> tuple[str, dict[str, Any]]:
         raise_if_failed(output)
         job = self._request.jobs[index]
+        if output.model:
+            self._fingerprint = output.model.fingerprint
         text = (output.prompt or "") + output.text
         start = self._lengths.get(index, 0)
         self._lengths[index] = start + len(text)
@@ -93,13 +97,18 @@ class Response:
         return event | {"usage": None} if self._request.include_usage else event
 
     def _envelope(self, chat_object: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
-        return {
+        envelope = {
             "id": self.id,
             "object": chat_object if self._request.chat else "text_completion",
             "created": self._created,
             "model": self._request.model,
             "choices": choices,
         }
+        if self._fingerprint:
+            envelope["system_fingerprint"] = self._fingerprint
+        if self._request.chat:
+            envelope["service_tier"] = TIER_OF[self._request.scheduling.priority]
+        return envelope
 
     def _usage(self) -> dict[str, Any]:
         usage: dict[str, Any] = {

@@ -16,6 +16,7 @@ _TIERS: dict[str, Priority] = {
     "scale": "normal",
     "fast": "high",
 }
+TIER_OF: dict[Priority, str] = {"high": "priority", "normal": "default", "low": "flex"}
 
 
 @dataclass(frozen=True, slots=True)

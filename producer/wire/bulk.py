@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,20 +10,28 @@ from tokenspool.producer.wire.link import BLOCK_MS, Link, settle
 from tokenspool.schemas import keys, ledger
 from tokenspool.schemas.chunk import Result, fold
 from tokenspool.schemas.errors import QueueFull, RedisFull, UnknownJob
+from tokenspool.schemas.formats import FORMAT
 
 DEFAULT_WINDOW = 1024  # Jobs in flight: enough to keep several GPUs busy.
 TRIM_EVERY = 1000
 # Nobody reads these jobs as they run, so chunks matter only as the points where a takeover goes on.
 CHUNK_SECONDS = 2
+# Long, since a caller may block the event loop. If it does for longer, its jobs are sent again.
+LEASE_SECONDS = 30
 
 
 class Bulk:
     """Jobs that an earlier process submitted under the same name are followed just as well."""
 
-    def __init__(self, link: Link, name: str) -> None:
+    def __init__(
+        self, link: Link, name: str, *, resumable: bool = True, format: int = FORMAT
+    ) -> None:
+        """Unless they are `resumable`, the jobs are cancelled if this process is killed."""
         self._key = keys.done_key(name)
         self._link = link
         self._name = name
+        self._lease = None if resumable else LEASE_SECONDS
+        self._format = format
         self._endings: dict[bytes, asyncio.Future[Any]] = {}
         self._listening = self._used = False
         self._accepted = 0
@@ -38,6 +47,7 @@ class Bulk:
         group: str | None = None,
         affinity: str | None = None,
         usage: bool = False,
+        pin: str | None = None,
     ) -> Result:
         """Submit a job, unless it is there already, and wait for it. It is not released.
 
@@ -53,12 +63,21 @@ class Bulk:
             group=self._name if group is None else group,
             affinity=affinity,
             usage=usage,
+            pin=pin,
+            caller=self._name,
+            lease=self._lease,
+            format=self._format,
         )
         while True:
             try:
                 return await self._run_once(id, call)
             except UnknownJob:  # It may also have expired while this machine slept.
                 await self.discard([id], cancel=True)  # Its record may be there without its chunks.
+
+    async def unfinished(self) -> list[str]:
+        """The ids of this name's jobs that have not ended, whichever process sent them."""
+        ids = await self._link.call(("SMEMBERS", keys.caller_key(self._name)))
+        return [id.decode() for id in ids]
 
     async def _run_once(self, id: str, call: ledger.Call) -> Result:
         ending = self._expect(id)
@@ -120,9 +139,12 @@ class Bulk:
         return ending
 
     async def _listen(self) -> None:
-        cursor, untrimmed = b"0", 0
+        cursor, untrimmed, renewed = b"0", 0, time.monotonic()
         try:
             while self._endings:
+                if self._lease and time.monotonic() - renewed > 1:
+                    self._link.send(ledger.call("renew", self._name, self._lease))
+                    renewed = time.monotonic()
                 wait = ("XREAD", "COUNT", 1, "BLOCK", BLOCK_MS, "STREAMS", self._key, cursor)
                 read = ("XRANGE", self._key, b"(" + cursor, "+")
                 replies = await self._link.exchange([wait, read])

@@ -25,7 +25,14 @@ Entries = list[tuple[int, dict[str, Any]]]  # Chunks, each after its sequence nu
 
 
 def decode_entries(entries: list[Any]) -> Entries:
-    return [(int(id.partition(b"-")[0]), decode_chunk(fields[1])) for id, fields in entries]
+    """An entry's era, if it has one, goes into its chunk."""
+    return [
+        (
+            int(id.partition(b"-")[0]),
+            decode_chunk(chunk) | {"era": int(era[1])} if era else decode_chunk(chunk),
+        )
+        for id, (_, chunk, *era) in entries
+    ]
 
 
 class Link:

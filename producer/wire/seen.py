@@ -27,7 +27,7 @@ class Seen:
         """The part of the next chunk that the reader has not had. Raises `OutputChanged`."""
         new = {}
         for key, value in chunk.items():
-            if key == "token_counts":
+            if key in ("token_counts", "era"):
                 continue
             if key not in self._given:
                 new[key] = value

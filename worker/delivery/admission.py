@@ -82,6 +82,7 @@ class Admission:
             if other.ready
             and (other.fingerprint, other.dtype) == (profile.fingerprint, profile.dtype)
             and other.backend == profile.backend
+            and other.context >= profile.context
             and other.kv_use < ROOMY_KV_USE
             and other.kv_tokens >= min(profile.kv_tokens, profile.context)
         )

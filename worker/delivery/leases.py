@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from redis import Redis
 
 from tokenspool.schemas import ledger
+from tokenspool.schemas.formats import FIRST_FORMAT
 from tokenspool.schemas.overview import OVERVIEW, WorkerOverview, read_overview
 from tokenspool.worker.delivery.connection import CALL_BYTES, CALL_ERRORS, ask
 from tokenspool.worker.delivery.metrics import Metrics
@@ -84,7 +85,7 @@ class Leases:
         jobs = [
             (id, next(self._keys), str(seed >> 11)) for id, seed in zip(ids, seeds, strict=True)
         ]
-        worker = {"model": self._model, "weights": _weights(profile), "slots": profile.max_jobs}
+        worker = self._described(profile) | {"slots": profile.max_jobs}
         limits = {"bytes": min(free_bytes, CALL_BYTES), "part_bytes": CALL_BYTES}
         lane = None if popped_from is None else PRIORITY_NAMES[popped_from]
         routing = {"name": self.name, "pausing": pausing, "popped_from": lane}
@@ -126,6 +127,8 @@ class Leases:
             traceparent=answer[b"trace"].decode() if b"trace" in answer else None,
             usage=b"usage" in answer,
             priority=PRIORITY_NAMES.index(answer.get(b"priority", b"normal").decode()),
+            format=answer.get(b"format", FIRST_FORMAT),
+            length=answer.get(b"length", 0),
         )
         submitted = time.monotonic() - assignment.queued - assignment.elapsed
         self.held[key] = Lease(id, answer[b"seq"], submitted, assignment.priority)
@@ -163,7 +166,7 @@ class Leases:
             lease.seq += 1
             tokens = struct.pack(f"<{len(chunk.token_ids)}I", *chunk.token_ids)
             last = chunk.finish_reason is not None
-            put((lease.id, chunk.key, lease.seq, chunk.payload, tokens, last))
+            put((lease.id, chunk.key, lease.seq, chunk.payload, tokens, last, chunk.length))
             if lease.seq == 1 and chunk.finish_reason != "error":
                 self._metrics.first_token.observe(time.monotonic() - lease.submitted)
             if chunk.finish_reason:
@@ -224,9 +227,7 @@ class Leases:
     def look_for_successor(self, profile: Profile) -> tuple[bool, list[str]]:
         """Whether another worker could take our jobs over, and the ids of the started jobs that
         need our weights and have no owner."""
-        found, orphans = ask(
-            self._redis, "drain", name=self.name, model=self._model, weights=_weights(profile)
-        )
+        found, orphans = ask(self._redis, "drain", name=self.name, **self._described(profile))
         return bool(found), [id.decode() for id in orphans]
 
     def reap(self, *, owners_too: bool) -> None:
@@ -234,6 +235,10 @@ class Leases:
 
     def leave(self) -> None:
         ask(self._redis, "leave", name=self.name)
+
+    def _described(self, profile: Profile) -> dict[str, Any]:
+        """What the ledger goes by, to tell which started jobs this worker can go on with."""
+        return {"model": self._model, "weights": _weights(profile), "context": profile.context}
 
 
 def _weights(profile: Profile) -> str:

@@ -17,9 +17,9 @@ from tokenspool.worker.delivery.connection import CALL_BYTES, ask
 _ENTRY_BYTES = 32  # What an entry takes besides its id, its chunk and its tokens.
 
 
-# A job's id and key, the chunk's number, the chunk, its token ids, and whether it is the last. A
-# named tuple would cost more to make and to pack, for every chunk.
-Entry = tuple[str, str, int, bytes, bytes, bool]
+# A job's id and key, the chunk's number, the chunk, its token ids, whether it is the last, and the
+# job's length. A named tuple would cost more to make and to pack, for every chunk.
+Entry = tuple[str, str, int, bytes, bytes, bool, int]
 
 
 class Return(NamedTuple):
@@ -61,7 +61,7 @@ class Outbox:
         entries, large = self.entries, self._large
         room, largest = CALL_BYTES, CALL_BYTES if self.in_parts else math.inf
         while entries:
-            id, key, _, chunk, tokens, _ = entry = entries.popleft()
+            id, key, _, chunk, tokens, _, _ = entry = entries.popleft()
             if len(chunk) > largest or key in large:
                 large.setdefault(key, []).append(entry)
                 continue
@@ -76,9 +76,9 @@ class Outbox:
         """Send the next part of a large chunk. It follows `publish`, and answers as that does."""
         if not self._large:
             return []
-        (id, key, seq, chunk, tokens, last), *later = next(iter(self._large.values()))
+        (id, key, seq, chunk, tokens, *ending), *later = next(iter(self._large.values()))
         size, end = len(chunk), self._offset + CALL_BYTES
-        part = id, key, seq, chunk[self._offset : end], tokens if end >= size else b"", last
+        part = id, key, seq, chunk[self._offset : end], tokens if end >= size else b"", *ending
         received = ask(self._redis, "publish_part", part=part, offset=self._offset, size=size)
         if received is not False and received < size:
             self._offset = received

@@ -69,6 +69,7 @@ class Request(NamedTuple):
     constraint: Constraint | None = None  # It has seen `resumed`.
     resumed: Sequence[int] = ()  # Tokens that earlier owners generated. They count as output.
     priority: int = NORMAL
+    cache_salt: str = ""  # It shares prefixes and drafts only with requests that have the same.
     watched: bool = False  # Report it after every token, so that its reader can end it there.
     streamed: bool = True  # Otherwise nobody waits for each token, so they may come in bunches.
 

@@ -25,14 +25,18 @@ def load_native(
     model: str, settings: EngineSettings, response_template: dict[str, Any] | None
 ) -> tuple[NativeEngine, Planner, Profile]:
     checkpoint = open_checkpoint(model, settings.revision, settings.trust_remote_code)
-    tokenizer = load_tokenizer(checkpoint.folder, settings.trust_remote_code)
+    tokenizer = load_tokenizer(
+        checkpoint.folder, settings.trust_remote_code, checkpoint.config.model_type
+    )
     followers = Followers(model, settings)
     loaded = load_rank(checkpoint, settings, 0)
     followers.join(loaded)
     if loaded.kernels.device.type == "cpu":  # The cores belong to the kernels.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     sizes = loaded.vocabulary, loaded.context
-    planner = Planner(tokenizer, checkpoint.eos_ids, *sizes, response_template)
+    planner = Planner(
+        tokenizer, checkpoint.eos_ids, *sizes, response_template, checkpoint.generation_config
+    )
     core = EngineCore(loaded, limits := limits_for(loaded, settings))
     core.runner.followers = followers.pipes
     if depth := _draft_depth(loaded, settings):

@@ -24,7 +24,12 @@ from tokenspool.worker.engine.remote.process import ServerProcess
 from tokenspool.worker.engine.remote.server import Expected
 from tokenspool.worker.engine.remote.vllm import Vllm
 from tokenspool.worker.handoff import Profile
-from tokenspool.worker.models.description import DEFINING_FILES, eos_ids, fingerprint, read_config
+from tokenspool.worker.models.description import (
+    eos_ids,
+    fingerprint,
+    read_config,
+    read_generation_config,
+)
 from tokenspool.worker.models.hub import folder_of
 from tokenspool.worker.text.pieces import Pieces
 from tokenspool.worker.text.plan import Planner
@@ -50,7 +55,7 @@ def load_remote(
         log.warning("%s is for our own engine, and has no effect on %s", flag, settings.engine)
     folder = folder_of(model, settings.revision, settings.trust_remote_code)
     config = _read_any_config(model, folder)
-    tokenizer = load_tokenizer(folder, settings.trust_remote_code)
+    tokenizer = load_tokenizer(folder, settings.trust_remote_code, config.model_type)
     sizes = config.get_text_config()
     vocabulary = getattr(sizes, "vocab_size", None) or len(tokenizer)
     pieces = Pieces(tokenizer.backend_tokenizer, vocabulary)
@@ -70,10 +75,13 @@ def load_remote(
         settings.context or checked.description.context,
     )
     engine = RemoteEngine(loop, link, checked, settings.max_jobs)
-    planner = Planner(tokenizer, eos_ids(config, folder), vocabulary, context, response_template)
+    recommended = read_generation_config(folder)
+    planner = Planner(
+        tokenizer, eos_ids(config, recommended), vocabulary, context, response_template, recommended
+    )
     facts = f"{settings.engine}, {identity}, revision {settings.revision}"
     profile = Profile(
-        fingerprint=fingerprint((folder / each for each in DEFINING_FILES), facts),
+        fingerprint=fingerprint({folder: []}, settings.trust_remote_code, facts),
         dtype="not reported",
         device="remote",
         backend=settings.engine,

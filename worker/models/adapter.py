@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers.pytorch_utils import Conv1D
 
 from tokenspool.schemas.errors import SetupError, first_line
 from tokenspool.worker.kernels.interface import Batch, Kernels
@@ -139,7 +140,9 @@ def _load(checkpoint: Checkpoint, kernels: Kernels) -> Any:
         raise ValueError(f"the checkpoint has no tensor named {min(report['missing_keys'])}")
     refuse_unused(report["unexpected_keys"])
     if checkpoint.lora:
-        merged = Merged(model.state_dict(), checkpoint.lora, checkpoint.tied)
+        modules = model.named_modules()
+        transposed = {f"{name}.weight" for name, each in modules if isinstance(each, Conv1D)}
+        merged = Merged(model.state_dict(), checkpoint.lora, checkpoint.tied, transposed)
         changed = {name: merged[name].to(kernels.dtype) for name in merged.changed}
         model.load_state_dict(changed, strict=False, assign=True)
     return model.to(kernels.device).eval()

@@ -8,7 +8,12 @@ from typing import Any
 import torch
 
 from tokenspool.schemas.errors import SetupError
-from tokenspool.worker.models.description import DEFINING_FILES, eos_ids, fingerprint, read_config
+from tokenspool.worker.models.description import (
+    eos_ids,
+    fingerprint,
+    read_config,
+    read_generation_config,
+)
 from tokenspool.worker.models.hub import folder_of
 from tokenspool.worker.models.lora import CONFIG, WEIGHTS, Lora
 from tokenspool.worker.models.schemes import scheme_of
@@ -39,14 +44,18 @@ class Checkpoint:
         return dtype
 
     @property
+    def generation_config(self) -> dict[str, Any]:
+        return read_generation_config(self.folder, self.weights_folder)
+
+    @property
     def eos_ids(self) -> list[int]:
-        return eos_ids(self.config, self.folder, self.weights_folder)
+        return eos_ids(self.config, self.generation_config)
 
     def fingerprint(self) -> str:
-        files = [self.weights_folder / name for name in DEFINING_FILES] + self.shards
+        weights = {self.weights_folder: self.shards}
         if self.lora:
-            files += [self.lora.folder / name for name in (*DEFINING_FILES, CONFIG, WEIGHTS)]
-        return fingerprint(files)
+            weights[self.lora.folder] = [self.lora.folder / name for name in (CONFIG, WEIGHTS)]
+        return fingerprint(weights, self.trust_remote_code)
 
 
 def open_checkpoint(

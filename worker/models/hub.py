@@ -10,6 +10,7 @@ from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 from tokenspool.schemas.errors import SetupError, first_line
 
 SMALL_FILES = "*.json", "*.jinja", "*.model", "*.txt"
+TEMPLATES = "additional_chat_templates/"  # The only folder whose files are loaded.
 
 
 def folder_of(
@@ -35,7 +36,8 @@ def _fetch(model: str, revision: str | None, wanted: list[str]) -> Path:
         listed = list_repo_files(model, revision=revision)
     except Exception:
         listed = []
-    names = [n for n in listed if "/" not in n and any(fnmatch(n, each) for each in wanted)]
+    at_hand = [name for name in listed if "/" not in name.removeprefix(TEMPLATES)]
+    names = [name for name in at_hand if any(fnmatch(name, each) for each in wanted)]
     if not names:  # This finds the cached copy, or says what is wrong.
         return Path(
             snapshot_download(
@@ -44,4 +46,4 @@ def _fetch(model: str, revision: str | None, wanted: list[str]) -> Path:
         )
     with ThreadPoolExecutor(8) as pool:
         paths = [*pool.map(partial(hf_hub_download, model, revision=revision), names)]
-    return Path(paths[0]).parent
+    return Path(paths[0]).parents[names[0].count("/")]

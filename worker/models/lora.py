@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from tokenspool.worker.models.tensors import Tensors, is_harmless, stored_name
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
-_USED = {"peft_type", "base_model_name_or_path", "revision", "fan_in_fan_out", "use_rslora"}
+_USED = {"peft_type", "base_model_name_or_path", "revision", "use_rslora"}
 _USED |= {"r", "lora_alpha", "rank_pattern", "alpha_pattern", "init_lora_weights"}
 _HARMLESS = {
     # These say which tensors the adapter has, and it is the tensors that are followed.
@@ -24,6 +24,7 @@ _HARMLESS = {
     *("modules_to_save", "bias", "ensure_weight_tying"),
     *("lora_dropout", "eva_config", "inference_mode", "auto_mapping", "peft_version"),
     *("megatron_core", "qalora_group_size"),  # They count only beside a setting that is refused.
+    "fan_in_fan_out",  # PEFT sets it anew by each module's type, and saves only the last value.
     "task_type",  # Another task's head is a tensor that the base lacks.
 }
 # Other ways to start, such as PiSSA, change the base's weights too.
@@ -73,7 +74,8 @@ class Lora:
         name = stored_name(self.replacements, EMBEDDING)
         return len(self._tensors[self.replacements[name]]) if name else None
 
-    def merge(self, name: str, weight: Tensor) -> Tensor:
+    def merge(self, name: str, weight: Tensor, transposed: bool) -> Tensor:
+        """A `transposed` weight is [inputs, outputs]."""
         if name in self.replacements:
             weight = self._tensors[self.replacements[name]].to(weight.device)
         if not (factors := self.factors.get(name)):
@@ -86,7 +88,7 @@ class Lora:
         alpha = self._setting(module, "lora_alpha", "alpha")
         if len(a) != rank:
             raise SetupError(f"{module} has rank {len(a)} in {WEIGHTS}, and {rank} in {CONFIG}")
-        if name in self._of_embeddings or self._settings.get("fan_in_fan_out"):
+        if name in self._of_embeddings or transposed:
             a, b = b.T, a.T
         if (shape := (len(b), a.shape[1])) != weight.shape:
             sizes = f"{shape} in the adapter, and {tuple(weight.shape)} in its base"
@@ -108,8 +110,11 @@ class Lora:
 class Merged(Mapping[str, Tensor]):
     """The base's tensors, under the base's names, as the adapter changes them."""
 
-    def __init__(self, base: Mapping[str, Tensor], lora: Lora, tied: bool) -> None:
-        self._base, self._lora = base, lora
+    def __init__(
+        self, base: Mapping[str, Tensor], lora: Lora, tied: bool, transposed: Container[str] = ()
+    ) -> None:
+        """`transposed` names the weights that are stored as [inputs, outputs], as GPT-2's are."""
+        self._base, self._lora, self._transposed = base, lora, transposed
         self._source = {name: name for name in base}
         # An adapter may change one of two tied matrices and not the other.
         if tied and not stored_name(base, HEAD) and (embedding := stored_name(base, EMBEDDING)):
@@ -123,7 +128,9 @@ class Merged(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         weight = self._base[self._source[name]]
-        return self._lora.merge(self.changed[name], weight) if name in self.changed else weight
+        if name not in self.changed:
+            return weight
+        return self._lora.merge(self.changed[name], weight, name in self._transposed)
 
     def __contains__(self, name: object) -> bool:
         return name in self._source

@@ -25,7 +25,7 @@ from tokenspool.worker.models.decoder import Decoder, Layer
 from tokenspool.worker.models.ranks import Ranks
 from tokenspool.worker.models.rope import rope_table
 from tokenspool.worker.models.schemes import scheme_of
-from tokenspool.worker.models.tensors import Stored
+from tokenspool.worker.models.tensors import Stored, Transposed
 
 Linear = tuple[Matrix, Tensor | None]  # A matrix [outputs, inputs], and its bias.
 
@@ -159,9 +159,11 @@ class Reader:
         """
 
         def stack(name: str, *shape: int) -> Linear:
-            if either_way and (stored := self._stored.peek(name)).shape != shape == stored.mT.shape:
-                return self.tensor(name).mT, None
-            return self.matrix(name, *shape), None
+            stored = self._stored
+            if either_way and (found := stored.peek(name)).shape != shape == found.mT.shape:
+                stored = Transposed(stored)
+            quantised = self._scheme(stored, name, shape) if self._scheme else None
+            return quantised or stored.tensor(name, *shape), None
 
         shapes = (count, 2 * inner, self.hidden), (count, self.hidden, inner)
         if self.has(f"{prefix}.gate_up_proj"):

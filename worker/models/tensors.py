@@ -6,6 +6,7 @@ One that is left over means that the model which was trained is not the one that
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -25,6 +26,7 @@ _HARMLESS_NAMES = (
     r"weight_shape$",  # A packed weight's shape, which follows from the configuration.
 )
 _HARMLESS = re.compile(rf"(^|\.)({'|'.join(_HARMLESS_NAMES)})")
+_MAPPED_BYTES = 2**27  # What has been read of a shard stays in memory until the shard is closed.
 _PLAIN = torch.float64, torch.float32, torch.float16, torch.bfloat16
 # What a multimodal checkpoint puts before the names of its text model, and what it stands for.
 _PREFIXES = ("model.language_model.", "model."), ("language_model.", "")
@@ -58,13 +60,19 @@ class Tensors(Mapping[str, torch.Tensor]):
     def __init__(self, shards: list[Path], device: torch.device) -> None:
         self._device = str(device)
         self._shard_of: dict[str, Path] = {}
+        self._open: dict[Path, Any] = {}  # Opening a shard parses its header, of every tensor.
+        self._bytes_read = 0
         for shard in shards:
             with safe_open(shard, "pt") as file:
                 self._shard_of.update(dict.fromkeys(file.keys(), shard))
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        with safe_open(self._shard_of[name], "pt", device=self._device) as file:
-            tensor: torch.Tensor = file.get_tensor(name)
+        if self._bytes_read > _MAPPED_BYTES:
+            self._open, self._bytes_read = {}, 0
+        if (shard := self._shard_of[name]) not in self._open:
+            self._open[shard] = safe_open(shard, "pt", device=self._device)
+        tensor: torch.Tensor = self._open[shard].get_tensor(name)
+        self._bytes_read += tensor.nbytes
         return tensor
 
     def __contains__(self, name: object) -> bool:
@@ -93,7 +101,7 @@ class Stored:
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         """A size of -1 is any. With no `dtype`, it must be of plain floats."""
         self.unused.discard(name := self._find(name))
-        tensor = self._tensors[name]
+        tensor = self._read(name)
         if dtype is None and tensor.dtype not in _PLAIN:
             raise SetupError(f"{name} is quantised, as {tensor.dtype}, in no way that is supported")
         if dtype and tensor.dtype != dtype:
@@ -103,7 +111,21 @@ class Stored:
             raise SetupError(f"{name} has shape {tuple(tensor.shape)}; config.json implies {shape}")
         return tensor
 
+    def _read(self, name: str) -> torch.Tensor:
+        return self._tensors[name]
+
     def _find(self, name: str) -> str:
         if (stored := stored_name(self._tensors, name)) is None:
             raise SetupError(f"the checkpoint has no tensor named {name}")
         return stored
+
+
+class Transposed(Stored):
+    """The same tensors, for stacks of matrices that are stored as [experts, inputs, outputs]."""
+
+    def __init__(self, stored: Stored) -> None:
+        self._tensors, self.unused = stored._tensors, stored.unused
+
+    def _read(self, name: str) -> torch.Tensor:
+        tensor = self._tensors[name]
+        return tensor.mT.contiguous() if tensor.ndim == 3 else tensor

@@ -2,13 +2,18 @@
 
 import inspect
 import re
+from collections.abc import Iterator
 from datetime import UTC, datetime
+from itertools import product
 from typing import Any
 
 from tokenspool.schemas.errors import InvalidJob
+from tokenspool.schemas.formats import FIRST_FORMAT, FORMAT
 from tokenspool.schemas.job import Job
+from tokenspool.worker.text.messages import Message, arrangements, with_schema_told
 from tokenspool.worker.text.replies.effort import effort_variables
-from tokenspool.worker.text.replies.history import described, histories
+from tokenspool.worker.text.replies.history import histories
+from tokenspool.worker.text.replies.tool_lists import tool_lists
 
 # transformers gives templates `strftime_now`, which reads the local clock, so a job that is taken
 # over could get another prompt. It lets no other function in, so this macro takes that one's name.
@@ -19,15 +24,18 @@ SUBMISSION_CLOCK = (
     "{% endfor %}{{ date.text }}{% endmacro %}\n"
 )
 TIME_CODE = re.compile(r"(?<!{)%-?[A-Za-z]")
+MARKER = re.compile(r"Message\d+Here")
+SHAPES_REMEMBERED = 256
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, format: int = FORMAT) -> None:
+        self._tokenizer, self._format = tokenizer, format
         # These are arguments of the renderer, not variables of a template. One of them would let
         # a job bring its own template.
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*arguments, "messages", "submission_time"} - {"tools", "documents"}
+        self._kept_whole: set[object] = set()  # The shapes of chats that lose no message.
 
     def render(self, job: Job, submitted: float) -> str:
         """`submitted` is the time that the template takes for now, in seconds since 1970."""
@@ -48,27 +56,66 @@ class ChatTemplate:
             if "strftime_now" in template:
                 variables = variables | {"submission_time": _time_codes(template, submitted)}
                 template = SUBMISSION_CLOCK + template
-            if job.tools and "tools" in variables:
-                variables["tools"] = described(job.tools, template)
             return self._first_accepted(job, template, ours | variables)
         except Exception as error:  # A template is a program, and may raise anything.
             raise InvalidJob(f'the chat template refused these "messages": {error}') from None
 
     def _first_accepted(self, job: Job, template: str, variables: dict[str, Any]) -> str:
-        """Templates differ in the efforts that they know, and in how they want earlier calls."""
-        assert job.messages is not None
-        effort, errors = job.reasoning_effort, []
-        for messages in histories(job.messages, template):
-            for more in effort_variables(effort, template) if effort else [{}]:
-                try:
-                    text: str = self._tokenizer.apply_chat_template(
-                        messages, chat_template=template, tokenize=False, **more | variables
-                    )
-                except Exception as error:
-                    errors.append(error)
-                else:
-                    return text
+        errors = []
+        for messages, more in self._attempts(job, template, variables):
+            try:
+                text = self._apply(messages, template, more)
+                if self._format != FIRST_FORMAT:
+                    self._check_nothing_is_dropped(messages, template, more)
+            except Exception as error:
+                errors.append(error)
+            else:
+                return text
         raise errors[0]
+
+    def _attempts(
+        self, job: Job, template: str, variables: dict[str, Any]
+    ) -> Iterator[tuple[list[Message], dict[str, Any]]]:
+        """Templates differ in how they want instructions, tools and earlier calls, and in the
+        efforts that they know."""
+        assert job.messages is not None
+        effort, format = job.reasoning_effort, self._format
+        tools: list[dict[str, Any]] = [{}]
+        if job.tools and "tools" in variables:
+            tools = [{"tools": each} for each in tool_lists(job.tools, template, format)]
+        as_sent = format == FIRST_FORMAT
+        for arranged in [job.messages] if as_sent else arrangements(with_schema_told(job)):
+            for offered, messages in product(tools, histories(arranged, template, format)):
+                for more in effort_variables(effort, template) if effort else [{}]:
+                    yield messages, more | variables | offered
+
+    def _apply(self, messages: list[Message], template: str, variables: dict[str, Any]) -> str:
+        text: str = self._tokenizer.apply_chat_template(
+            messages, chat_template=template, tokenize=False, **variables
+        )
+        return text
+
+    def _check_nothing_is_dropped(
+        self, messages: list[Message], template: str, variables: dict[str, Any]
+    ) -> None:
+        """Many templates skip a role that they do not expect at that place. Others trim or escape
+        what they keep, so this renders the chat again with a marker for each text."""
+        # The text beside a call is left to the template, which may take it for thinking.
+        shape = [(m["role"], bool(m.get("content")) and "tool_calls" not in m) for m in messages]
+        key = template, "tools" in variables, *shape
+        if key in self._kept_whole or all(role in ("user", "assistant") for role, _ in shape):
+            return
+        markers = {index: f"Message{index}Here" for index, each in enumerate(shape) if each[1]}
+        marked = [
+            m | {"content": markers[i]} if i in markers else m for i, m in enumerate(messages)
+        ]
+        kept = set(MARKER.findall(self._apply(marked, template, variables)))
+        for index, marker in markers.items():
+            if marker not in kept:
+                raise ValueError(f"it would leave out one whose role is {shape[index][0]!r:.60}")
+        if len(self._kept_whole) >= SHAPES_REMEMBERED:
+            self._kept_whole.clear()
+        self._kept_whole.add(key)
 
 
 def _time_codes(template: str, seconds: float) -> dict[str, str]:

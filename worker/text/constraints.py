@@ -14,6 +14,7 @@ import numpy as np
 
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.job import Job
+from tokenspool.worker.handoff import Assignment
 from tokenspool.worker.text.grammars import compile_grammar, constraint_field, explain
 from tokenspool.worker.text.replies.budget import Budget, budget_for
 from tokenspool.worker.text.replies.call_grammars import compile_reply
@@ -128,7 +129,7 @@ class ConstraintCompiler:
             self._by_id = {name: id for name, id in added.items() if is_special(id)}
 
     def __call__(
-        self, job: Job, generated: list[int], cancelled: Event, reading: Reading | None = None
+        self, job: Job, assignment: Assignment, cancelled: Event, reading: Reading | None
     ) -> Matcher | None:
         field = reading.enforced_by if reading else constraint_field(job)
         if field is None and (reading is None or reading.budget is None):
@@ -140,9 +141,9 @@ class ConstraintCompiler:
         if field and reading:
             matcher = compile_reply(job, reading, tokens, self._by_id)
         elif field:
-            matcher = compile_grammar(job, field, tokens)
+            matcher = compile_grammar(job, field, assignment.format, tokens)
         budget = reading and budget_for(reading, tokens)
-        for token in generated:  # In an ambiguous grammar, each may take a long time.
+        for token in assignment.token_ids:  # In an ambiguous grammar, each may take a long time.
             if cancelled.is_set():
                 raise CancelledError
             if matcher:

@@ -12,6 +12,7 @@ from tokenspool.worker.text.arrays import arrays_wanted, token_arrays
 from tokenspool.worker.text.pieces import Pieces
 from tokenspool.worker.text.plan import Plan
 from tokenspool.worker.text.transcript import Transcript
+from tokenspool.worker.text.validation import Validators
 
 # With an exact count, a caller could guess another's prompt one token at a time.
 CACHED_GRAIN = 16
@@ -130,7 +131,11 @@ class Generation:
         if fault and not generated:
             return failure(self._assignment, fault)
         complete = bool(plan.constraint) and not fault and self._is_complete()
-        tokens, chunk = self._body(*(reply.close(complete) if reply else self._transcript.close()))
+        ended = complete or (not fault and self._stop_reason() == "eos")
+        rest = reply.close(complete, ended) if reply else self._transcript.close()
+        tokens, chunk = self._body(*rest)
+        if plan.validators and (ended or (reply and reply.all_calls)):
+            fault = fault or self._misfit(plan.validators)
 
         stop_reason = None if fault else self._stop_reason()
         otherwise = "time_limit" if out_of_time else "length"
@@ -158,6 +163,15 @@ class Generation:
             }
         return self._seal(chunk, tokens, finish_reason)
 
+    def _misfit(self, validators: Validators) -> Fault | None:
+        """Of the whole output, with what earlier owners have published."""
+        if reply := self._reply:
+            message = validators.fault_in("".join(reply.whole_text), reply.all_calls)
+        else:
+            written = (self._pieces[id] for id in self._tokens if id not in self._plan.eos_ids)
+            message = validators.fault_in(b"".join(written).decode(errors="replace"), ())
+        return Fault("invalid_output", message) if message else None
+
     def _body(self, count: int, output: str | dict[str, Any]) -> tuple[list[int], dict[str, Any]]:
         """`output` is the text of `count` tokens, or from a reply, all of its keys for them."""
         chunk = {} if self.opened else self._opening()
@@ -176,8 +190,8 @@ class Generation:
     ) -> EncodedChunk:
         if "token_counts" in self._plan.job.include:
             chunk["token_counts"] = [len(tokens)]
-        prompt_tokens = len(self._plan.prompt.ids)
-        return EncodedChunk(self.key, encode_chunk(chunk), tokens, finish_reason, prompt_tokens)
+        lengths = len(self._plan.prompt.ids), self._request.max_length if self._request else 0
+        return EncodedChunk(self.key, encode_chunk(chunk), tokens, finish_reason, *lengths)
 
     def _opening(self) -> dict[str, Any]:
         self.opened, self._first_token = True, time.monotonic() - self._submitted

@@ -1,35 +1,21 @@
 """A job's constraint as a grammar for llguidance, and llguidance's errors in a user's words."""
 
+import copy
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import llguidance
 
 from tokenspool.schemas.errors import InvalidJob
+from tokenspool.schemas.formats import FIRST_FORMAT
 from tokenspool.schemas.job import CONSTRAINT_FIELDS, Job
 from tokenspool.schemas.json_schema import Schema
-from tokenspool.worker.text.schemas import enforceable, find_fault
+from tokenspool.worker.text.closing import closed
+from tokenspool.worker.text.key_order import in_any_order
+from tokenspool.worker.text.lark import Lark
+from tokenspool.worker.text.schemas import FaultSearch, enforceable, grammar_error, loosened
 
-# Given free whitespace, a small model may write nothing else. A schema's `x-guidance` overrides.
-JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# Otherwise \u may be followed only by a control character's code, so a model that sets out to write
-# "m\u00b3" is forced into "m\u0003".
-JSON_LAYOUT["json_allow_general_unicode_escapes"] = True
-
-# What a user can do about it, by a part of llguidance's message.
-_REMOVE = "remove it, and check the output for it afterwards"
-WAYS_OUT = {
-    '"uniqueItems"': "remove it (in pydantic, use a list for a set), and drop repeats afterwards",
-    '"propertyNames"': 'give the keys as an "enum" of strings or as a "pattern"',
-    "Unimplemented keys": _REMOVE,
-    "min/maxProperties": _REMOVE,
-    "oneOf constraints": 'use "anyOf"',
-    "look-around": "write the pattern without it, or remove the pattern",
-    "backreferences": "write the pattern without them, or remove the pattern",
-    "not disjoint": 'let no key match two of the "patternProperties"',
-}
 DEAD_END = (
     "it allowed the output so far, but nothing can complete that. Look for a part that nothing"
     ' matches, such as "patternProperties" that leave no key beyond those named in "properties"'
@@ -43,20 +29,38 @@ def constraint_field(job: Job) -> str | None:
     return None
 
 
-def compile_grammar(job: Job, field: str, tokens: llguidance.LLTokenizer) -> llguidance.LLMatcher:
+def compile_grammar(
+    job: Job, field: str, format: int, tokens: llguidance.LLTokenizer
+) -> llguidance.LLMatcher:
     """A matcher at the start of the constraint in the job's `field`."""
     with compiling(field):
-        if job.json_schema is not None:
-            return compile_schema(enforceable(job.json_schema), '"json_schema"', tokens)
-        return llguidance.LLMatcher(tokens, grammar_of(job), log_level=0)
+        return llguidance.LLMatcher(tokens, grammar_of(job, format), log_level=0)
 
 
-def grammar_of(job: Job) -> str:
-    if job.json_schema is not None:
-        return _schema_grammar(enforceable(job.json_schema))
+def grammar_of(job: Job, format: int) -> str:
     if job.regex is not None:
         return llguidance.grammar_from("regex", job.regex)
-    return llguidance.grammar_from("grammar", job.grammar or "")
+    if job.json_schema is None:
+        return llguidance.grammar_from("grammar", job.grammar or "")
+    schema = compilable(job.json_schema, '"json_schema"', format, close=format != FIRST_FORMAT)
+    if expression := in_any_order(lark := Lark({}), schema):
+        grammar = lark.grammar(expression, None)
+        if not llguidance.LLMatcher.validate_grammar(grammar):
+            return grammar
+    return llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema))
+
+
+def compilable(schema: Schema, what: str, format: int, close: bool) -> Schema:
+    """As much of the schema as llguidance can enforce. `what` names it in an error."""
+    if close and not grammar_error(strictest := closed(enforceable(schema, format))):
+        return strictest
+    loosest = loosened(enforceable(schema, format))
+    if error := grammar_error(loosest):
+        place, _ = FaultSearch().innermost(loosest, error)
+        raise InvalidJob(f"{what} cannot be enforced at {place:.200}: {_cause(error)}")
+    if close and not grammar_error(strictest := closed(copy.deepcopy(loosest))):
+        return strictest
+    return loosest
 
 
 @contextmanager
@@ -73,23 +77,6 @@ def explain(field: str, error: str) -> str:
     """Why a matcher cannot go on, from its own account."""
     cause = DEAD_END if error.startswith("NoExtensionBias") else _cause(error)
     return f'"{field}" cannot be followed: {cause}'
-
-
-def compile_schema(
-    schema: Schema, what: str, tokens: llguidance.LLTokenizer
-) -> llguidance.LLMatcher:
-    """Given what `enforceable` has made of it. `what` names it in an error."""
-    matcher = llguidance.LLMatcher(tokens, _schema_grammar(schema), log_level=0)
-    if not matcher.is_error():
-        return matcher
-    cause = _cause(matcher.get_error())
-    way_out = next((f"; {advice}" for sign, advice in WAYS_OUT.items() if sign in cause), "")
-    place = find_fault(schema)
-    raise InvalidJob(f"{what} cannot be enforced at {place:.200}: {cause}{way_out}")
-
-
-def _schema_grammar(schema: Schema) -> str:
-    return llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema), JSON_LAYOUT)
 
 
 def _cause(error: str) -> str:

@@ -1,13 +1,14 @@
 """A job as requests to the engine."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from threading import Event
 from typing import Any, TypeVar
 
-from tokenspool.schemas.errors import InvalidJob
-from tokenspool.schemas.job import Job
+from tokenspool.schemas.errors import InvalidJob, SetupError
+from tokenspool.schemas.formats import FIRST_FORMAT, FORMAT
+from tokenspool.schemas.job import MODEL_DEFAULT_FIELDS, Job, parse_job
 from tokenspool.worker.engine.interface import Request, Sampling, Score
 from tokenspool.worker.handoff import Assignment
 from tokenspool.worker.text.constraints import ConstraintCompiler, Matcher
@@ -15,6 +16,7 @@ from tokenspool.worker.text.pieces import Pieces
 from tokenspool.worker.text.prompts import Prompt, PromptEncoder, adds_special_tokens
 from tokenspool.worker.text.replies.reader import ReplyReader
 from tokenspool.worker.text.replies.reply import Reply
+from tokenspool.worker.text.validation import Validators, validators_for
 
 Value = TypeVar("Value")
 NO_IDS = frozenset[int]()
@@ -31,6 +33,7 @@ class Plan:
     eos_ids: frozenset[int]  # Empty with `ignore_eos`.
     prompt_from: int  # Where the prompt's arrays start, as a position.
     constraint: Matcher | None = None
+    validators: Validators | None = None
     reply: Reply | None = None  # Reads thinking and calls. It has seen the published tokens.
     # Special tokens that are left out of the text although a stop string names them, by id.
     skipped_in_stops: dict[int, str] = field(default_factory=dict)
@@ -64,13 +67,19 @@ class Planner:
         vocabulary: int,
         context: int,
         response_template: dict[str, Any] | None = None,
+        generation_config: Mapping[str, Any] = {},
     ) -> None:
+        self._defaults = _sampling_defaults(generation_config)
         self.pieces = Pieces(tokenizer.backend_tokenizer, vocabulary)
         # A chat model's configuration often keeps its base model's EOS, and not its own.
         eos_ids = [*dict.fromkeys([*eos_ids, tokenizer.eos_token_id])]
         eos_ids = [id for id in eos_ids if id is not None and id < vocabulary]
         self._eos_ids, self._context = frozenset(eos_ids), context
-        self._encode = PromptEncoder(tokenizer, eos_ids, vocabulary, context, self.pieces.longest)
+        by_format = {FIRST_FORMAT: getattr(tokenizer, "unmended", tokenizer), FORMAT: tokenizer}
+        self._encoders = {
+            format: PromptEncoder(each, format, eos_ids, vocabulary, context, self.pieces.longest)
+            for format, each in by_format.items()
+        }
         self._compile = ConstraintCompiler(tokenizer, eos_ids, vocabulary)
         self._read = ReplyReader(tokenizer, self.pieces, response_template)
 
@@ -81,14 +90,15 @@ class Planner:
 
         Once `cancelled` is set, any long piece of work ends with a `CancelledError`.
         """
-        texts = [_caught(self._encode.text_of, job, each.submitted) for job, each in jobs]
-        by_special: dict[bool, dict[int, str]] = {False: {}, True: {}}
-        for index, text in enumerate(texts):
-            if isinstance(text, str):
-                by_special[adds_special_tokens(jobs[index][0])][index] = text
+        encoders = self._encoders
+        texts = [_caught(encoders[each.format].text_of, job, each.submitted) for job, each in jobs]
+        groups: dict[tuple[int, bool], dict[int, str]] = {}
+        for index, (job, assignment) in enumerate(jobs):
+            if isinstance(text := texts[index], str):
+                groups.setdefault((assignment.format, adds_special_tokens(job)), {})[index] = text
         ids: dict[int, list[int]] = {}
-        for special, alike in by_special.items():
-            found = _caught(self._encode.tokenize, [*alike.values()], special) if alike else []
+        for (format, special), alike in groups.items():
+            found = _caught(encoders[format].tokenize, [*alike.values()], special)
             if isinstance(found, list):  # If the tokenizer has failed, each job tries by itself.
                 ids.update(zip(alike, found, strict=True))
         return [
@@ -106,7 +116,11 @@ class Planner:
         ids: list[int] | None,
         cancelled: Event,
     ) -> Plan:
-        prompt = self._encode(job, text, ids, cancelled)
+        format = assignment.format
+        if self._defaults and format != FIRST_FORMAT:
+            left_out = self._defaults.keys() - job.model_fields_set
+            job = job.model_copy(update={name: self._defaults[name] for name in left_out})
+        prompt = self._encoders[format](job, text, ids, cancelled)
         ids = prompt.ids
         seed = assignment.seed if job.seed is None else job.seed
         eos_ids = NO_IDS if job.ignore_eos else self._eos_ids
@@ -117,23 +131,23 @@ class Planner:
         owed = wanted and assignment.first_token is None and max(start, 1) < len(ids)
         score_from = max(start, 1) if owed else None
         plan.scores_prompt = score_from is not None
-        room = 0 if prompt.candidates else self._context - len(ids)
+        room = 0 if prompt.candidates else (assignment.length or self._context) - len(ids)
         only_scores = prompt.candidates or job.max_tokens == 0 or (wanted and not job.max_tokens)
         if not (room or only_scores):
             message = f"the prompt has {len(ids)} tokens, which fill the model's context"
             raise InvalidJob(f"{message} and leave no room for output", "prompt_too_long")
         if max_tokens := room if job.max_tokens is None else min(room, job.max_tokens):
             scored = job.logprobs or job.top_logprobs or "ranks" in job.include
-            reading = None
-            if job.tools or job.wants_reasoning:
-                reading = self._read(job, prompt, self._eos_ids)
-                if reading and eos_ids:
-                    eos_ids = plan.eos_ids = reading.endings
+            reading = self._read(job, format, prompt, self._eos_ids)
+            if reading and eos_ids:
+                eos_ids = plan.eos_ids = reading.endings
             stop_ids = eos_ids.union(job.stop_token_ids) if job.stop_token_ids else eos_ids
             if job.stop and job.skip_special_tokens:
                 named = self.pieces.special_in(job.stop)
                 plan.skipped_in_stops = {id: named[id] for id in named.keys() - stop_ids}
-            plan.constraint = self._compile(job, assignment.token_ids, cancelled, reading)
+            plan.constraint = self._compile(job, assignment, cancelled, reading)
+            if plan.constraint:
+                plan.validators = validators_for(job, format)
             if reading:
                 plan.reply = reading.reply(job, ids, seed, [*plan.skipped_in_stops.values()])
                 plan.reply.replay(assignment.token_ids)
@@ -146,6 +160,7 @@ class Planner:
                 constraint=plan.constraint,
                 resumed=assignment.token_ids,
                 priority=assignment.priority,
+                cache_salt=job.cache_salt or "",
                 watched=bool(job.stop) or bool(reading and not reading.offer.parallel),
                 streamed=not assignment.interval or job.time_limit is not None,
                 top=job.top_logprobs if scored else None,
@@ -157,7 +172,7 @@ class Planner:
             )
             plan.requests.append(request)
         elif score_from:
-            request = _scoring(assignment, ids[:-1], score_from, ids[-1:])
+            request = _scoring(job, assignment, ids[:-1], score_from, ids[-1:])
             ranks = "prompt_ranks" in job.include
             plan.requests.append(
                 request._replace(prompt_top=job.prompt_top_logprobs, prompt_ranks=ranks)
@@ -168,7 +183,7 @@ class Planner:
             endings.setdefault(tuple(tokens), []).append(ending)
         for stem, lasts in endings.items():
             with_stem = [*ids[: prompt.shared], *stem]
-            plan.requests.append(_scoring(assignment, with_stem, prompt.shared, lasts))
+            plan.requests.append(_scoring(job, assignment, with_stem, prompt.shared, lasts))
         if "cached_tokens" in job.include and plan.requests and assignment.first_token is None:
             plan.requests[0] = plan.requests[0]._replace(count_cached=True)
         return plan
@@ -181,8 +196,25 @@ def _caught(function: Callable[..., Value], *arguments: object) -> Value | Excep
         return error
 
 
-def _scoring(assignment: Assignment, tokens: list[int], start: int, endings: list[int]) -> Request:
-    return Request(tokens, 0, priority=assignment.priority, score_from=start, endings=(*endings,))
+def _scoring(
+    job: Job, assignment: Assignment, tokens: list[int], start: int, endings: list[int]
+) -> Request:
+    salt, priority = job.cache_salt or "", assignment.priority
+    return Request(
+        tokens, 0, priority=priority, cache_salt=salt, score_from=start, endings=(*endings,)
+    )
+
+
+def _sampling_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    """What a model's generation_config.json recommends, as job fields."""
+    given = {name: config[name] for name in MODEL_DEFAULT_FIELDS if config.get(name) is not None}
+    if config.get("do_sample") is False:
+        given["temperature"] = 0
+    try:
+        checked = parse_job({"prompt": "", **given})
+    except InvalidJob as error:
+        raise SetupError(f"the model's generation_config.json has a bad value: {error}") from None
+    return {name: getattr(checked, name) for name in given}
 
 
 def _sampling(job: Job, seed: int) -> Sampling:

@@ -27,11 +27,17 @@ def adds_special_tokens(job: Job) -> bool:
 
 class PromptEncoder:
     def __init__(
-        self, tokenizer: Any, eos_ids: list[int], vocabulary: int, context: int, longest_piece: int
+        self,
+        tokenizer: Any,
+        format: int,
+        eos_ids: list[int],
+        vocabulary: int,
+        context: int,
+        longest_piece: int,
     ) -> None:
         self._tokenizer, self._eos_ids = tokenizer, eos_ids
         self._vocabulary, self._context, self._longest_piece = vocabulary, context, longest_piece
-        self._chat = ChatTemplate(tokenizer)
+        self._chat = ChatTemplate(tokenizer, format)
         # transformers' wrapper takes longer than tokenizing a short prompt does, and adds nothing
         # unless a model has changed it, as Code Llama has for infilling.
         self._unwrapped = all(

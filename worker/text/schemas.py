@@ -1,49 +1,42 @@
-"""A JSON Schema in the keywords that llguidance enforces, and the place of what it cannot.
+"""A JSON Schema in the keywords that llguidance enforces.
 
-Whatever fits the rewritten schema fits the original.
+What it cannot enforce is left out, so an output may fit the rewritten schema and not the original.
+validation.py catches that when the output is whole.
 """
 
+import copy
 import functools
 import json
 import re
-from collections.abc import Callable
 from typing import Any
 
 import llguidance
 
+from tokenspool.schemas.formats import FIRST_FORMAT
 from tokenspool.schemas.json_schema import Schema, subschemas
 
 ANNOTATIONS = {"title", "description", "examples", "default", "$comment"}
 DEFINITIONS = ("$defs", "definitions")
-# The search for a fault compiles parts of the schema, and gives up after this many bytes in all.
-SEARCH_BYTES = 2**21
+MAX_REFERENCES = 16  # Followed one after another. They may form a circle.
+# The search for faults compiles parts of the schema, and gives up after this many bytes in all.
+SEARCH_BYTES = 2**23
 
-# Keywords that llguidance refuses even where they restrict nothing, and when that is.
-_IDLE: dict[str, Callable[[Schema], bool]] = {
-    "propertyNames": lambda s: _never(s, "object") or _allows_any_key(s["propertyNames"]),
-    "uniqueItems": lambda s: _never(s, "array") or not s["uniqueItems"] or s.get("maxItems") == 1,
-    "contains": lambda s: s.get("minContains") == 0 and "maxContains" not in s,
-    "minContains": lambda s: "contains" not in s,
-    "maxContains": lambda s: "contains" not in s,
-    "dependencies": lambda s: s["dependencies"] == {},
-    "dependentRequired": lambda s: s["dependentRequired"] == {},
-    "dependentSchemas": lambda s: s["dependentSchemas"] == {},
-    "unevaluatedProperties": lambda s: s["unevaluatedProperties"] in (True, {}),
-    "unevaluatedItems": lambda s: s["unevaluatedItems"] in (True, {}),
-    "if": lambda s: "then" not in s and "else" not in s,
-    "then": lambda s: "if" not in s,
-    "else": lambda s: "if" not in s,
-    "not": lambda s: s["not"] is False,
+# llguidance's options. A schema's own `x-guidance` overrides them.
+LAYOUT = {
+    "whitespace_flexible": False,  # Given free whitespace, a small model may write nothing else.
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "lenient": True,  # Skip the keywords that it lacks, and read `oneOf` as `anyOf`.
+    # Otherwise \u may be followed only by a control character's code, so a model that sets out to
+    # write "m\u00b3" is forced into "m\u0003".
+    "json_allow_general_unicode_escapes": True,
 }
 _LITERAL_NAMES = re.compile(r"\^(?:([\w-]+)|\((?:\?:)?([\w|-]+)\))\$")  # ^a$ or ^(a|b)$
 
 
-def enforceable(schema: Schema) -> Schema:
+def enforceable(schema: Schema, format: int) -> Schema:
     root: Schema = json.loads(json.dumps(schema, allow_nan=False))
     for _, each in subschemas(root):
-        for keyword, is_idle in _IDLE.items():
-            if keyword in each and is_idle(each):
-                del each[keyword]
         if each.get("not") in (True, {}):  # zod's `never`, which is one side of its `optional`.
             del each["not"]
             each["enum"] = []
@@ -51,32 +44,79 @@ def enforceable(schema: Schema) -> Schema:
         _rewrite_decimal(each)
         _rewrite_property_names(each, root)
         _rewrite_spent_patterns(each)
+    layout = LAYOUT | {"json_allow_general_unicode_escapes": format != FIRST_FORMAT}
+    return root | {"x-guidance": layout | root.get("x-guidance", {})}
+
+
+def grammar_error(schema: Schema) -> str:
+    """Why llguidance refuses it. Empty if it does not."""
+    matcher = llguidance.LLMatcher
+    return matcher.validate_grammar(matcher.grammar_from_json_schema(json.dumps(schema)))
+
+
+def loosened(root: Schema) -> Schema:
+    """Less each part that llguidance refuses. If the fault is not in a part, it stays."""
+    root, search = copy.deepcopy(root), FaultSearch()
+    while error := search.error_of(root):
+        _, faulty = search.innermost(root, error)
+        if faulty is not root and error.startswith("Unsatisfiable") and faulty != {"enum": []}:
+            simpler: Schema = {"enum": []}
+        elif patterns := faulty.keys() & {"pattern", "patternProperties"}:
+            gone = patterns | ({"additionalProperties"} if patterns != {"pattern"} else set())
+            simpler = {key: value for key, value in faulty.items() if key not in gone}
+        elif faulty is root or faulty in ({}, {"enum": []}):
+            break
+        else:
+            has_more = "type" in faulty and len(faulty) > 1
+            simpler = {"type": faulty["type"]} if has_more else {}
+        faulty.clear()
+        faulty.update(simpler)
     return root
 
 
-def find_fault(root: Schema) -> str:
-    """The JSON Pointer of the innermost schema that llguidance refuses as it refuses the whole."""
-    definitions = {name: root[name] for name in DEFINITIONS if name in root}
-    found, error, budget = "#", _error(json.dumps(root)), SEARCH_BYTES
-    # Definitions come first, since a reference to a faulty one fails in the same way.
-    for path, each in subschemas(definitions | root):
-        if path.startswith(f"{found}/"):
-            text = json.dumps(each | definitions)
-            if (budget := budget - len(text)) < 0:
-                break
-            if _error(text) == error:
-                found = path
-    return found
+class FaultSearch:
+    def __init__(self) -> None:
+        self._budget = SEARCH_BYTES
+
+    def error_of(self, schema: Schema) -> str:
+        """Empty once the search has cost too much."""
+        if self._budget < 0:
+            return ""
+        self._budget -= len(json.dumps(schema))
+        return grammar_error(schema)
+
+    def innermost(self, root: Schema, error: str) -> tuple[str, Schema]:
+        """The innermost schema that llguidance refuses as it does the whole, with its place."""
+        shared, cause = shared_parts(root), error.partition("\n")[0]
+        place, faulty = "#", root
+        # Definitions come first, since a reference to a faulty one fails in the same way.
+        for path, each in subschemas(shared | root):
+            is_inside = path.startswith(f"{place}/")
+            if is_inside and self.error_of(each | shared).partition("\n")[0] == cause:
+                place, faulty = path, each
+        return place, faulty
 
 
-def _error(schema: str) -> str:
-    matcher = llguidance.LLMatcher
-    return matcher.validate_grammar(matcher.grammar_from_json_schema(schema))
+def shared_parts(root: Schema) -> Schema:
+    """What a part of the schema needs beside it, to be compiled alone."""
+    return {name: root[name] for name in (*DEFINITIONS, "x-guidance") if name in root}
 
 
-def _never(schema: Schema, kind: str) -> bool:
-    kinds = schema.get("type", kind)
-    return kind not in (kinds if isinstance(kinds, list) else [kinds])
+def has_only_plain_references(root: Schema) -> bool:
+    """Any other would point elsewhere, once a part is taken out of the schema."""
+    references = (str(each["$ref"]) for _, each in subschemas(root) if "$ref" in each)
+    return all(each.startswith(("#/$defs/", "#/definitions/")) for each in references)
+
+
+def resolved(schema: object, root: Schema) -> Schema:
+    """Without its annotations, and if it is only a reference, what it refers to."""
+    for _ in range(MAX_REFERENCES):
+        if not isinstance(schema, dict):
+            break
+        rules = {key: value for key, value in schema.items() if key not in ANNOTATIONS}
+        if rules.keys() != {"$ref"} or not (schema := definition(root, rules["$ref"])):
+            return rules
+    return {}
 
 
 def _key_rules(names: Schema) -> Schema:
@@ -85,13 +125,9 @@ def _key_rules(names: Schema) -> Schema:
     return {key: value for key, value in rules.items() if (key, value) != ("type", "string")}
 
 
-def _allows_any_key(names: object) -> bool:
-    return names is True or (isinstance(names, dict) and not _key_rules(names))
-
-
 @functools.lru_cache(maxsize=256)
 def _is_enforced(format: str) -> bool:
-    return not _error(json.dumps({"type": "string", "format": format}))
+    return not grammar_error({"type": "string", "format": format})
 
 
 def _rewrite_format(schema: Schema) -> None:

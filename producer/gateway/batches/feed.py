@@ -5,12 +5,14 @@ can be stopped at any moment, and the next one goes on with the jobs that this o
 """
 
 import asyncio
+import logging
 import tempfile
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import closing
 from typing import IO, Any, NamedTuple
 
 from tokenspool.producer.affinity import affinity_of
+from tokenspool.producer.gateway.batches.headroom import BATCH_SHARE, Headroom
 from tokenspool.producer.gateway.batches.lines import Line, read_lines
 from tokenspool.producer.gateway.batches.records import BatchRecord
 from tokenspool.producer.gateway.batches.store import PART_BYTES, LineAnswer, Store
@@ -18,14 +20,22 @@ from tokenspool.producer.openai.batch import read_batch_line
 from tokenspool.producer.openai.errors import printable
 from tokenspool.producer.openai.request import ApiRequest
 from tokenspool.producer.wire.bulk import Bulk
-from tokenspool.schemas import ledger
+from tokenspool.schemas import keys, ledger
 from tokenspool.schemas.chunk import Result, fold
 from tokenspool.schemas.codec import encode_job
 from tokenspool.schemas.errors import ApiError, JobConflict, RedisFull
 
+log = logging.getLogger(__name__)
+
 WINDOW_BYTES = 16 * 2**20  # Of the jobs in flight. Their lines take a few times that in memory.
 ERRORS_SHOWN = 10
 _LINES_PER_TURN = 16  # Then the event loop gets a turn, for the requests that people wait on.
+
+_WAITING_FOR_ROOM = ApiError(
+    f"Redis is {BATCH_SHARE:.0%} full, and the rest is left for other requests; the batch goes on"
+    " once files are deleted or maxmemory is raised",
+    "storage_full",
+)
 
 ServedModels = Callable[[], Awaitable[Collection[str]]]
 
@@ -41,12 +51,14 @@ class _Work(NamedTuple):
 class Feed:
     def __init__(self, store: Store, batch: BatchRecord, served_models: ServedModels) -> None:
         self._store, self._batch, self._served_models = store, batch, served_models
-        self._bulk = Bulk(store.link, batch.id)
+        self._bulk = Bulk(store.link, batch.id, format=batch.format)
+        self._headroom = Headroom(store.link)
         # Answers that are not recorded yet, each with its line's jobs.
         self._answers: asyncio.Queue[tuple[LineAnswer, dict[str, bytes]]] = asyncio.Queue()
         # A line is in the window from when it is read until its answer is recorded.
         self._window_jobs = self._window_bytes = 0
         self._window_shrank = asyncio.Event()
+        self._is_explained = bool(batch.errors)  # Whether the batch says that it is waiting.
 
     async def run(self) -> None:
         """Until the batch ends. If Redis has lost some answers, it is left to the next feed."""
@@ -64,7 +76,7 @@ class Feed:
                 await self._store.finish(id, [error_entry(cause)])
                 return
             await self._answer_lines(file)
-        await self._store.link.send(*self._bulk.cleanup_calls())
+        await self._store.link.send(*self._bulk.cleanup_calls(), ("DEL", keys.pin_key(id)))
         await self._store.finish(id)
 
     async def _fetch_input(self, file: IO[bytes]) -> None:
@@ -113,6 +125,8 @@ class Feed:
                 if _has_bit(answered, line.position):
                     continue
                 await self._until(self._has_room)
+                if not batch.ending:
+                    await self._wait_for_headroom()
                 may_have_jobs -= 1
                 try:
                     work = self._prepare(line, may_have_jobs >= 0)
@@ -128,10 +142,31 @@ class Feed:
             raise line.fault
         if self._batch.ending and not may_have_jobs:
             raise self._not_run()
-        request = read_batch_line(line.row, None, {})
-        prefix = f"{self._batch.id}-{line.number}"
-        payloads = {f"{prefix}-{index}": encode_job(job) for index, job in enumerate(request.jobs)}
+        batch = self._batch
+        defaults = {"reasoning": True} if batch.reasoning else {}
+        request = read_batch_line(line.row, None, defaults, batch.format)
+        payloads = {
+            f"{batch.id}-{line.number}-{index}": encode_job(job, batch.format)
+            for index, job in enumerate(request.jobs)
+        }
         return _Work(line, request, payloads)
+
+    async def _wait_for_headroom(self) -> None:
+        while self._window_jobs >= await self._headroom.lines():
+            if self._window_jobs:
+                self._window_shrank.clear()
+                await self._window_shrank.wait()
+            else:
+                await self._explain(_WAITING_FOR_ROOM)
+                await asyncio.sleep(1)
+        await self._explain(None)
+
+    async def _explain(self, cause: ApiError | None) -> None:
+        if self._is_explained != bool(cause):
+            self._is_explained = bool(cause)
+            if cause:
+                log.warning("%s waits: %s", self._batch.id, cause)
+            await self._store.explain(self._batch.id, [error_entry(cause)] if cause else None)
 
     def _has_room(self) -> bool:
         return self._window_jobs < self._batch.window and self._window_bytes < WINDOW_BYTES
@@ -167,10 +202,11 @@ class Feed:
 
     async def _run_job(self, request: ApiRequest, id: str, payload: bytes) -> Result:
         affinity = affinity_of(request.jobs[0], request.scheduling.affinity)
+        pin = self._batch.id  # All its lines run on the same weights.
         while True:
             try:
                 return await self._bulk.run(
-                    request.model, id, payload, "low", affinity=affinity, usage=True
+                    request.model, id, payload, "low", affinity=affinity, usage=True, pin=pin
                 )
             except JobConflict:  # A gateway of another version made other bytes of this line.
                 await self._bulk.discard([id], cancel=True)
@@ -199,7 +235,8 @@ class Feed:
                 size += len(taken[-1][0].text)
             job_ids = [id for _, payloads in taken for id in payloads]
             await self._store.record(self._batch.id, [answer for answer, _ in taken], job_ids)
-            for _, payloads in taken:
+            for answer, payloads in taken:
+                self._headroom.answered(len(answer.text) + sum(map(len, payloads.values())))
                 self._resize_window(payloads, -1)
             self._window_shrank.set()
 

@@ -8,7 +8,7 @@ from contextlib import closing
 from typing import IO, Any, NamedTuple, TextIO
 
 from tokenspool.producer.batch.json_records import PADDING, parse_line
-from tokenspool.producer.batch.record import encoding_fault
+from tokenspool.producer.batch.record import bounded_lines, encoding_fault
 from tokenspool.producer.gateway.batches.store import LineAnswer
 from tokenspool.producer.gateway.transport import MAX_BODY_BYTES, strict_json
 from tokenspool.producer.openai.batch import answer_line, error_line
@@ -71,15 +71,8 @@ def read_lines(file: IO[bytes], endpoint: str, models: Collection[str]) -> Gener
 
 
 def _filled_lines(text: TextIO) -> Iterator[tuple[int, str | None]]:
-    """A line that is too long is None, and is never in memory whole."""
-    number = 0
-    while line := text.readline(MAX_BODY_BYTES + 1):
-        number += 1
-        if len(line) > MAX_BODY_BYTES and not line.endswith("\n"):
-            while line and not line.endswith("\n"):
-                line = text.readline(MAX_BODY_BYTES)
-            yield number, None
-        elif line := line.strip(PADDING):
+    for number, line in enumerate(bounded_lines(text, MAX_BODY_BYTES), 1):
+        if line is None or (line := line.strip(PADDING)):
             yield number, line
 
 

@@ -37,6 +37,7 @@ class File(BaseModel):
 
 
 class BatchRecord(BaseModel):
+    format: int
     id: str
     endpoint: str
     completion_window: str
@@ -46,6 +47,7 @@ class BatchRecord(BaseModel):
     # These are the settings of the gateway that created it, so that all gateways treat it alike.
     window: int
     max_lines: int
+    reasoning: bool = False
 
     status: str
     ending: Ending | None = None  # Set once the lines that are left are not to run.

@@ -80,7 +80,8 @@ def file_routes(feeder: Feeder) -> APIRouter:
     return router
 
 
-def batch_routes(feeder: Feeder) -> APIRouter:
+def batch_routes(feeder: Feeder, reasoning: bool) -> APIRouter:
+    """`reasoning` is the default for the lines of the batches that are created here."""
     router = APIRouter(prefix="/v1/batches")
     store, settings = feeder.store, feeder.settings
 
@@ -90,7 +91,7 @@ def batch_routes(feeder: Feeder) -> APIRouter:
         limits = {"window": settings.batch_window, "max_lines": settings.max_batch_lines}
         kept = settings.file_retention
         batch = await store.create(
-            given.fields() | limits,
+            given.fields() | limits | {"reasoning": int(reasoning)},
             given.lifetime,
             retention=kept,
             output_retention=retention(given.output_expires_after, kept),

@@ -17,7 +17,7 @@
 --
 -- Times are milliseconds on Redis's clock.
 
-local FORMAT = 1
+local FORMAT = 2 -- A batch of format 1 lacks `reasoning`, and its jobs are of format 1 too.
 local LEASE = 5000
 local UPLOAD_PATIENCE = 60 * 1000 -- After its last part, an unfinished upload is dropped.
 local SMALL_PART_BYTES = 64 * 1024
@@ -246,6 +246,14 @@ function functions.start(request)
     end
   end
   return find_unfinished(request.id)
+end
+
+-- Says why the batch is not going on. With no `errors`, it is going on again.
+function functions.explain(request)
+  if not find_unfinished(request.id) then return false end
+  if request.errors then update('batch', request.id, { errors = request.errors }) end
+  if not request.errors then call('HDEL', key('batch', request.id), 'errors') end
+  return true
 end
 
 -- Each answer is a line's index, its file ('output' or 'error'), its text, and what to count for it.

@@ -142,6 +142,9 @@ class Store:
         releases = [ledger.call("release", job_id) for job_id in job_ids]
         await self._call("record", *releases, id=id, answers=answers)
 
+    async def explain(self, id: str, errors: list[dict[str, Any]] | None) -> None:
+        await self._call("explain", id=id, errors=errors and json.dumps(errors))
+
     async def finish(self, id: str, errors: list[dict[str, Any]] | None = None) -> None:
         file_ids = {"output": new_id("file-"), "error": new_id("file-")}
         await self._call("finish", id=id, file_ids=file_ids, errors=errors and json.dumps(errors))

@@ -52,7 +52,9 @@ class Sequence:
         # A cached page that starts with the same tokens as this sequence's first uncached one.
         # Copying it, at admission, saves computing those tokens.
         self.page_to_copy: int | None = None
-        self._hashes = [b""]
+        salt = request.cache_salt.encode()
+        # Of another length than a page's hash, so that no salt can pass for a prefix.
+        self._hashes = [hashlib.sha512(salt).digest() if salt else b""]
 
         self.scores: list[Score] = []  # Of the generated tokens that have not been taken.
         self.prompt_scores: list[Score] = []  # From `score_from` on, then one per ending.
@@ -74,7 +76,7 @@ class Sequence:
         return len(self.tokens) - 1
 
     def hashes(self, pages: int) -> list[bytes]:
-        """Item i is the hash of all the tokens before page i, at least up to i = `pages`.
+        """Item i is the hash of the salt and the tokens before page i, up to i = `pages` or more.
 
         It is cryptographic, because a collision would give one job another's context.
         """

@@ -148,8 +148,11 @@ class LlamaCpp:
         return Description(identity, context, properties.total_slots)
 
     async def capabilities(self) -> Capabilities:
-        reason = "it cannot tell the distribution that every token was drawn from"
-        return Capabilities("llama.cpp", {"logprobs_mode": reason})
+        lacks = {
+            "logprobs_mode": "it cannot tell the distribution that every token was drawn from",
+            "cache_salt": "any request may reuse what its slots have cached",
+        }
+        return Capabilities("llama.cpp", lacks)
 
     async def load(self) -> ServerLoad | None:
         return None  # It has told us its slots.

@@ -85,13 +85,14 @@ class RemoteSequence:
 
     async def _count_cached(self, server: Server) -> None:
         """It belongs in the first chunk, and vLLM tells it only at the end of an answer."""
-        completion = Completion(self.request.prompt, 1, priority=self.priority)
+        prompt, salt = self.request.prompt, self.request.cache_salt
+        completion = Completion(prompt, 1, priority=self.priority, cache_salt=salt)
         async for output in server.complete(completion):
             self.cached = output.cached
 
     async def _score(self, server: Server) -> None:
         request, scores = self.request, self._prompt_scores
-        how = Scoring(request.prompt_top, request.prompt_ranks, self.priority)
+        how = Scoring(request.prompt_top, request.prompt_ranks, self.priority, request.cache_salt)
         start = (request.score_from or 0) + len(scores)
         if start < len(request.prompt):
             async with aclosing(server.score_prompt(request.prompt, start, how)) as parts:
@@ -172,6 +173,7 @@ class RemoteSequence:
         needs_each = request.streamed or request.watched or request.constraint or stale_after
         completion = Completion(
             prompt=request.prompt + self.output,
+            cache_salt=request.cache_salt,
             max_tokens=request.max_tokens - generated,
             sampling=sampling._replace(seed=self._seed()),
             stop_ids=request.stop_ids,

@@ -78,6 +78,7 @@ class Completion(NamedTuple):
     ranks: bool = False
     bunch: int = 1  # How many tokens it may gather before it sends them.
     priority: int = NORMAL
+    cache_salt: str = ""
 
 
 class Output(NamedTuple):
@@ -94,6 +95,10 @@ class Scoring(NamedTuple):
     top: int
     ranks: bool
     priority: int
+    cache_salt: str = ""
+
+    def one_token(self, prompt: list[int]) -> Completion:
+        return Completion(prompt, 1, priority=self.priority, cache_salt=self.cache_salt)
 
 
 class Server(Protocol):

@@ -1,6 +1,7 @@
 """vLLM's OpenAI-compatible server, spoken to in token ids on /v1/completions."""
 
 import asyncio
+import hashlib
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from pathlib import PurePosixPath
@@ -210,7 +211,7 @@ class Vllm:
                 if unranked is not None:
                     break
         if unranked is not None:
-            how = Scoring(top or 0, True, completion.priority)
+            how = Scoring(top or 0, True, completion.priority, completion.cache_salt)
             yield Output([unranked], await self._score_all([*tokens, unranked], len(tokens), how))
 
     async def score_next(self, prompt: list[int], tokens: list[int], how: Scoring) -> list[Score]:
@@ -224,7 +225,7 @@ class Vllm:
         listed = max(how.top, MAX_LOGPROBS * (len(tokens) > 1))
 
         async def force(token: int) -> dict[int, Score]:
-            forced = Completion(prompt, 1, allowed=[token], top=listed, priority=how.priority)
+            forced = how.one_token(prompt)._replace(allowed=[token], top=listed)
             choice, _ = await self._ask(forced)
             if choice.token_ids != [token]:
                 raise ServerFailed("drew another token than the only one that it was allowed")
@@ -247,9 +248,7 @@ class Vllm:
             yield await self.score_next(prompt[:position], [prompt[position]], how)
 
     async def _score_all(self, prompt: list[int], start: int, how: Scoring) -> list[Score]:
-        choice, _ = await self._ask(
-            Completion(prompt, 1, priority=how.priority), prompt_logprobs=how.top
-        )
+        choice, _ = await self._ask(how.one_token(prompt), prompt_logprobs=how.top)
         positions, scores = choice.prompt_logprobs or [], []
         for token, listed in zip(prompt[start:], positions[start:], strict=False):
             logprobs = {id: each.logprob for id, each in (listed or {}).items()}
@@ -293,7 +292,7 @@ class Vllm:
 
     def _body(self, completion: Completion) -> dict[str, Any]:
         """Every sampling field is given, or the model's generation_config.json would fill it."""
-        sampling = completion.sampling
+        sampling, salt = completion.sampling, completion.cache_salt.encode()
         return {
             "model": self._served_name,
             "prompt": completion.prompt,
@@ -314,6 +313,8 @@ class Vllm:
             "seed": sampling.seed if sampling.repeatable and sampling.temperature else None,
             "logprobs": completion.top,
             "priority": NORMAL - completion.priority,  # The lowest number goes first.
+            # It refuses some characters in a salt, and a long one.
+            "cache_salt": hashlib.sha256(salt).hexdigest() if salt else None,
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
         }

@@ -1,5 +1,6 @@
 """compressed-tensors, which llm-compressor writes: 8-bit floats, and packed 4-bit integers."""
 
+import re
 from typing import Any
 
 import torch
@@ -13,33 +14,47 @@ METHOD = "compressed-tensors"
 FORMATS = None, "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision"
 STRATEGIES = "tensor", "channel", "group", "block"
 
+Group = dict[str, Any]  # Modules, and how they are quantised.
+
 
 def scheme(settings: dict[str, Any]) -> Scheme:
     require(METHOD, settings, format=FORMATS, transform_config=(None, {}))
     require(METHOD, settings, moe_sparsity_config=(None,))
     require(METHOD, settings.get("sparsity_config") or {}, format=(None, "dense"))
-    block = group = None
-    symmetric: list[bool] = []
+    by_bits: dict[int, list[Group]] = {4: [], 8: []}
     for each in settings.get("config_groups", {}).values():
         weights = each.get("weights") or {}
         kind = weights.get("num_bits"), weights.get("type")
         if kind not in ((8, "float"), (4, "int")):
             raise unsupported(f"{METHOD} and {kind[0]}-bit {kind[1]} weights")
         require(METHOD, each, format=FORMATS)
-        require(METHOD, weights, strategy=STRATEGIES)
-        if kind == (4, "int"):
-            group = weights.get("group_size")
-            symmetric.append(weights.get("symmetric", True))
-            require(METHOD, weights, strategy=("channel", "group"))
-        elif weights["strategy"] in ("group", "block"):
-            block = weights.get("block_structure") or (1, weights["group_size"])
+        require(METHOD, weights, strategy=STRATEGIES if kind[0] == 8 else ("channel", "group"))
+        by_bits[weights["num_bits"]].append(each)
 
     def read(stored: Stored, name: str, shape: Shape) -> Quantised | None:
         if stored.has(f"{name}_packed"):
-            return _packed(stored, name, shape, group, any(symmetric))
+            weights = _settings_for(name, by_bits[4])
+            symmetric = weights.get("symmetric", True)
+            return _packed(stored, name, shape, weights.get("group_size"), symmetric)
+        weights, block = _settings_for(name, by_bits[8]), None
+        if weights.get("strategy") in ("group", "block"):
+            block = weights.get("block_structure") or (1, weights["group_size"])
         return fp8.read(stored, name, shape, block)
 
     return read
+
+
+def _settings_for(name: str, groups: list[Group]) -> dict[str, Any]:
+    """Of the group that targets this weight's module: by name, by pattern, or else by class."""
+    module = name.removesuffix(".weight")
+
+    def rank(target: str) -> int:
+        if target.startswith("re:"):
+            return 1 if re.match(target.removeprefix("re:"), module) else 3
+        return 0 if target == module else 3 if "." in target else 2
+
+    best = min(groups, key=lambda each: min(map(rank, each.get("targets") or [""])), default={})
+    return dict(best.get("weights", {}))
 
 
 def _packed(

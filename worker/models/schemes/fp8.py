@@ -8,12 +8,13 @@ import torch
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.kernels.quantised import Format, Quantised
 from tokenspool.worker.models.schemes.scheme import Scheme, Shape, group_size, require
-from tokenspool.worker.models.tensors import Stored
+from tokenspool.worker.models.tensors import Stored, Transposed
 
 
 def scheme(settings: dict[str, Any]) -> Scheme:
     require("fp8", settings, fmt=(None, "e4m3"), expert_dtype=(None, "fp8"))
-    return lambda stored, name, shape: read(stored, name, shape, settings.get("weight_block_size"))
+    block = settings.get("weight_block_size")
+    return lambda stored, name, shape: read(stored, name, shape, block)
 
 
 def read(stored: Stored, name: str, shape: Shape, block: Sequence[int] | None) -> Quantised | None:
@@ -29,6 +30,8 @@ def read(stored: Stored, name: str, shape: Shape, block: Sequence[int] | None) -
     scales = scales.reshape(*scales.shape, *[1] * (len(shape) - scales.ndim))
     *leading, down, across = scales.shape
     height, width = block or (outputs, inputs)
+    if block and isinstance(stored, Transposed):
+        height, width = width, height
     if (down, across) in ((1, 1), (outputs, 1)):
         height, width = outputs // down, inputs
     if [*leading, down, across] != [*experts, -(-outputs // height), -(-inputs // width)]:

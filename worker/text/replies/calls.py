@@ -24,18 +24,24 @@ def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
 
 
-_CHECKER = json.JSONDecoder(parse_constant=_refuse, parse_int=str, parse_float=str)
+_CHECKER = json.JSONDecoder(parse_constant=_refuse, parse_int=str, parse_float=str, strict=False)
 _SPACE = re.compile(r"[ \t\r\n]*")
 _SEPARATORS = re.compile(r"[ \t\r\n,:;]*")
-_OPEN_STRING = re.compile(r'(?:[^"]|"(?:[^"\\]|\\.)*+")*+"')
+_QUOTE_OR_ESCAPE = re.compile(r'\\.|["\n]', re.DOTALL)
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"', re.DOTALL)
+_CONTROL = re.compile(r"[\x00-\x1f]")
 _NAMED = re.compile(r"\s*([^\s\[]+)\s*(?:\[CALL_ID\]\w*)?\[ARGS\](.*)", re.DOTALL)
 
 
 def json_at(text: str, start: int = 0) -> tuple[str, int]:
-    """The JSON value that comes next, as it is written, and where it ends."""
+    """The JSON value that comes next, and where it ends. A raw newline in a string is escaped."""
     start = _skip(_SPACE, text, start)
     _, end = _CHECKER.raw_decode(text, start)
-    return text[start:end], end
+    return _STRING.sub(_without_controls, text[start:end]), end
+
+
+def _without_controls(string: re.Match[str]) -> str:
+    return _CONTROL.sub(lambda control: json.dumps(control[0])[1:-1], string[0])
 
 
 def json_object(text: str) -> str:
@@ -45,9 +51,27 @@ def json_object(text: str) -> str:
     return value
 
 
-def in_json_string(body: str) -> bool:
-    """Whether the text ends inside a string. No JSON string goes on past a line."""
-    return bool(_OPEN_STRING.match(body.rpartition("\n")[2]))
+class InJsonString(NamedTuple):
+    """Whether a call so far ends inside a string, where a closing marker would be only text.
+
+    A string that has gone on past a line more likely lacks its quote, so there a marker counts.
+    """
+
+    in_string: bool = False
+    past_a_line: bool = False
+
+    @property
+    def inside(self) -> bool:
+        return self.in_string and not self.past_a_line
+
+    def after(self, text: str) -> "InJsonString":
+        in_string, past_a_line = self
+        for found in _QUOTE_OR_ESCAPE.findall(text):
+            if found == '"':
+                in_string, past_a_line = not in_string, False
+            elif found == "\n":
+                past_a_line = True
+        return InJsonString(in_string, past_a_line)
 
 
 def read_objects(groups: Groups, body: str, functions: Functions) -> list[Call]:

@@ -1,4 +1,4 @@
-"""Tools and earlier calls, from OpenAI's form into the one that a chat template expects."""
+"""Earlier calls, from OpenAI's form into the one that a chat template expects."""
 
 import base64
 import hashlib
@@ -7,11 +7,12 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from tokenspool.schemas.formats import FIRST_FORMAT
+from tokenspool.worker.text.messages import Message
 from tokenspool.worker.text.replies.syntaxes import built_in_syntax
 
-Message = dict[str, Any]
-
 _ASKS_FOR_NONE = re.compile(r"content\W* is none")
+_THOUGHT_KEYS = ("thinking", "reasoning_content", "reasoning")
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
 
@@ -20,20 +21,9 @@ def short_id(text: str) -> str:
     return base64.b32encode(hashlib.sha256(text.encode()).digest()).decode()[:9]
 
 
-def described(tools: list[dict[str, Any]], template: str) -> list[dict[str, Any]]:
-    """A description is optional to OpenAI's API, but not to Harmony's template."""
-    if built_in_syntax(template).family != "harmony":
-        return tools
-    return [
-        tool | {"function": tool["function"] | {"description": ""}}
-        if not tool["function"].get("description")
-        else tool
-        for tool in tools
-    ]
-
-
-def histories(messages: list[Message], template: str) -> list[list[Message]]:
+def histories(messages: list[Message], template: str, format: int) -> list[list[Message]]:
     """To try in turn. Most templates want arguments decoded, but a few join them to a string."""
+    messages = [each if each.get("content") else each | {"content": ""} for each in messages]
     if not any("tool_calls" in each for each in messages):
         return [messages]
     family = built_in_syntax(template).family
@@ -43,7 +33,9 @@ def histories(messages: list[Message], template: str) -> list[list[Message]]:
     if family in ("mistral", "mistral_array"):
         messages = [*map(_with_short_ids, messages)]
     if family == "harmony":
-        messages = [*map(_with_thinking, messages)]
+        messages = [_with_thinking(each, format) for each in messages]
+    if family == "granite_array" and format != FIRST_FORMAT:
+        messages = [*map(_with_calls_as_text, messages)]
     return [
         [_as_expected(each, no_content, decode) for each in messages]
         for no_content in ([None, ""] if _ASKS_FOR_NONE.search(template) else [""])
@@ -72,6 +64,7 @@ def _as_expected(message: Message, no_content: str | None, decode: bool) -> Mess
 
 def _decoded(function: dict[str, Any]) -> dict[str, Any]:
     if isinstance(text := function.get("arguments") or "{}", str):
+        text = "{}" if text.strip() in ("", "null") else text
         with suppress(ValueError, RecursionError):
             if isinstance(arguments := json.loads(text), dict):
                 json.dumps(arguments, ensure_ascii=False).encode()  # No half characters.
@@ -114,9 +107,20 @@ def _with_short_ids(message: Message) -> Message:
     return message
 
 
-def _with_thinking(message: Message) -> Message:
-    """Harmony keeps the thinking that led to a call, under its own name, unless there is text."""
-    thought = message.get("reasoning_content") or message.get("reasoning")
-    if thought and _calls(message) and not message.get("content"):
-        return {"thinking": thought} | message
-    return message
+def _with_thinking(message: Message, format: int) -> Message:
+    """Harmony keeps the thinking that led to a call, under its own name. It has one place for that
+    and for any text beside the call, and refuses both."""
+    thought = next(filter(None, map(message.get, _THOUGHT_KEYS)), None)
+    text = message.get("content")
+    if not (thought and _calls(message)) or (text and format == FIRST_FORMAT):
+        return message
+    rest = {key: value for key, value in message.items() if key not in _THOUGHT_KEYS}
+    return rest | {"content": "", "thinking": f"{thought}\n\n{text}" if text else thought}
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    """Granite 3's template reads only a message's content."""
+    functions = [_decoded(each["function"]) for each in _calls(message)]
+    calls = [{key: each.get(key) for key in ("name", "arguments")} for each in functions]
+    written = "<|tool_call|>" + json.dumps(calls, ensure_ascii=False) if calls else ""
+    return message | {"content": message["content"] + written}

@@ -4,10 +4,11 @@ import copy
 import hashlib
 import json
 import logging
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from tokenspool.schemas.errors import InvalidJob, first_line
+from tokenspool.schemas.formats import FIRST_FORMAT
 from tokenspool.schemas.job import Job
 from tokenspool.schemas.tools import Offer
 from tokenspool.worker.text.grammars import constraint_field
@@ -38,6 +39,7 @@ class Reading(NamedTuple):
     endings: frozenset[int]  # The tokens that end the turn.
     budget: int | None
     enforced_by: str | None  # The field that calls for a grammar, if one does.
+    format: int
 
     def reply(self, job: Job, prompt: list[int], seed: int, skipped: list[str]) -> Reply:
         keys = {"tool_calls"} if job.tools else set()
@@ -79,8 +81,18 @@ class ReplyReader:
             if not self._enforcing.family:
                 self._enforcing = syntax
 
-    def __call__(self, job: Job, prompt: Prompt, eos_ids: frozenset[int]) -> Reading | None:
-        """None if there is nothing to read: the job has no tools, and the model does not think."""
+    @cached_property
+    def _thinks(self) -> bool:
+        return self._syntax.has("reasoning") or self._enforcing.has("reasoning")
+
+    def __call__(
+        self, job: Job, format: int, prompt: Prompt, eos_ids: frozenset[int]
+    ) -> Reading | None:
+        """None if there is nothing to read: the job has no tools, and no thinking to set apart."""
+        # A chat's text is its answer alone. The text of a raw prompt is all that follows it.
+        apart = job.wants_reasoning or (job.messages is not None and format != FIRST_FORMAT)
+        if not (job.tools or (apart and self._thinks)):
+            return None
         offer, constraint = job.offer, constraint_field(job)
         enforced_by = offer.enforced_by or constraint
         # A response template can only parse. A grammar takes a syntax that we know ourselves.
@@ -89,12 +101,17 @@ class ReplyReader:
             raise InvalidJob(UNKNOWN_CALLS)
         if not (job.tools or syntax.has("reasoning")):
             return None
-        regions = _regions(job, offer, syntax, constraint)
+        regions = _regions(offer, syntax, constraint, apart)
         endings = eos_ids
         if offer.functions:
             endings |= {self._added[name] for name in syntax.endings if name in self._added}
         scanner = Scanner(regions, offer.functions, self._pieces, endings)
         scanner.prime(self._opening(job, prompt, syntax))
+        # Unless it is asked for, thinking that the prompt has not begun does not delay a
+        # constrained answer. But Harmony's models always think first.
+        at_once = (constraint or offer.mode == "required") and syntax.family != "harmony"
+        if at_once and not job.wants_reasoning:
+            scanner.regions = tuple(each for each in scanner.regions if each.kind != "reasoning")
         may_think = scanner.thinking or any(each.kind == "reasoning" for each in scanner.regions)
         budget = budget_of(job, self._template) if may_think else None
 
@@ -111,7 +128,7 @@ class ReplyReader:
                     ' marks thinking with patterns. Give one "open" and one "close" there'
                 )
             budget = None
-        return Reading(syntax, offer, scanner, endings, budget, enforced_by)
+        return Reading(syntax, offer, scanner, endings, budget, enforced_by, format)
 
     def _opening(self, job: Job, prompt: Prompt, syntax: Syntax) -> str:
         """The markers of the reply that the prompt has already written."""
@@ -133,11 +150,11 @@ class ReplyReader:
         return text[anchors[-1].end() :] if anchors else ""
 
 
-def _regions(job: Job, offer: Offer, syntax: Syntax, constraint: str | None) -> list[Region]:
-    """Without `reasoning`, thinking is text as ever, though a call in it is still no call."""
+def _regions(offer: Offer, syntax: Syntax, constraint: str | None, apart: bool) -> list[Region]:
+    """Thinking that is not set `apart` is text, though a call in it is still no call."""
     regions = []
     for region in syntax.regions:
-        if region.kind == "reasoning" and not job.wants_reasoning:
+        if region.kind == "reasoning" and not apart:
             if not (constraint or offer.mode == "required"):  # These hold from the first token.
                 regions.append(region._replace(kind="text", verbatim=True))
         elif region.kind != "call" or offer.functions:

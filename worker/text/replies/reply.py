@@ -1,12 +1,12 @@
 """A reply's parts as the `text`, `reasoning` and `tool_calls` of chunks."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tokenspool.schemas.job import Job
 from tokenspool.worker.text.replies.calls import Call
-from tokenspool.worker.text.replies.scanner import Part, Scanner
+from tokenspool.worker.text.replies.scanner import Part, Region, Scanner
 from tokenspool.worker.text.transcript import Transcript
 
 ALL = sys.maxsize
@@ -43,18 +43,24 @@ class Reply:
         self._answer = Transcript(job.stop, job.include_stop_str_in_output, skipped)
         self._skip_special_tokens, self._skipped = job.skip_special_tokens, skipped
         self._most_calls = ALL if job.offer.parallel else 1
-        self._calls_made = self._held_by_answer = 0
+        self._held_by_answer = 0
         self._space_to_drop, self._has_text, self._separator = 0, False, ""
         # What is not released yet, and how much of each was there when nothing was under way.
         self._tokens, self._safe = 0, Lengths()
         self._texts: list[str] = []
         self._thoughts: list[str] = []
         self._calls: list[dict[str, str]] = []
+        self._reports_thoughts = job.wants_reasoning
+        # Where calls open among `_thoughts`. Nothing is released until it is known what they are.
+        self._calls_in_thinking: list[tuple[int, Region]] = []
+        # Since the start of the reply, for checking it against its schemas.
+        self.whole_text: list[str] = []
+        self.all_calls: list[Call] = []
 
     @property
     def stopped(self) -> bool:
         """By a stop string, or by the last call that the job allows."""
-        return self._answer.stopped or self._calls_made == self._most_calls
+        return self._answer.stopped or len(self.all_calls) == self._most_calls
 
     @property
     def stopped_by_string(self) -> bool:
@@ -76,7 +82,7 @@ class Reply:
                 return taken
             self._tokens += 1
             self._add_parts(self._scanner.feed(token))
-            if self._scanner.settled and not self._held_by_answer:
+            if self._scanner.settled and not (self._held_by_answer or self._calls_in_thinking):
                 self._mark_safe()
         return len(tokens)
 
@@ -84,19 +90,23 @@ class Reply:
         """Take the tokens that are safe to publish: how many, and a chunk's keys for them."""
         safe, self._safe = self._safe, Lengths()
         keys = {
-            "reasoning": "".join(self._thoughts[: safe.thoughts]),
+            "reasoning": "".join(self._thoughts[: safe.thoughts] * self._reports_thoughts),
             "text": "".join(self._texts[: safe.texts]),
             "tool_calls": self._calls[: safe.calls],
         }
         del self._thoughts[: safe.thoughts], self._texts[: safe.texts], self._calls[: safe.calls]
         self._tokens -= safe.tokens
+        self._calls_in_thinking = [(at - safe.thoughts, of) for at, of in self._calls_in_thinking]
         keys = {key: value for key, value in keys.items() if value}
         self._keys = self._keys - keys.keys()
         return safe.tokens, keys
 
-    def close(self, complete: bool) -> tuple[int, dict[str, Any]]:
-        """Take all that is left. `complete` if only the end of the turn could have followed."""
+    def close(self, complete: bool, ended: bool) -> tuple[int, dict[str, Any]]:
+        """Take all that is left. `complete` if only the end of the turn could have followed, and
+        `ended` if the model ended the turn."""
         self._add_parts(self._scanner.finish(complete))
+        if ended:
+            self._take_calls_from_thinking()
         self._texts.append(self._answer.close()[1])
         self._mark_safe()
         return self.release()
@@ -118,18 +128,41 @@ class Reply:
             elif part.kind == "marker":
                 self._space_to_drop = ALL if self._scanner.thinking else self._gap
             elif part.kind == "call":
-                self._add_calls(part)
+                self._add_calls(part.calls)
+            elif part.opens:
+                self._calls_in_thinking.append((len(self._thoughts), part.opens))
+                self._thoughts.append(self._without_space(part.text))
             elif text := self._without_space(part.text):
                 if part.kind == "reasoning":
                     self._thoughts.append(text)
                 else:
                     self._add_to_answer((self._separator + text).encode())
+                    self.whole_text.append("" if part.special else text)
                     self._has_text, self._separator = True, ""
+                    if not part.special:
+                        self._calls_in_thinking.clear()
 
-    def _add_calls(self, part: Part) -> None:
-        for call in part.calls[: self._most_calls - self._calls_made]:
-            self._calls.append({"id": self._call_id(self._calls_made, call), **call._asdict()})
-            self._calls_made += 1
+    def _take_calls_from_thinking(self) -> None:
+        """A model that ends its turn on calls, with no answer, meant them. Otherwise a call in the
+        thinking is only a thought."""
+        calls: list[Call] = []
+        for start, region in reversed(self._calls_in_thinking):
+            assert region.close
+            written = "".join(self._thoughts[start + 1 :])
+            closings = [*region.close.finditer(written)]
+            if closings and not written[closings[-1].end() :].strip():
+                written = written[: closings[-1].start()]
+            if not (found := self._scanner.calls_in(region, written)):
+                break
+            calls[:0] = found
+            del self._thoughts[start:]
+        self._add_calls(calls)
+
+    def _add_calls(self, calls: Sequence[Call]) -> None:
+        self._calls_in_thinking.clear()
+        for call in calls[: self._most_calls - len(self.all_calls)]:
+            self._calls.append({"id": self._call_id(len(self.all_calls), call), **call._asdict()})
+            self.all_calls.append(call)
         # The space around a call goes with it. Text on both sides of one is kept on two lines.
         self._space_to_drop, self._separator = ALL, "\n" if self._has_text else ""
 

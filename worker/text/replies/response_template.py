@@ -21,7 +21,7 @@ from tokenspool.worker.text.replies.calls import (
     Call,
     Functions,
     Groups,
-    in_json_string,
+    InJsonString,
     json_object,
 )
 from tokenspool.worker.text.replies.scanner import Region
@@ -62,7 +62,7 @@ def template_syntax(spec: dict[str, Any], chat_template: str) -> Syntax:
     if thinking:
         regions.append(thinking.region)
     if (calls := fields.get("tool_calls")) and calls.open_re:
-        quoted = in_json_string if calls.content == "json" else None
+        quoted = InJsonString() if calls.content == "json" else None
         regions.append(_region("call", calls)._replace(read=partial(_read, calls), quoted=quoted))
     if regions and (content := fields.get("content")):
         if content.open_re:

@@ -5,13 +5,24 @@ parts. All its state is immutable, so `copy.copy` gives one that can go its own 
 """
 
 import codecs
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol, Self
 
 from regex import Match, Pattern
 
 from tokenspool.worker.text.pieces import Pieces
 from tokenspool.worker.text.replies.calls import Call, Functions, Groups, read_objects
+
+
+class Quoting(Protocol):
+    """Follows a call's text, a part at a time, so that no part is read twice."""
+
+    @property
+    def inside(self) -> bool:
+        """Whether a closing marker here would be inside one of the call's values."""
+
+    def after(self, text: str) -> Self: ...
 
 
 class Region(NamedTuple):
@@ -23,10 +34,10 @@ class Region(NamedTuple):
     ends_with_turn: bool = False  # The end of the turn closes it too.
     leading: bool = False  # It can open only once, and before any text.
     open_may_grow: bool = False  # More text could lengthen a match, as of a name.
+    in_thinking: bool = False  # The model may write this call before it closes its thinking.
     verbatim: bool = False  # Its markers are part of the text.
     read: Callable[[Groups, str, Functions], list[Call]] = read_objects
-    # Whether a closing marker after this much of a call would be inside one of its values.
-    quoted: Callable[[str], bool] | None = None
+    quoted: Quoting | None = None  # At the start of a call.
 
 
 class Part(NamedTuple):
@@ -34,6 +45,7 @@ class Part(NamedTuple):
     text: str = ""
     special: bool = False  # The text is the name of one special token.
     calls: Sequence[Call] = ()
+    opens: Region | None = None  # In thinking: the text is this region's opening marker.
 
 
 class Scanner:
@@ -55,6 +67,8 @@ class Scanner:
         self._counted: tuple[int, ...] = ()  # and where those counted as reasoning start.
         self._groups: Groups = {}
         self._body = self._searched = 0  # Where a call's body starts, and where it may yet close.
+        self._quoting: Quoting | None = None  # After the call's text up to `_followed`.
+        self._followed = 0
 
     @property
     def thinking(self) -> bool:
@@ -116,6 +130,9 @@ class Scanner:
             if not (region and marker) or marker.partial:
                 return
             length = marker.end() - marker.start()
+            if self.thinking and region.kind == "call":
+                yield Part("reasoning", self._take(length), opens=region)
+                continue
             if region.open_may_grow and not self.region and length == len(self._text):
                 return
             if region.leading:
@@ -123,6 +140,7 @@ class Scanner:
             if region.kind == "call":
                 self.region, self._groups, self._body = region, marker.groupdict(), length
                 self._searched = max(length, 1)
+                self._quoting, self._followed = region.quoted, length
                 continue
             self.reasoning_tokens -= len(self._counted)  # They have turned out to be the marker.
             self._counted = ()
@@ -135,11 +153,12 @@ class Scanner:
 
     def _next_marker(self) -> tuple[Region, Match[str]] | tuple[None, None]:
         """The first in the text. It may be only the start of one."""
-        if region := self.region:
-            marker = self._search(region.close, 0) if region.close else None
-            return (region, marker) if marker else (None, None)
-        found = []
+        found, current = [], self.region
+        if current and current.close and (marker := self._search(current.close, 0)):
+            found.append((current, marker))
         for region in self.regions:
+            if current and not (self.thinking and region.in_thinking):
+                continue
             marker = self._search(region.open, 0, empty=region.kind == "call")
             if marker and not (region.leading and marker.start()):
                 found.append((region, marker))
@@ -156,12 +175,16 @@ class Scanner:
             if marker.start() == len(self._text):
                 break
             names = self._pieces.special_names.finditer(self._text, *marker.span())
-            if all(each.span() in self._specials for each in names) and (
+            if all(self._is_special(each.span()) for each in names) and (
                 marker[0] or marker.partial or (empty and not pattern.fullmatch(""))
             ):
                 return marker
             start = marker.start() + 1
         return None
+
+    def _is_special(self, span: tuple[int, int]) -> bool:
+        at = bisect_left(self._specials, span)
+        return self._specials[at : at + 1] == (span,)
 
     def _find_end_of_call(self, region: Region) -> Part | None:
         while region.close and (marker := self._search(region.close, self._searched, empty=True)):
@@ -169,8 +192,10 @@ class Scanner:
             if marker.partial:
                 return None
             self._groups = {**self._groups, **{k: v for k, v in marker.groupdict().items() if v}}
-            body = self._text[self._body : marker.start()]
-            if self._calls(region, body) or not (region.quoted and region.quoted(body)):
+            if self._quoting is not None:
+                self._quoting = self._quoting.after(self._text[self._followed : marker.start()])
+                self._followed = marker.start()
+            if self._quoting is None or not self._quoting.inside:
                 return self._end_call(marker.start(), True, marker.end())
             self._searched += 1
         self._searched = len(self._text)
@@ -179,13 +204,15 @@ class Scanner:
     def _end_call(self, body_end: int, closed: bool, end: int | None = None) -> Part:
         """One that is cut off or malformed is text, markers and all."""
         assert self.region
-        calls = self._calls(self.region, self._text[self._body : body_end]) if closed else []
+        body = self._text[self._body : body_end]
+        calls = self.calls_in(self.region, body) if closed else []
         self.region = None
         text = self._take(body_end if end is None else end)
         self._begin()
         return Part("call", calls=calls) if calls else Part("text", text)
 
-    def _calls(self, region: Region, body: str) -> list[Call]:
+    def calls_in(self, region: Region, body: str) -> list[Call]:
+        """None if any of them is malformed, or names a function that was not offered."""
         try:
             calls = region.read(self._groups, body, self._functions)
             for call in calls:

@@ -5,15 +5,15 @@ from typing import Literal, NamedTuple
 import regex
 
 from tokenspool.schemas.tools import FUNCTION_NAME
-from tokenspool.worker.text.replies.calls import in_json_string, read_arguments, read_named
+from tokenspool.worker.text.replies.calls import InJsonString, read_arguments, read_named
 from tokenspool.worker.text.replies.scanner import Region
-from tokenspool.worker.text.replies.xml_calls import in_parameter, read_xml
+from tokenspool.worker.text.replies.xml_calls import InValue, read_xml
 
-Family = Literal["hermes", "xml", "llama", "mistral", "mistral_array", "harmony"]
+Family = Literal["hermes", "xml", "llama", "mistral", "mistral_array", "granite_array", "harmony"]
 
 # Whitespace before a marker goes with it. It is held back until that is known, so it has a bound.
 SPACE = r"\s{0,8}"
-LLAMA_CALL = r'\{\s*"(?:name|type)"'
+LLAMA_CALL = r'\{\s{0,32}"(?:name|type)"'
 
 
 class Thinking(NamedTuple):
@@ -40,13 +40,29 @@ class Syntax(NamedTuple):
 
 TAGS = (Thinking("<think>", "</think>", "\n\n"), Thinking("[THINK]", "[/THINK]"))
 
-_TAGGED = Region("call", regex.compile(SPACE + "<tool_call>"), regex.compile("</tool_call>"))
+_HERMES = Region(
+    "call",
+    regex.compile(SPACE + "<tool_call>"),
+    regex.compile("</tool_call>"),
+    ends_with_turn=True,
+    in_thinking=True,
+    quoted=InJsonString(),
+)
+_TAGGED_XML = _HERMES._replace(read=read_xml, quoted=InValue())
+# Qwen3-Coder often leaves out the outer tags, or only the first of them.
+_BARE_XML = _TAGGED_XML._replace(
+    open=regex.compile(SPACE + "(?=<function=)"),
+    close=regex.compile(r"</tool_call>|(?<=</function>)(?=\s{0,8}+(?:[^<]|<[^/]))"),
+    in_thinking=False,
+)
+# Its template names the special token, and the smaller models spell out the other.
+_GRANITE = _HERMES._replace(open=regex.compile(SPACE + r"(?:<\|tool_call\|>|<tool_call>)"))
 _MISTRAL = Region(
     "call",
     regex.compile(SPACE + r"\[TOOL_CALLS\]"),
     regex.compile(r"(?=\[TOOL_CALLS\])"),
     ends_with_turn=True,
-    quoted=in_json_string,
+    quoted=InJsonString(),
 )
 _LLAMA = (
     Region("call", regex.compile(SPACE + r"<\|python_tag\|>"), ends_with_turn=True),
@@ -54,19 +70,28 @@ _LLAMA = (
 )
 
 # Harmony's reply is a series of messages, each with a header. The prompt starts the first header.
+# The model sometimes names two channels in one header, and then the last one counts.
 _START, _CHANNEL = r"(?:<\|start\|>assistant)?", r"<\|channel\|>"
+_ANY_CHANNEL = f"(?: ?{_CHANNEL}[a-z]{{1,10}})"
 _TO = rf" ?to=functions\.(?P<name>{FUNCTION_NAME}) ?"
 _MESSAGE = r" ?(?:(?:<\|constrain\|>)? ?(?:json|JSON|code))?<\|message\|>"
 _END = regex.compile(r"<\|end\|>")
 HARMONY_START, HARMONY_FINAL = "<|start|>assistant", "<|channel|>final<|message|>"
+
+
+def _header(channel: str) -> regex.Pattern[str]:
+    return regex.compile(f"{_START}(?:{_CHANNEL}[a-z]{{1,10}} ?)?{_CHANNEL}{channel}{_MESSAGE}")
+
+
 _HARMONY = Syntax(
     (
-        Region("reasoning", regex.compile(f"{_START}{_CHANNEL}analysis{_MESSAGE}"), _END),
-        Region("text", regex.compile(f"{_START}{_CHANNEL}(?:final|commentary){_MESSAGE}"), _END),
+        Region("reasoning", _header("analysis"), _END),
+        Region("text", _header("(?:final|commentary)"), _END),
         Region(
             "call",
             regex.compile(
-                rf"{_START}(?:{_TO}{_CHANNEL}[a-z]{{1,10}}|{_CHANNEL}[a-z]{{1,10}}{_TO}){_MESSAGE}"
+                f"{_START}(?:{_TO}{_ANY_CHANNEL}{{1,2}}"
+                f"|(?={_CHANNEL}){_ANY_CHANNEL}{{1,2}}{_TO}{_ANY_CHANNEL}?){_MESSAGE}"
             ),
             regex.compile(r"<\|call\|>|<\|end\|>"),
             ends_with_turn=True,
@@ -101,9 +126,11 @@ def _call_syntax(template: str) -> Syntax:
         return Syntax((_MISTRAL,), "mistral_array")
     if "<tool_call>" in template:
         if "<function=" in template and "<parameter=" in template:
-            return Syntax((_TAGGED._replace(read=read_xml, quoted=in_parameter),), "xml")
+            return Syntax((_TAGGED_XML, _BARE_XML), "xml")
         if regex.search(r'"arguments\\?":', template) and "<arg_key>" not in template:
-            return Syntax((_TAGGED._replace(quoted=in_json_string),), "hermes")
+            return Syntax((_HERMES,), "hermes")
+    if "<|tool_call|>" in template and "<|start_of_role|>" in template:
+        return Syntax((_GRANITE,), "granite_array")
     if "<|start_header_id|>" in template and '"parameters":' in template:
         return Syntax(_LLAMA, "llama", endings=("<|eom_id|>",))
     return Syntax()

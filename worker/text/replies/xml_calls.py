@@ -7,29 +7,34 @@ Paris
 </function>
 """
 
+import ast
 import json
 import re
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenspool.schemas.json_schema import Schema
 from tokenspool.worker.text.replies.calls import (
     Call,
     Functions,
     Groups,
-    in_json_string,
+    InJsonString,
     json_at,
     json_object,
 )
-from tokenspool.worker.text.schemas import ANNOTATIONS, definition
+from tokenspool.worker.text.schemas import resolved
 
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 _OPENING = re.compile(r"\s*<parameter=([^>\n]+)>\n?")
-_CLOSING = re.compile(r"\s*</parameter>")
-_PYTHON = {"True": "true", "False": "false", "None": "null"}  # As chat templates print them.
+_CLOSING = re.compile(r"\s*+(</parameter>)")
+_ENDING = re.compile(
+    r"(</parameter>(?=\s*+(?:<parameter=|\Z))|(?<=\n)(?=<parameter=(?P<next>[^>\n]{1,256})>)|\Z)"
+)
+# Chat templates print earlier calls as Python would, and models follow them.
+_WORDS = {"true": "true", "false": "false", "none": "null", "null": "null"}
 _TYPE_BY_START = {'"': "string", "{": "object", "[": "array", "t": "boolean", "f": "boolean"}
 _TYPE_BY_START["n"] = "null"
-MAX_REFERENCES = 16  # Followed one after another. They may form a circle.
+MAX_PYTHON_CHARACTERS = 2**16
 
 
 def read_xml(groups: Groups, body: str, functions: Functions) -> list[Call]:
@@ -43,30 +48,32 @@ def read_xml(groups: Groups, body: str, functions: Functions) -> list[Call]:
     while at < end:
         if not (opening := _OPENING.match(rest, at)) or opening[1] in members:
             raise ValueError("not a new parameter")
-        members[opening[1]], at = _value(rest, opening.end(), parameter(root, opening[1]), root)
+        members[opening[1]], at = _value(rest, opening.end(), opening[1], root)
     pairs = (f"{json.dumps(key, ensure_ascii=False)}: {value}" for key, value in members.items())
     return [Call(name, "{" + ", ".join(pairs) + "}")]
 
 
-def in_parameter(body: str) -> bool:
-    unclosed = body.rfind("<parameter=") > body.rfind("</parameter>")
-    return in_json_string(body) or (unclosed and not body.rstrip().endswith("</function>"))
+class InValue(NamedTuple):
+    """Whether a call so far ends inside a value, where a closing marker would be only text."""
+
+    inside: bool = False
+    line: InJsonString = InJsonString()  # Of the last line. Only a value in JSON has strings.
+
+    def after(self, text: str) -> "InValue":
+        _, newline, last = text.rpartition("\n")
+        line = (InJsonString() if newline else self.line).after(last)
+        ending = text.rstrip()
+        if ending.endswith("</function>"):
+            is_closed = ending.removesuffix("</function>").rstrip().endswith("</parameter>")
+            return InValue(line.inside and not is_closed, line)
+        if ending.endswith("</parameter>"):
+            return InValue(line.inside, line)
+        return InValue(self.inside or line.inside or "<parameter=" in text, line)
 
 
 def parameter(root: Schema, name: str) -> Schema:
     properties = resolved(root, root).get("properties")
     return resolved(properties.get(name) if isinstance(properties, dict) else {}, root)
-
-
-def resolved(schema: object, root: Schema) -> Schema:
-    """Without its annotations, and if it is only a reference, what it refers to."""
-    for _ in range(MAX_REFERENCES):
-        if not isinstance(schema, dict):
-            break
-        rules = {key: value for key, value in schema.items() if key not in ANNOTATIONS}
-        if rules.keys() != {"$ref"} or not (schema := definition(root, rules["$ref"])):
-            return rules
-    return {}
 
 
 def unquoted(schema: Schema, root: Schema) -> tuple[Schema, bool] | None:
@@ -92,25 +99,44 @@ def unquoted(schema: Schema, root: Schema) -> tuple[Schema, bool] | None:
 
 def as_json(text: str, schema: Schema, root: Schema) -> str:
     """A value that was written without saying its type, as JSON of a type that `schema` allows."""
-    word = _PYTHON.get(text.strip(), text.strip())
+    word = text.strip()
     if bare := unquoted(schema, root):
-        if bare[1] and word == "null" and text not in bare[0].get("enum", ()):
-            return word
-    else:
-        with suppress(ValueError):
-            if json_at(word)[0] == word and _allows(schema, word, root):
-                return word
+        if bare[1] and word in ("null", "None") and text not in bare[0].get("enum", ()):
+            return "null"
+    elif (value := _typed(word)) and _allows(schema, value, root):
+        return value
     return json.dumps(text, ensure_ascii=False)
 
 
-def _value(text: str, start: int, schema: Schema, root: Schema) -> tuple[str, int]:
+def _typed(word: str) -> str | None:
+    """The JSON that the text spells, in JSON's notation or in Python's."""
+    with suppress(ValueError):
+        value, end = json_at(word)
+        if end == len(word):
+            return value
+    if word.startswith(("[", "{")) and len(word) <= MAX_PYTHON_CHARACTERS:
+        with suppress(ValueError, TypeError, SyntaxError, MemoryError):
+            return json.dumps(ast.literal_eval(word), ensure_ascii=False, allow_nan=False)
+    return _WORDS.get(word.lower())
+
+
+def _value(text: str, start: int, name: str, root: Schema) -> tuple[str, int]:
     """As JSON, with where its parameter ends."""
-    end = text.index("</parameter>", start)
+    schema, end = parameter(root, name), None
     if not unquoted(schema, root):
-        with suppress(ValueError):  # A string in JSON may hold that very tag.
-            if closing := _CLOSING.match(text, json_at(text, start)[1]):
-                end = closing.end() - len("</parameter>")
-    return as_json(text[start:end].removesuffix("\n"), schema, root), end + len("</parameter>")
+        with suppress(ValueError):  # A string in JSON may hold any tag.
+            end = _CLOSING.match(text, json_at(text, start)[1])
+    end = end or _end_of_bare_value(text, start, name, root)
+    return as_json(text[start : end.start(1)].removesuffix("\n"), schema, root), end.end()
+
+
+def _end_of_bare_value(text: str, start: int, name: str, root: Schema) -> re.Match[str]:
+    """A closing tag, if no more of the value follows. A model may also leave the tag out, and go
+    on to another of the function's parameters, or to its end."""
+    names = resolved(root, root).get("properties")
+    others = {*names} - {name} if isinstance(names, dict) else set()
+    endings = _ENDING.finditer(text, start)
+    return next(each for each in endings if each["next"] is None or each["next"] in others)
 
 
 def _allows(schema: Schema, value: str, root: Schema, depth: int = 4) -> bool:

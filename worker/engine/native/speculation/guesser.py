@@ -13,6 +13,7 @@ from tokenspool.worker.engine.native.sequence import Sequence
 from tokenspool.worker.engine.native.speculation.ngrams import (
     Match,
     RecentOutputs,
+    as_prefix,
     as_string,
     match_in_context,
 )
@@ -50,6 +51,7 @@ class HitRate:
 class History:
     length: int  # Of the sequence, when it was last seen.
     context: str  # Its last tokens at that time.
+    salt: str
     # What was guessed from there, each after a draft, and the rate that its outcome counts toward.
     open_guesses: list[tuple[list[int], int, HitRate]] = field(default_factory=list)
 
@@ -66,7 +68,7 @@ class Guesser:
         """At the token that follows the sequence's own, and then `draft`."""
         history = self._catch_up(sequence)
         context = history.context + as_string(draft)
-        found = match_in_context(context), self._outputs.match(context)
+        found = match_in_context(context), self._outputs.match(context, history.salt)
         matches: list[Match] = [each for each in found if each and allows(each.token)]
         seconded = len(matches) == 2 and matches[0].token == matches[1].token
         sampled, guesses = sequence.request.sampling.temperature > 0, []
@@ -86,13 +88,14 @@ class Guesser:
         tokens = sequence.tokens
         if not (history := self._histories.get(sequence)):
             prompt = sequence.request.prompt
-            history = History(len(prompt), as_string(prompt[-LONGEST_SEARCH:]))
+            salt = as_prefix(sequence.request.cache_salt)
+            history = History(len(prompt), as_string(prompt[-LONGEST_SEARCH:]), salt)
             self._histories[sequence] = history
         if gained := tokens[history.length :]:
             for draft, token, rate in history.open_guesses:
                 if len(gained) > len(draft) and gained[: len(draft)] == draft:
                     rate.add(gained[len(draft)] == token)
             context = (history.context + as_string(gained))[-LONGEST_SEARCH:]
-            self._outputs.add(context, len(context) - min(len(gained), MOST_TO_LEARN))
-            history = self._histories[sequence] = History(len(tokens), context)
+            self._outputs.add(context, len(context) - min(len(gained), MOST_TO_LEARN), history.salt)
+            history = self._histories[sequence] = History(len(tokens), context, history.salt)
         return history

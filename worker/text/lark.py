@@ -2,17 +2,17 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from tokenspool.schemas.json_schema import Schema
-from tokenspool.worker.text.grammars import JSON_LAYOUT
 
 # A budget may close the thinking inside a character, so thinking is bytes and not text. With this
 # option a regular expression matches bytes, except inside (?u:...).
 _OPTIONS = '%llguidance {"allow_invalid_utf8": true}'
 ANY_TEXT = "/(?su:.*)/"
 _ANY_BYTES = r"/[^\xff]*/"  # To llguidance, 0xff starts a special token.
+MAX_MEMBERS = 64  # The bits in a rule's parameter.
 
 
 def escape(text: str) -> str:
@@ -54,8 +54,25 @@ class Lark:
         return self.rule(self.terminal(f"{_ANY_BYTES} /{escape(marker)}/"), "[lazy]")
 
     def json(self, schema: Schema) -> str:
-        layout = JSON_LAYOUT | schema.get("x-guidance", {})
-        return self.rule("%json " + json.dumps(schema | {"x-guidance": layout}))
+        return self.rule("%json " + json.dumps(schema))
+
+    def unordered(self, members: Mapping[str, str], required: Collection[str], between: str) -> str:
+        """Each of the members' expressions at most once, with the required ones in their order.
+
+        The rule has a parameter, with a bit for each member that has been written.
+        """
+        name, earlier, first, later = f"u{len(self._lines)}", None, [], []
+        for bit, (key, member) in enumerate(members.items()):
+            condition = f"bit_clear({bit})"
+            if key in required and earlier is not None:
+                condition = f"and({condition}, bit_set({earlier}))"
+            else:
+                first.append(f"{member} {name}::{1 << bit:#x}")
+            later.append(f"{between} {member} {name}::set_bit({bit}) %if {condition}")
+            earlier = bit if key in required else earlier
+        later.append('""' if earlier is None else f'"" %if bit_set({earlier})')
+        self._lines.append(f"{name}::_: {' | '.join(later)}")
+        return self.rule(" | ".join([*first, *['""'] * (earlier is None)]))
 
     def grammar(self, start: str, answer: str | None) -> str:
         """`answer` is a whole grammar, which `start` may use as @answer."""
