@@ -21,7 +21,8 @@ SMALL_JOB_BYTES = 1024  # However its arrays nest, unpacking it allocates under 
 MAX_ITEMS, MAX_CONTAINERS = 1_100_000, 250_000
 LARGE_JOB_BYTES = 2**16  # A smaller one cannot have that many.
 TOO_MANY_ITEMS = (
-    f"a job holds at most {MAX_ITEMS:,} items, in at most {MAX_CONTAINERS:,} lists and maps"
+    f"a job holds at most {MAX_ITEMS:,} items, in at most {MAX_CONTAINERS:,} lists and maps,"
+    f" and at most {MAX_ITEMS // 4:,} in one map"
 )
 
 

@@ -316,7 +316,7 @@ class Job(BaseModel):
         self, candidates: list[str] | list[list[int]], constraints: list[str]
     ) -> None:
         if not 1 <= len(candidates) <= MAX_CANDIDATES:
-            raise ValueError(f'"candidates" takes 1 to {MAX_CANDIDATES}, not {len(candidates)}')
+            raise ValueError(f'"candidates" takes 1 to {MAX_CANDIDATES} items')
         if isinstance(candidates[0], str) == (self.prompt_token_ids is not None):
             raise ValueError('"candidates" are id lists after "prompt_token_ids", else strings')
         if not (self.candidate_eos or all(candidates)):

@@ -39,14 +39,10 @@ def queue_key(model: str) -> str:
     return f"{PREFIX}queue:{model}"
 
 
-def lane_keys(model: str, edition: int) -> dict[str, list[str]]:
-    """By rank, the lists from which a worker of this edition pops, the most urgent first."""
-    ranks = {"takeover": "", "high": "\x06\x163", "normal": "\x06\x166", "low": "\x06\x169"}
-    editions = [*(f"\x06\x16@{number}" for number in range(edition, 1, -1)), ""]
-    return {
-        rank: [queue_key(model) + lane + suffix for suffix in editions]
-        for rank, lane in ranks.items()
-    }
+def lane_keys(model: str) -> dict[str, str]:
+    """By rank, the lists from which workers pop, the most urgent first."""
+    suffixes = {"takeover": "", "high": "\x06\x163", "normal": "\x06\x166", "low": "\x06\x169"}
+    return {rank: queue_key(model) + suffix for rank, suffix in suffixes.items()}
 
 
 def offers_channel(worker: str) -> str:

@@ -63,16 +63,6 @@ local AFFINITY_LIFETIME = 30 * 60 * 1000
 local FETCH_GRACE = 60 * 1000 -- For a consumer that has just read a job's id to fetch the job.
 local SEPARATOR = '\6\22' -- kombu's. A model's name cannot hold it.
 
--- A release that adds job fields is a new edition. A worker would refuse the fields of an edition
--- later than its own, so it is never given a job that has any. The first edition's are not listed.
-local EDITION = 2
-local EDITION_OF_FIELD = {
-  add_special_tokens = 2, skip_special_tokens = 2,
-  tools = 2, tool_choice = 2, parallel_tool_calls = 2,
-  reasoning = 2, reasoning_budget = 2, reasoning_effort = 2,
-}
-local EDITION_OF_EXTRA = { cached_tokens = 2, reasoning_tokens = 2 } -- The values of `include`.
-
 local MODELS, SERVED, WORKERS = 'tokenspool:models', 'tokenspool:served', 'tokenspool:workers'
 local CALLERS, UNREAD = 'tokenspool:callers', 'tokenspool:unread'
 
@@ -176,51 +166,14 @@ end
 -- Workers empty the lanes by rank. Every job first waits in the lane that is named for its
 -- priority, and a started job that loses its owner goes to the front of that lane. The rank
 -- `takeover` is for jobs that an earlier ledger started, which kept no note of their priority.
---
--- If a worker of too early an edition pops a job, it moves to a lane such as `normal@2`, which only
--- workers of that edition or a later one read. They read it before `normal`, so the job keeps its
--- turn. keys.py lists the same lanes for them.
+-- keys.py lists the same lanes for the workers.
 
 local PRIORITIES = { 'high', 'normal', 'low' }
-local RANKS = { 'takeover', 'high', 'normal', 'low' }
+local LANES = { 'takeover', 'high', 'normal', 'low' }
 local SUFFIXES = { takeover = '', high = '\6\0223', normal = '\6\0226', low = '\6\0229' } -- kombu's
-local LANES, RANK_OF = {}, {}
-
-local function lane_for(rank, edition) return edition == 1 and rank or rank .. '@' .. edition end
-
-for edition = 1, EDITION do
-  for index = 1, #RANKS do
-    local rank = RANKS[index]
-    local lane = lane_for(rank, edition)
-    LANES[#LANES + 1], RANK_OF[lane] = lane, rank
-    SUFFIXES[lane] = SUFFIXES[lane] or SUFFIXES[rank] .. SEPARATOR .. '@' .. edition
-  end
-end
 
 local function queue_key(model, lane) return key('queue', model) .. SUFFIXES[lane] end
 local function waiting_key(model, lane) return key('waiting:' .. lane, model) end
-
--- The earliest edition that knows all of a job's fields. What is no job at all, any may refuse.
-local function edition_of(payload)
-  local edition, fields = 1, nil
-  for name, since in pairs(EDITION_OF_FIELD) do
-    -- Searching costs far less than unpacking, and nearly always finds nothing.
-    if since > edition and payload:find(name, 1, true) then
-      fields = fields or select(2, pcall(cmsgpack.unpack, payload))
-      if type(fields) == 'table' and fields[name] ~= nil then edition = since end
-    end
-  end
-  for name, since in pairs(EDITION_OF_EXTRA) do
-    if since > edition and payload:find(name, 1, true) then
-      fields = fields or select(2, pcall(cmsgpack.unpack, payload))
-      local extras = type(fields) == 'table' and fields.include
-      for _, extra in ipairs(type(extras) == 'table' and extras or {}) do
-        if extra == name then edition = since end
-      end
-    end
-  end
-  return edition
-end
 
 ---------------------------------------------------------------------------------------------------
 -- Waiting in line
@@ -332,7 +285,7 @@ end
 local function enqueue(job, lane, in_front)
   line_up(job.model, lane, job.id, in_front)
   call('HSET', job.record, 'lane', lane)
-  if job.state == 'running' then call('HSET', key('resuming', job.model), job.id, RANK_OF[lane]) end
+  if job.state == 'running' then call('HSET', key('resuming', job.model), job.id, lane) end
 end
 
 local function dequeue(job)
@@ -648,7 +601,7 @@ local function submit_options(args)
   end
   options.PRIORITY, options.USAGE = options.PRIORITY:lower(), options.USAGE:lower()
   if options.USAGE ~= 'yes' and options.USAGE ~= 'no' then return nil, 'USAGE must be yes or no' end
-  if RANK_OF[options.PRIORITY] ~= options.PRIORITY or options.PRIORITY == 'takeover' then
+  if not SUFFIXES[options.PRIORITY] or options.PRIORITY == 'takeover' then
     return nil, 'PRIORITY must be high, normal or low'
   end
   options.FORMAT = tonumber(options.FORMAT)
@@ -769,7 +722,7 @@ local function describe_queue(model, now)
       end
     end
   end
-  for _, lane in ipairs(LANES) do add(waiting_key(model, lane), RANK_OF[lane]) end
+  for _, lane in ipairs(LANES) do add(waiting_key(model, lane), lane) end
   for _, rank in ipairs(PRIORITIES) do add(backlog_key(model, rank), rank) end
   return queue
 end
@@ -869,7 +822,7 @@ local function offer_elsewhere(request, job)
   if not (job.affinity or pausing) or call('HEXISTS', job.record, 'offered') == 1 then
     return false
   end
-  local rank, name = RANK_OF[job.lane], preferred_worker(job)
+  local rank, name = job.lane, preferred_worker(job)
   if name and not is_ready(name) then name = nil end
   local all_full = lower_jobs_wait(job.model, rank)
   if pausing and not all_full then
@@ -887,7 +840,7 @@ local function offer_elsewhere(request, job)
 end
 
 ---------------------------------------------------------------------------------------------------
--- For workers. Each takes one msgpack map and the worker's edition, which the first one left out.
+-- For workers. Each takes one msgpack map.
 -- Each answers in msgpack, and is safe to send again after a lost reply. If jobs met with errors
 -- (see `guarded`), the reply is an array: that answer, and then each one's id and error.
 
@@ -905,14 +858,9 @@ local function claim_one(request, now, id, owner, seed)
 
   local is_in_line = job.state == 'queued' and job.lane
   if is_in_line and request.name and offer_elsewhere(request, job) then return true end
-  if is_in_line then job.priority = RANK_OF[job.lane] end
+  if is_in_line then job.priority = job.lane end
   if not job.owner then
     dequeue(job)
-    local edition = request.edition < EDITION and edition_of(call('HGET', job.record, 'payload'))
-    if edition and edition > request.edition then
-      enqueue(job, lane_for(RANK_OF[job.lane or 'takeover'], edition), job.state == 'running')
-      return false
-    end
     local weights = weights_needed(job, request)
     if weights and not can_run(request, id, weights) then
       call('HSET', key('parked', job.model), id, weights)
@@ -1117,8 +1065,7 @@ local function drain(request)
   for _, worker in ipairs(live_workers()) do
     has_successor = has_successor or (worker.name ~= request.name and worker.ready
       and worker.model == request.model and worker.weights == request.weights
-      and (worker.context or 0) >= (request.context or 0)
-      and (worker.edition or 1) >= request.edition)
+      and (worker.context or 0) >= (request.context or 0))
   end
   for _, kind in ipairs({ 'parked', 'resuming' }) do
     for _, id in ipairs(call('HKEYS', key(kind, request.model))) do
@@ -1156,6 +1103,23 @@ local function reap_parked(model, now)
       fail(job, now, 'model_changed', message)
     end
   end
+end
+
+-- Version 6 could set a job aside in a lane such as `normal@2`. It goes back to the front of its own.
+local function migrate(model)
+  for _, lane in ipairs(LANES) do
+    local aside = waiting_key(model, lane .. '@2')
+    for _, id in ipairs(call('ZRANGE', aside, 0, -1, 'REV')) do
+      local job = find(id)
+      if job then enqueue(job, lane, true) end
+    end
+    call('UNLINK', aside, queue_key(model, lane) .. SEPARATOR .. '@2')
+  end
+end
+
+local function migrate_all()
+  for _, model in ipairs(call('SMEMBERS', MODELS)) do migrate(model) end
+  return 'OK'
 end
 
 local function reap(request, now)
@@ -1198,9 +1162,8 @@ end
 local function register_for_workers(name, act)
   register('worker_' .. name, function(_, args)
     local request = cmsgpack.unpack(args[1])
-    request.edition = tonumber(args[2]) or 1
     local answer = cmsgpack.pack(act(request, clock()))
-    if not known.faults or request.edition == 1 then return answer end
+    if not known.faults then return answer end
     table.insert(known.faults, 1, answer)
     return known.faults
   end, 'allow-oom')
@@ -1237,6 +1200,7 @@ register('submit', submit)
 register('submit_bundle', bundle_of({ tokenspool_submit = submit }))
 register('accepting', function() return 'OK' end) -- Redis refuses it whenever it refuses submit.
 register('expire', expire_late_jobs, 'allow-oom')
+register('migrate', migrate_all, 'allow-oom')
 register('renew', renew_caller, 'allow-oom')
 register('status', status, 'allow-oom')
 register('cancel', cancel_job, 'allow-oom')

@@ -27,7 +27,6 @@ Status = Literal["queued", "running", "done", "unknown"]
 
 MAX_NAME_BYTES = 1024  # Of an id, a model's name, a group's, or an affinity key.
 VERSION = 7
-EDITION = 2  # Of the job fields that this release knows. ledger.lua says which fields came when.
 
 _GREETING: list[Call] = [("HELLO",), ("FCALL", "tokenspool_version", 0)]
 _UNUSABLE_MODES = {
@@ -93,10 +92,11 @@ def source() -> str:
     return Path(__file__).with_suffix(".lua").read_text(encoding="utf-8")
 
 
-def load(redis: "Redis") -> bool:
-    """Load the library if it is missing or older than ours. False if an older one has to stay."""
+def load(redis: "Redis") -> None:
+    """Load the library if it is missing or older than ours."""
     server, version = _send(redis, _GREETING)
-    return not _is_outdated(server, version) or _was_loaded(version, *_send(redis, [_load_call()]))
+    if _is_outdated(server, version):
+        _check_loaded(version, _send(redis, _loading())[0])
 
 
 def refuse_eviction(redis: "Redis") -> None:
@@ -115,7 +115,7 @@ def refuse_eviction(redis: "Redis") -> None:
 async def load_async(redis: "AsyncRedis") -> None:
     server, version = await _send_async(redis, _GREETING)
     if _is_outdated(server, version):
-        _was_loaded(version, *await _send_async(redis, [_load_call()]))
+        _check_loaded(version, (await _send_async(redis, _loading()))[0])
 
 
 def execute(redis: "Redis", calls: Sequence[Call]) -> list[Any]:
@@ -147,8 +147,8 @@ def accepted(reply: Any) -> Any:
     return reply
 
 
-def _load_call() -> Call:
-    return ("FUNCTION", "LOAD", "REPLACE", source())
+def _loading() -> list[Call]:
+    return [("FUNCTION", "LOAD", "REPLACE", source()), call("migrate")]
 
 
 def _send(redis: "Redis", calls: Sequence[Call]) -> list[Any]:
@@ -198,12 +198,10 @@ def _is_outdated(server: Any, version: Any) -> bool:
     return bool(version < VERSION)
 
 
-def _was_loaded(version: object, reply: object) -> bool:
+def _check_loaded(version: object, reply: object) -> None:
     if isinstance(reply, OutOfMemoryError):
-        # A full Redis takes no new job, and an older library is enough to finish those it has.
+        # A full Redis takes no new job, and the library in its dump can finish those that it has.
         if _is_missing(version):
             raise from_reply(reply)
-        return False
-    if isinstance(reply, ResponseError):
+    elif isinstance(reply, ResponseError):
         raise SetupError(f"cannot load tokenspool's functions into Redis: {reply}")
-    return True

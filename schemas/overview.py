@@ -25,7 +25,7 @@ class WorkerOverview:
     backend: str
     context: int
     kv_tokens: int
-    chat_template: bool | None = None  # Whether its model has one. Older workers do not say.
+    chat_template: bool  # Whether its model has one.
     revision: str | None = None  # Its `--revision`, if it has one.
 
 

@@ -15,7 +15,7 @@ from redis import RedisError
 from support.failover import MovingAddress, WithSentinel
 from support.network import TEN_MEGABITS
 from support.plain import fold, follow, stream
-from support.stack import DURABLE, WORKER, Worker, wait_until
+from support.stack import DURABLE, Worker, wait_until
 from support.users import Users
 from tokenspool.schemas import keys, ledger
 
@@ -43,7 +43,7 @@ def make_job(rng, max_tokens):
         {"stop": ["ing th", "qu"], "echo": True, "prompt_logprobs": True},
         {"repetition_penalty": 1.2, "presence_penalty": 0.5, "frequency_penalty": 0.5},
         {"regex": "([a-z]{2,9} ){40}é"},
-        {"skip_special_tokens": False, "reasoning": True},  # Only for workers that know them.
+        {"skip_special_tokens": False, "reasoning": True},
     ]
     return job | rng.choice(kinds)
 
@@ -81,13 +81,10 @@ class Fleet:
     def __init__(self, server, folder, rng):
         self.server, self.folder, self.rng = server, folder, rng
         self.workers, self.large_jobs = [], []
-        self.struck_releases = collections.Counter()  # Streams, by whether the worker was older.
 
-    def hire(self, command):
+    def hire(self):
         settings = {"name": MODEL, "threads": 1, "max_jobs": 16, "kv_tokens": 2048}
-        self.workers.append(
-            Worker(self.server, self.folder, command=command, wait=False, **settings)
-        )
+        self.workers.append(Worker(self.server, self.folder, wait=False, **settings))
         # A worker that cannot reach Redis as it starts is meant to exit. This one is past that.
         wait_until(self.workers[-1].engine_pid)
 
@@ -119,13 +116,13 @@ class Fleet:
     def sigkill(self, worker):
         worker.stop()
         self.workers.remove(worker)
-        self.hire(worker.command)
+        self.hire()
 
     def sigterm(self, worker):
         worker.process.terminate()
         assert worker.process.wait() == 0, worker.log()
         self.workers.remove(worker)
-        self.hire(worker.command)
+        self.hire()
 
     def sigstop(self, worker):
         worker.process.send_signal(signal.SIGSTOP)
@@ -164,8 +161,6 @@ class Fleet:
 _ANYWHERE = "sigkill", "sigterm", "sigstop", "engine_kill", "cut_connections", "refusal", "failover"
 # By how programs find the primary. With Sentinel there is no proxy, and a restart is a failover.
 FAULTS = {MovingAddress: (*_ANYWHERE, "redis_restart", "slow_link"), WithSentinel: _ANYWHERE}
-# Those that a worker of any release survives.
-OLDEST_FAULTS = "sigkill", "sigterm", "sigstop", "engine_kill", "cut_connections", "redis_restart"
 
 
 def options_for(id):
@@ -198,25 +193,19 @@ def disturb(fleet, reader, jobs, faults):
         victim = fleet.rng.choice(list(speaking))
         getattr(fleet, fault)(victim)
         struck[fault] += speaking[victim]
-        fleet.struck_releases[victim.command != WORKER] += speaking[victim]
     return struck
 
 
-def run(folder, model_folder, kind, *, seed, count, rounds, max_tokens=200, released=None):
-    """Raises AssertionError if a promise is broken, and returns what happened if none is.
-
-    With `released`, one of the two workers is that of the release which is checked out there.
-    """
-    second = ("env", f"PYTHONPATH={released / 'src'}", *WORKER) if released else WORKER
-    kinds = OLDEST_FAULTS if released else FAULTS[kind]
-    rng = random.Random(seed)
+def run(folder, model_folder, kind, *, seed, count, rounds, max_tokens=200):
+    """Raises AssertionError if a promise is broken, and returns what happened if none is."""
+    kinds, rng = FAULTS[kind], random.Random(seed)
     jobs = {str(number): make_job(rng, max_tokens) for number in range(count)}
     faults = [fault for _ in range(rounds) for fault in rng.sample(kinds, len(kinds))]
     with kind(folder, *DURABLE) as server:
         redis, fleet, reader = server.redis, Fleet(server, model_folder, rng), Reader(server)
         try:
-            for command in WORKER, second:
-                fleet.hire(command)
+            fleet.hire()
+            fleet.hire()
             submit(redis, {f"calm-{id}": job for id, job in {**jobs, "large": LARGE_JOB}.items()})
             expected = {id: fold(follow(redis, f"calm-{id}")) for id in jobs}
             expected_large = fold(follow(redis, "calm-large"))
@@ -239,7 +228,6 @@ def run(folder, model_folder, kind, *, seed, count, rounds, max_tokens=200, rele
             assert fold(follow(redis, id)) == expected[id], f"job {id} differs"
         return {
             "streams struck": dict(struck),
-            "of those, on an older release": fleet.struck_releases[True],
             "jobs that lost an owner": sum(
                 redis.hexists(f"tokenspool:job:{id}", "losses") for id in jobs
             ),

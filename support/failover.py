@@ -61,6 +61,26 @@ class MovingAddress(Pair):
         self._swap()
         self.proxy.port = self.primary.port
 
+    def restore_dump(self, meanwhile):
+        """Redis is killed after `meanwhile()`, and comes back as it was before."""
+        wait_until(lambda: not self.redis.info("persistence")["rdb_bgsave_in_progress"])
+        self.redis.save()
+        dump = (file := self.primary.folder / "dump.rdb").read_bytes()
+        meanwhile()
+        self.primary.stop()
+        file.write_bytes(dump)
+        self.primary.start()
+
+    def promote_lagging_replica(self, meanwhile):
+        """The replica gets none of the writes of `meanwhile()`, and then takes over."""
+        self._wait_for_replica()
+        self.replica.redis.replicaof("NO", "ONE")
+        meanwhile()
+        self.primary.stop()
+        self._swap()
+        self.proxy.port = self.primary.port
+        self.replica.start("--replicaof", "127.0.0.1", str(self.primary.port))
+
 
 class WithSentinel(Pair):
     """The URL names a dead sentinel first, and the live one wants a password."""

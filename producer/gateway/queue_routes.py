@@ -33,7 +33,7 @@ def queue_routes(spool: Spool, metrics: GatewayMetrics) -> APIRouter:
 
 
 def _described(queue: ModelOverview) -> dict[str, Any]:
-    said = [each.chat_template for each in queue.workers if each.chat_template is not None]
+    said = [each.chat_template for each in queue.workers]
     return {
         "model": queue.model,
         "workers": sum(worker.ready for worker in queue.workers),

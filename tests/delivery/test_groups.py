@@ -12,7 +12,7 @@ from tokenspool import Client
 from tokenspool.schemas import keys, ledger
 from tokenspool.worker.delivery.connection import ask
 
-LANES = [lane for lanes in keys.lane_keys("m", ledger.EDITION).values() for lane in lanes]
+LANES = [*keys.lane_keys("m").values()]
 
 
 @pytest.fixture

@@ -82,8 +82,11 @@ def test_an_adapter_of_a_multimodal_model_matches_peft(tmp_path):
     assert_matches(peer, tmp_path / "lora")
 
 
-def test_a_family_that_is_not_fused_matches_peft_with_its_bases_tokenizer(tmp_path):
-    peer = adapt(tiny_model(tmp_path / "base", "gpt2"), tmp_path / "lora", fan_in_fan_out=True)
+@pytest.mark.parametrize("modules", [["c_attn"], ["attn.c_proj", "lm_head"]])
+def test_a_family_that_is_not_fused_matches_peft_with_its_bases_tokenizer(tmp_path, modules):
+    """GPT-2 stores its layers transposed, but not its head."""
+    base = tiny_model(tmp_path / "base", "gpt2", tie_word_embeddings=False)
+    peer = adapt(base, tmp_path / "lora", target_modules=modules, fan_in_fan_out=True)
     asked = {"max_tokens": 0, "include": ["prompt_token_ids"], "prompt_logprobs": True}
     result = result_of(engine_for(tmp_path / "lora"), prompt="One, two, three, four", **asked)
     ids = result.prompt_token_ids

@@ -6,12 +6,20 @@ from functools import cache
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from support.checkpoints import random_model
-from support.families import FAMILIES
-from support.quantising import SCHEMES, write_quantised
+from support.families import FAMILIES, random_wrapper
+from support.quantising import (
+    FP8,
+    SCHEMES,
+    compressed_tensors,
+    model_for,
+    quantise,
+    write_quantised,
+)
 from tests.cuda.requests import mixed_requests, outcomes
 from tests.engine.test_families import assert_matches
 from tests.engine.test_family_bits import AS_ON_A_GPU, CRAMPED, ROOMY, SEVENS
@@ -140,3 +148,51 @@ def test_tensors_that_do_not_fit_the_scheme_are_refused(tmp_path, scheme, name, 
     save_file(tensors | ({name: change(tensor)} if change else {}), path)
     with pytest.raises(SetupError, match=message):
         load(path.parent)
+
+
+def test_fp8_groups_may_each_have_their_own_block_size(tmp_path):
+    blocks = {"re:.*self_attn.*": [16, 32], "Linear": [32, 64]}
+    (settings, attention), (other, rest) = (
+        compressed_tensors(**FP8, strategy="block", block_structure=each)
+        for each in blocks.values()
+    )
+    groups = [each["config_groups"]["all"] for each in (settings, other)]
+    settings["config_groups"] = {
+        at: group | {"targets": [at]} for at, group in zip(blocks, groups, strict=True)
+    }
+
+    def write(name, weight):
+        return (attention if "self_attn" in name else rest)(name, weight)
+
+    model_for("fp8").save_pretrained(tmp_path / "plain")
+    assert_matches_dequantised(quantise(tmp_path / "plain", tmp_path / "both", (settings, write)))
+
+
+def test_qwen3_vls_transposed_experts_load_in_fp8(tmp_path):
+    """As Qwen publishes them: [experts, inputs, outputs], with a scale for each block."""
+    peer, side = random_wrapper("qwen3_vl_moe", vocab_size=211, moe_intermediate_size=96), 32
+    peer.config.save_pretrained(tmp_path)
+    tensors = peer.state_dict()
+    for name in [name for name in tensors if ".experts." in name]:
+        weight = tensors[name]
+        experts, outputs, inputs = weight.shape
+        scales = torch.rand(experts, outputs // side, inputs // side) / 100 + 0.01
+        each = scales.repeat_interleave(side, 1).repeat_interleave(side, 2)
+        codes = (weight / each).to(torch.float8_e4m3fn)
+        weight.copy_(codes.float() * each)
+        tensors |= {name: codes.mT.contiguous(), f"{name}_scale_inv": scales.mT.contiguous()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    config = json.loads((tmp_path / "config.json").read_bytes())
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [side, side]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_matches(peer, tmp_path)
+
+
+def test_a_shards_header_is_not_parsed_again_for_each_tensor(folder_of, monkeypatch):
+    opened = []
+    monkeypatch.setattr(
+        "tokenspool.worker.models.tensors.safe_open",
+        lambda *arguments, **options: opened.append(arguments) or safe_open(*arguments, **options),
+    )
+    load(folder_of("awq"))
+    assert len(opened) == 2

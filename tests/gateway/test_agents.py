@@ -146,3 +146,16 @@ def test_a_required_call_keeps_a_character_that_the_model_writes_as_an_escape(st
     with Client(stack.url, "m") as client:
         [call] = client.submit(job).result().tool_calls
     assert json.loads(call.arguments) == {"value": 12, "unit": "m³"}
+
+
+def test_a_model_with_tools_and_a_response_format_is_told_the_schema_and_answers(granite):
+    call = {"id": "a", "type": "function"}
+    call["function"] = {"name": "get_weather", "arguments": '{"city": "Boston"}'}
+    messages = [QUESTION, {"role": "assistant", "tool_calls": [call]}]
+    messages.append({"role": "tool", "tool_call_id": "a", "content": "12 degrees"})
+    schema = tool("", celsius={"type": "integer"})["function"]["parameters"]
+    format = {"type": "json_schema", "json_schema": {"name": "weather", "schema": schema}}
+    answer = granite.openai.chat.completions.create(
+        **ASKED, messages=messages, response_format=format
+    )
+    assert json.loads(answer.choices[0].message.content) == {"celsius": 12}

@@ -158,3 +158,22 @@ def test_every_reader_has_the_right_text_after_redis_restarts_from_an_old_dump(s
                 redis.hset(key, "interval", 100)
         got = [each.result(240).removesuffix("\n") for each in texts]
         assert got == [client.submit(job).result().text.removesuffix("\n")] * len(readers)
+
+
+def test_a_cursor_of_a_chunk_that_redis_lost_is_seen_to_be_stale(server, start_worker):
+    redis, job = server.redis, {"prompt": "a", "seed": 1, "max_tokens": 6}
+    with Client(server.url, "fast") as client, Gateway(server.folder, redis=server.url) as gateway:
+        handle = client.submit(job, id="job")
+        redis.save()
+        start_worker(server).wait_until(lambda: handle.status() == "done")
+        lost = [chunk.cursor for chunk in handle.stream()]
+        assert lost == [f"{seq}-0" for seq in range(1, 7)]
+        server.stop()
+        server.start()
+        made_again = [chunk.cursor for chunk in handle.stream()]
+        assert [chunk.seq for chunk in handle.stream(after=made_again[3])] == [5, 6]
+        for stale in lost[3], 7:
+            with pytest.raises(OutputChanged):
+                list(handle.stream(after=stale))
+        answer = gateway.http.get("/jobs/job/events", headers={"Last-Event-ID": lost[3]})
+        assert [chunk["error"]["code"] for _, chunk in events(answer)] == ["output_changed"]

@@ -20,7 +20,6 @@ from support.replies import tool
 from support.servers.gguf_file import write_gguf
 from support.servers.real import HAS_VLLM, LlamaServer, VllmServer
 from support.stack import Stack, wait_until
-from tokenspool.schemas import ledger
 from tokenspool.schemas.job import Extra, Job
 
 CONTEXT = 256
@@ -237,7 +236,6 @@ def abandon(stack, job, chunks):
             f"tokenspool_worker_{name}",
             0,
             msgpack.packb(request, use_bin_type=False),
-            ledger.EDITION,
         )
     at_once.execute()
     return id

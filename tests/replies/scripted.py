@@ -25,9 +25,9 @@ def ids_of(family, reply):
     return [*tokenizer_of(family).encode(reply, add_special_tokens=False), EOS]
 
 
-def plan_for(planner, fields, published=()):
+def plan_for(planner, fields, published=(), **changes):
     given = assignment(
-        "job", fields, token_ids=[*published], first_token=0.1 if published else None
+        "job", fields, token_ids=[*published], first_token=0.1 if published else None, **changes
     )
     [plan] = planner([(parse_job(fields), given)])
     if isinstance(plan, Exception):
@@ -46,12 +46,12 @@ class Script:
         return Progress(tokens, [], [], 0, self.finished)
 
 
-def chunks_for(planner, ids, fields, cuts=(), takeovers=()):
+def chunks_for(planner, ids, fields, cuts=(), takeovers=(), **changes):
     """A chunk is due after each number of tokens in `cuts`. After those in `takeovers`, a new owner
     starts from what was published."""
     chunks, published, takeovers = [], [], set(takeovers)
     while True:
-        given, plan = plan_for(planner, fields, published)
+        given, plan = plan_for(planner, fields, published, **changes)
         script, [request] = Script(), plan.requests
         generation = Generation(given, 0, plan, planner.pieces, {}, script.take)
         for count, token in enumerate(ids[len(published) :], len(published) + 1):

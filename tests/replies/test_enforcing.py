@@ -93,7 +93,8 @@ def steered(name, wish, fields, seed=0):
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_required_and_a_named_function_give_valid_arguments_on_random_weights(models, name):
     named = {"type": "function", "function": {"name": "book"}}
-    job = JOB | {"tools": TOOLS, "reasoning_budget": 5}
+    # Left to chance, random weights might go on making calls until they are cut off.
+    job = JOB | {"tools": TOOLS, "reasoning_budget": 5, "logit_bias": {str(EOS): 100}}
     results = results_of(
         engine_for(models(name), kv_tokens=16384),
         *(job | {"tool_choice": named, "seed": seed} for seed in range(3)),
@@ -233,10 +234,47 @@ def test_a_crowd_and_a_takeover_at_any_chunk_change_nothing(models, monkeypatch)
             assert fold("job", unpack(chunks[: int(count)] + rest)) == expected
 
 
-def test_a_schema_that_cannot_be_enforced_is_refused_with_its_function_and_place():
-    tools = [tool("ping"), tool("pick", True, ids={"type": "array", "uniqueItems": True})]
-    with pytest.raises(InvalidJob, match=r"pick cannot be enforced at #/properties/ids.*remove it"):
+@pytest.mark.parametrize("name", THINKING)
+def test_a_plain_chats_schema_waits_for_thinking_that_has_begun_or_always_comes(name):
+    thought = "Hm, {no}" if name in ("xml", "harmony") else None
+    job = {"messages": QUESTION, "json_schema": {"type": "integer"}}
+    result = steered(name, FAMILIES[name].write(thought, "1234", []), job)
+    assert (result.text, result.reasoning, result.error) == ("1234", None, None)
+
+
+def test_a_strict_schema_that_nothing_fits_is_refused_with_its_function():
+    tools = [tool("ping"), tool("pick", True, id={"type": "integer", "minimum": 2, "maximum": 1})]
+    with pytest.raises(InvalidJob, match=r"parameters of pick cannot be enforced.*Unsatisfiable"):
         plan_for(planner_of("hermes"), {"messages": QUESTION, "tools": tools})
+
+
+def required_call(name, function, arguments):
+    job = {"messages": QUESTION, "tools": [function], "tool_choice": "required"}
+    job |= {"parallel_tool_calls": False, "reasoning": True}
+    thought = "Hm" if FAMILIES[name].thinking else None
+    return steered(name, FAMILIES[name].write(thought, "", [("pick", arguments)]), job)
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("strict", [None, True])
+def test_a_required_call_is_enforced_as_far_as_can_be_and_a_strict_one_is_checked(name, strict):
+    ids = {"type": "array", "items": {"enum": [1, 2]}, "uniqueItems": True, "maxItems": 2}
+    function = tool("pick", strict, ids=ids, never={"type": "string", "enum": [1]})
+    function["function"]["parameters"]["required"] = ["ids"]
+    assert required_call(name, function, {"ids": [2, 1]}).error is None
+    [call] = required_call(name, function, {"ids": [7], "never": "a"}).tool_calls
+    assert json.loads(call.arguments).keys() == {"ids"}
+    assert 7 not in json.loads(call.arguments)["ids"]
+    error = required_call(name, function, {"ids": [1, 1]}).error
+    assert (error and error.code) == (strict and "invalid_output")
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_optional_arguments_may_come_in_any_order(name):
+    function = tool("pick", True, a=SHORT, b={"type": "integer"}, c=SHORT)
+    function["function"]["parameters"]["required"] = ["b"]
+    [call] = required_call(name, function, {"c": "z", "b": 1, "a": "x"}).tool_calls
+    assert call.arguments == '{"c": "z", "b": 1, "a": "x"}'
 
 
 @pytest.mark.parametrize(

@@ -99,10 +99,11 @@ def test_a_call_that_is_cut_off_anywhere_stays_text(name):
         ("hermes", '<tool_call>\n{"name": "rm", "arguments": ["a"]}\n</tool_call>'),
         ("hermes", '<tool_call>\n{"name": "rm", "path": "a"}\n</tool_call>'),
         ("hermes", '<tool_call>\n{"name": "unheard_of", "arguments": {}}\n</tool_call>'),
-        ("hermes", '<tool_call>\n{"name": "ping", "arguments": {}}\n'),
+        ("hermes", '<tool_call>\n{"name": "ping", "arguments": {}\n'),
         ("hermes", "<tool_call></tool_call>"),
         ("hermes", f"<tool_call>{'[' * 3000}</tool_call>"),
-        ("xml", "<tool_call>\n<function=rm>\n<parameter=dry_run>\ntr\n</function>\n</tool_call>"),
+        ("xml", "<tool_call>\n<function=rm>\n<parameter=path>\na\n</parameter>\n</tool_call>"),
+        ("xml", "Use <function=unheard_of></function> for that."),
         ("xml", "<tool_call>\n<function=rm>\nplease\n</function>\n</tool_call>"),
         ("llama", '{"name": "Ada", "born": 1815}'),
         ("llama", 'Write {"name": "ping", "parameters": {}}'),
@@ -174,10 +175,24 @@ def test_stop_strings_and_calls_count_only_in_the_answer():
     assert (result.text, result.stop_reason) == ("Done ", "string")
 
 
-def test_without_reasoning_thinking_is_text_and_a_call_in_it_is_no_call():
+def test_in_a_stored_job_of_format_1_thinking_is_text_and_a_call_in_it_is_no_call():
     thinking = f"<think>\n{hermes([RM])}\n</think>"
-    result = read("hermes", f"{thinking}\n\n{hermes([('ping', {})])}", tools=TOOLS)
+    ids = ids_of("hermes", f"{thinking}\n\n{hermes([('ping', {})])}")
+    job = {"messages": QUESTION, "tools": TOOLS}
+    result = fold("job", chunks_for(planner_of("hermes"), ids, job, format=1))
     assert (result.text, result.reasoning, calls_in(result)) == (thinking, None, [("ping", {})])
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if FAMILIES[name].thinking])
+def test_a_plain_chats_text_is_its_answer_alone_across_any_takeover(name):
+    ids, everywhere = ids_of(name, FAMILIES[name].write("Hm. STOP", "Four. STOP no", [])), range(99)
+    job = {"messages": QUESTION, "stop": "STOP"}
+    result = fold("job", chunks_for(planner_of(name), ids, job, everywhere, everywhere))
+    assert (result.text, result.reasoning) == ("Four. ", None)
+
+
+def test_the_text_of_a_raw_prompt_keeps_its_thinking():
+    assert read("hermes", "<think>Hm</think>Yes", prompt="Q").text == "<think>Hm</think>Yes"
 
 
 def test_a_tag_in_the_question_or_later_in_the_answer_opens_no_thinking():

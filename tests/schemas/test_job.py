@@ -64,9 +64,24 @@ def test_a_job_as_javascript_writes_it_is_accepted():
     assert decode_job(msgpack.packb(fields)) == expected
 
 
-def test_only_what_differs_from_the_defaults_is_sent():
-    payload = encode_job(Job(prompt="a", top_p=1, stop="x", echo=None))
-    assert msgpack.unpackb(payload) == {"prompt": "a", "stop": ["x"]}
+def test_a_default_is_sent_only_where_the_model_may_have_another():
+    payload = encode_job(Job(prompt="a", top_p=1, min_tokens=0, stop="x", echo=None))
+    assert msgpack.unpackb(payload) == {"prompt": "a", "stop": ["x"], "top_p": 1}
+
+
+@pytest.mark.parametrize(
+    "value",
+    [[0] * 1_100_001, [[0] * 600_000] * 2, [[]] * 250_000, dict.fromkeys(range(275_001), 0)],
+    ids=["a list", "two lists", "many lists", "a map"],
+)
+def test_a_job_with_too_many_items_is_refused_before_they_are_all_built(value):
+    with pytest.raises(InvalidJob, match="at most 1,100,000 items"):
+        decode_job(msgpack.packb({"prompt": "a", "candidates": value}))
+
+
+def test_a_prompt_of_a_million_ids_is_within_the_limit():
+    ids = [100_000] * 2**20
+    assert decode_job(msgpack.packb({"prompt_token_ids": ids})).prompt_token_ids == ids
 
 
 def test_a_job_over_the_size_limit_is_refused_before_it_is_sent():

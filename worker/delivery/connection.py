@@ -43,7 +43,7 @@ def ask(redis: Redis, function: str, **request: object) -> Any:
     """Call one of the ledger's functions for workers. Strings come back as bytes."""
     # The msgpack in Redis predates `bin`, and Lua's strings are bytes anyway.
     packed = msgpack.packb(request, use_bin_type=False)
-    command = ledger.call(f"worker_{function}", packed, ledger.EDITION)
+    command = ledger.call(f"worker_{function}", packed)
     reply = ledger.accepted(*ledger.execute(redis, [command]))
     if isinstance(reply, list):
         reply, *faults = reply

@@ -262,8 +262,7 @@ class Dispatcher:
         if (now := time.monotonic()) < self._tick_at:
             return
         self._tick_at = now + TICK
-        # Redis may have come back with an older ledger, which it keeps while it is full.
-        self._outbox.in_parts = ledger.load(self._redis)
+        ledger.load(self._redis)  # Redis may have come back from a dump with an older one.
         if (profile := self._supervisor.profile) is None:
             return
         load, leases = self._engine.load, self._leases

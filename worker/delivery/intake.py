@@ -4,7 +4,7 @@ Its one task passes the ids of one pop to the dispatcher and returns. Celery ack
 because from the pop on it is the ledger that sees a job through.
 
 A worker that is full of jobs still has room for those of a higher priority. A pop that is under way
-cannot be changed, so each higher priority has a thread that waits on its own lanes meanwhile.
+cannot be changed, so each higher priority has a thread that waits on its own lane meanwhile.
 
 This file subclasses parts of Celery and kombu that are not public, so both are pinned to a minor
 version. `connection.py` gives kombu its connections.
@@ -30,7 +30,6 @@ from redis import ConnectionPool, Redis
 
 from tokenspool.schemas.failures import is_outage
 from tokenspool.schemas.keys import PREFIX, lane_keys, queue_key
-from tokenspool.schemas.ledger import EDITION
 from tokenspool.worker.delivery.connection import CALL_ERRORS, RETRY_DELAY, ask, new_pool
 from tokenspool.worker.delivery.inbox import Inbox, take_all
 from tokenspool.worker.handoff import HIGH, LOW, NORMAL, PRIORITIES, PRIORITY_NAMES
@@ -48,11 +47,11 @@ class Intake:
 
     def __init__(self, redis: Redis, url: str, model: str, inbox: Inbox) -> None:
         self._redis, self.url, self._model, self.inbox = redis, url, model, inbox
-        ranks = lane_keys(model, EDITION)
+        ranks = lane_keys(model)
         # The priority of each lane's jobs, the most urgent lane first.
-        self.lanes = dict.fromkeys(ranks["takeover"], HIGH)
+        self.lanes = {ranks["takeover"]: HIGH}
         for priority in reversed(PRIORITIES):
-            self.lanes |= dict.fromkeys(ranks[PRIORITY_NAMES[priority]], priority)
+            self.lanes[ranks[PRIORITY_NAMES[priority]]] = priority
         self._ids: list[deque[str]] = [deque() for _ in PRIORITIES]  # Popped, and not collected.
         self._urgent = {
             priority: _UrgentIntake(self, redis, ranks[PRIORITY_NAMES[priority]])
@@ -129,11 +128,11 @@ class Intake:
 
 
 class _UrgentIntake:
-    """Pops from the lanes of one priority, once for each time that it is allowed to."""
+    """Pops from the lane of one priority, once for each time that it is allowed to."""
 
-    def __init__(self, intake: Intake, redis: Redis, lanes: list[str]) -> None:
+    def __init__(self, intake: Intake, redis: Redis, lane: str) -> None:
         self.ids: deque[str] = deque()  # Popped, and not collected.
-        self._intake, self._lanes = intake, lanes
+        self._intake, self._lane = intake, lane
         self._connection = redis.connection_pool.make_connection()
         self._room, self._allowed = 0, threading.Event()
         threading.Thread(target=self._run, name="urgent", daemon=True).start()
@@ -159,9 +158,7 @@ class _UrgentIntake:
 
     def _pop(self, count: int) -> list[bytes]:
         try:
-            self._connection.send_command(
-                "BLMPOP", 1, len(self._lanes), *self._lanes, "RIGHT", "COUNT", count
-            )
+            self._connection.send_command("BLMPOP", 1, 1, self._lane, "RIGHT", "COUNT", count)
             popped = self._connection.read_response()
         except (*CALL_ERRORS, AttributeError, OSError, ValueError):
             # Redis is away, which the dispatcher reports, or `stop` has closed the connection.

@@ -4,7 +4,6 @@ A method that calls Redis may raise one of `CALL_ERRORS`, and may then be called
 """
 
 import itertools
-import math
 import os
 import secrets
 import socket
@@ -111,8 +110,8 @@ class Leases:
     def _hold(self, id: str, key: str, answer: dict[bytes, Any]) -> Claim:
         tokens, first_chunk = answer[b"tokens"], answer.get(b"first_chunk")
         suspicion = None
-        if answer[b"suspect"]:  # An older ledger names no terms, and means alone to the end.
-            suspicion = Suspicion(answer.get(b"crowd", 0), answer.get(b"to_clear", math.inf))
+        if answer[b"suspect"]:
+            suspicion = Suspicion(answer.get(b"crowd", 0), answer[b"to_clear"])
         assignment = Assignment(
             key=key,
             payload=answer[b"payload"],
@@ -204,7 +203,6 @@ class Leases:
                 "name": self.name,
                 "model": self._model,
                 "weights": _weights(profile),
-                "edition": ledger.EDITION,
                 "ready": ready,
                 "running": len(self.held),
                 "slots": len(self.held) + room,

@@ -6,7 +6,6 @@ to send, and the ledger takes everything a second time without harm.
 """
 
 import itertools
-import math
 from collections import deque
 from typing import NamedTuple
 
@@ -33,7 +32,6 @@ class Outbox:
         self.entries: deque[Entry] = deque()
         self.returns: list[Return] = []
         self.behind = False  # Whether the last call could not take all the chunks.
-        self.in_parts = True  # False while Redis has an older ledger, which takes whole chunks.
         self._redis = redis
         self._batch: list[Entry] = []  # Taken from `entries` for a call that is not answered yet.
         # By key: a chunk that is too large for one call, and its job's later ones.
@@ -59,10 +57,10 @@ class Outbox:
     def _take_batch(self) -> list[Entry]:
         batch: list[Entry] = []
         entries, large = self.entries, self._large
-        room, largest = CALL_BYTES, CALL_BYTES if self.in_parts else math.inf
+        room = CALL_BYTES
         while entries:
             id, key, _, chunk, tokens, _, _ = entry = entries.popleft()
-            if len(chunk) > largest or key in large:
+            if len(chunk) > CALL_BYTES or key in large:
                 large.setdefault(key, []).append(entry)
                 continue
             room -= _ENTRY_BYTES + len(id) + len(chunk) + len(tokens)

@@ -102,13 +102,14 @@ class ChatTemplate:
         what they keep, so this renders the chat again with a marker for each text."""
         # The text beside a call is left to the template, which may take it for thinking.
         shape = [(m["role"], bool(m.get("content")) and "tool_calls" not in m) for m in messages]
-        key = template, "tools" in variables, *shape
-        if key in self._kept_whole or all(role in ("user", "assistant") for role, _ in shape):
+        in_parts = isinstance(messages[0]["content"], list)
+        if (key := (template, "tools" in variables, in_parts, *shape)) in self._kept_whole:
             return
         markers = {index: f"Message{index}Here" for index, each in enumerate(shape) if each[1]}
-        marked = [
-            m | {"content": markers[i]} if i in markers else m for i, m in enumerate(messages)
-        ]
+        marked = [*messages]
+        for index, marker in markers.items():
+            content = [{"type": "text", "text": marker}] if in_parts else marker
+            marked[index] = messages[index] | {"content": content}
         kept = set(MARKER.findall(self._apply(marked, template, variables)))
         for index, marker in markers.items():
             if marker not in kept:

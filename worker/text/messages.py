@@ -14,7 +14,16 @@ _SCHEMA_NOTE = "When you answer without calling a tool, write only JSON that fit
 
 
 def arrangements(messages: list[Message]) -> Iterator[list[Message]]:
-    """To try in turn. A template may take system messages anywhere, only at the start, or never."""
+    """To try in turn, the nearest to what was sent first."""
+    placed = [*_system_placements(messages)]
+    yield from placed
+    if not all(each.get("content") or each.get("tool_calls") for each in messages):
+        yield from ([*map(_not_empty, each)] for each in placed)
+    yield from ([*map(_in_parts, each)] for each in placed)
+
+
+def _system_placements(messages: list[Message]) -> Iterator[list[Message]]:
+    """A template may take system messages anywhere, only at the start, or never."""
     leading = len([*takewhile(lambda each: each["role"] in _INSTRUCTING, messages)])
     rest = [_as_system(each) for each in messages[leading:]]
     yield _merged(messages[:leading]) + rest
@@ -38,6 +47,17 @@ def with_schema_told(job: Job) -> list[Message]:
     first, *rest = job.messages
     note = {"content": f"{_SCHEMA_NOTE} {json.dumps(job.json_schema, ensure_ascii=False)}"}
     return [first | {"content": _joined([first, note])}, *rest]
+
+
+def _not_empty(message: Message) -> Message:
+    """Mistral's templates refuse an empty turn."""
+    is_empty = not (message.get("content") or message.get("tool_calls"))
+    return message | {"content": " "} if is_empty else message
+
+
+def _in_parts(message: Message) -> Message:
+    """Some templates of multimodal models read a content only if it is a list."""
+    return message | {"content": [{"type": "text", "text": message.get("content") or ""}]}
 
 
 def _as_system(message: Message) -> Message:

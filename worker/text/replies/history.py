@@ -123,4 +123,4 @@ def _with_calls_as_text(message: Message) -> Message:
     functions = [_decoded(each["function"]) for each in _calls(message)]
     calls = [{key: each.get(key) for key in ("name", "arguments")} for each in functions]
     written = "<|tool_call|>" + json.dumps(calls, ensure_ascii=False) if calls else ""
-    return message | {"content": message["content"] + written}
+    return message | {"content": message["content"] + written} if written else message
