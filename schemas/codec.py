@@ -18,11 +18,11 @@ from tokenspool.schemas.job import (
 
 SMALL_JOB_BYTES = 1024  # However its arrays nest, unpacking it allocates under 3 MB.
 # One byte of a job can stand for 70 in memory, so its size alone does not bound its cost.
-MAX_ITEMS, MAX_CONTAINERS = 1_100_000, 250_000
+MAX_ITEMS, MAX_CONTAINERS, MAX_KEYS = 1_100_000, 250_000, 275_000
 LARGE_JOB_BYTES = 2**16  # A smaller one cannot have that many.
 TOO_MANY_ITEMS = (
     f"a job holds at most {MAX_ITEMS:,} items, in at most {MAX_CONTAINERS:,} lists and maps,"
-    f" and at most {MAX_ITEMS // 4:,} in one map"
+    f" and at most {MAX_KEYS:,} in one map"
 )
 
 
@@ -83,7 +83,7 @@ def _limits() -> dict[str, Any]:
             raise InvalidJob(TOO_MANY_ITEMS)
         return container
 
-    lengths = {"max_array_len": MAX_ITEMS, "max_map_len": MAX_ITEMS // 4}
+    lengths = {"max_array_len": MAX_ITEMS, "max_map_len": MAX_KEYS}
     return lengths | {"list_hook": count, "object_hook": count}
 
 

@@ -335,7 +335,7 @@ def parse_job(fields: object) -> Job:
 
 
 def parse_large_job(fields: object) -> Job:
-    """As `parse_job`, but a fault early in a long list is found before the rest is walked."""
+    """As `parse_job`, but it finds a fault early in a list or a map before it walks the rest."""
     if isinstance(fields, dict):
         parse_job({name: _head(value) for name, value in fields.items()})
     return parse_job(fields)
@@ -344,6 +344,8 @@ def parse_large_job(fields: object) -> Job:
 def _head(value: object) -> object:
     if isinstance(value, list) and len(value) > _LONG:
         return value[:_LONG]
+    if isinstance(value, dict) and len(value) > _LONG:
+        return dict(islice(value.items(), _LONG))
     return value
 
 

@@ -1,6 +1,7 @@
 """Running the gateway: its socket, its loop and its way of stopping."""
 
 import asyncio
+import gc
 import signal
 import socket
 from collections.abc import Mapping, Sequence
@@ -85,6 +86,7 @@ async def run(
             timeout_graceful_shutdown=GRACE_SECONDS,
         )
         server = uvicorn.Server(config)
+        gc.freeze()  # Or each large request would have the collector walk all that was imported.
         # Uvicorn raises the signal again when it has stopped, and we still have to clean up.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)

@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenspool.producer.openai.errors import error_body, status_of
-from tokenspool.schemas.codec import MAX_CONTAINERS, MAX_ITEMS
+from tokenspool.schemas.codec import MAX_CONTAINERS, MAX_ITEMS, MAX_KEYS
 from tokenspool.schemas.errors import ApiError, TokenspoolError
 from tokenspool.schemas.job import MAX_JOB_BYTES
 
@@ -38,9 +38,13 @@ async def read_json(http: Request) -> Any:
     )
     body = b"".join([part async for part in limited_body(http, MAX_BODY_BYTES, too_large)])
     # Counted before anything is built of them. Text with this many fits no model's context either.
-    if body.count(b",") > MAX_ITEMS or body.count(b"[") + body.count(b"{") > MAX_CONTAINERS:
-        limits = f"{MAX_ITEMS:,} commas or {MAX_CONTAINERS:,} opening brackets"
-        raise ApiError(f"the body has over {limits}", "body_too_large")
+    for what, count, limit in (
+        ("commas", body.count(b","), MAX_ITEMS),
+        ("opening brackets", body.count(b"[") + body.count(b"{"), MAX_CONTAINERS),
+        ("colons", body.count(b":"), MAX_KEYS),
+    ):
+        if count > limit:
+            raise ApiError(f"the body has over {limit:,} {what}", "body_too_large")
     try:
         return json.loads(body)
     except (ValueError, RecursionError) as error:

@@ -214,6 +214,8 @@ def _take_prompts(rest: dict[str, Any]) -> list[dict[str, Any]]:
     prompt = rest.pop("prompt", None)
     is_list = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
     prompts = prompt if is_list else [prompt]
+    if len(prompts) > MAX_CHOICES:
+        raise refusal(f'"prompt" makes {len(prompts):,} choices; the limit is {MAX_CHOICES:,}')
     if not all(isinstance(each, str | list) and each for each in prompts):
         raise refusal('"prompt" must be text, token ids or a list of either, and none of it empty')
     return [{"prompt" if isinstance(each, str) else "prompt_token_ids": each} for each in prompts]
@@ -245,7 +247,9 @@ def _take_rendering(rest: dict[str, Any], continuing: bool) -> None:
 def _plain_message(message: dict[str, Any], index: int) -> dict[str, Any]:
     """Chat templates know neither content parts nor OpenAI's newer name for `system`."""
     plain = {key: value for key, value in message.items() if value is not None}
-    if plain.get("role") == "developer":
+    if "role" not in plain:
+        raise refusal(f'"messages"[{index}] needs a "role"')
+    if plain["role"] == "developer":
         plain["role"] = "system"
     if isinstance(parts := plain.get("content"), list):
         texts = [_part_text(part, index) for part in parts]

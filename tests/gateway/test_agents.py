@@ -105,7 +105,7 @@ def test_tools_for_a_model_whose_calls_we_cannot_read_are_refused(tiny):
         tiny.openai.chat.completions.create(messages=[QUESTION], **ASKED | {"model": "tiny"})
 
 
-def test_thinking_is_apart_only_for_a_request_or_a_gateway_that_asks(thinker, tmp_path):
+def test_thinking_is_reported_only_for_a_request_or_a_gateway_that_asks(thinker, tmp_path):
     create = thinker.openai.chat.completions.create
     plain = create(**THOUGHT)
     assert not hasattr(plain.choices[0].message, "reasoning_content")
@@ -115,7 +115,8 @@ def test_thinking_is_apart_only_for_a_request_or_a_gateway_that_asks(thinker, tm
     for answer in answers:
         assert answer.usage.completion_tokens_details.reasoning_tokens == 12
         assert answer.choices[0].message.content == ""
-    assert answers[0].choices[0].message.reasoning_content == plain.choices[0].message.content
+        assert answer.choices[0].message.reasoning_content
+    assert plain.choices[0].message.content == ""
 
 
 def test_a_budget_ends_the_thinking_whole_and_streamed(thinker):

@@ -41,10 +41,8 @@ def test_a_body_with_too_many_items_is_refused_unparsed(gateway):
         assert (answer.status_code, answer.json()["error"]["code"]) == (413, "body_too_large")
 
 
-def test_thinking_is_never_in_the_content_and_a_batch_follows_the_gateways_flag(thinker, tmp_path):
+def test_a_batch_reports_thinking_if_its_gateway_does(thinker, tmp_path):
     line = batches.line("1", "/v1/chat/completions", "thinker", **THOUGHT)
-    plain = thinker.openai.chat.completions.create(model="thinker", **THOUGHT).choices[0].message
-    assert (plain.content, plain.model_extra) == ("", {})
     with Gateway(tmp_path, redis=thinker.redis_url, reasoning=True) as gateway:
         batch = batches.create(gateway, batches.jsonl([line]), "/v1/chat/completions")
         [answer], _ = batches.answers(gateway, batches.wait_for(gateway, batch))

@@ -154,6 +154,7 @@ CASES = {
         {"prompt": "Hi", "logprobs": True, "logprobs_mode": "sampled", "max_tokens": 2},
         is_(logprobs=[0, 0]),
     ),
+    "salted": {"prompt": "Hi", "cache_salt": "a"},
     "hot": {"prompt": "Hi", "temperature": 5, "max_tokens": 3, "top_k": 50},
     "many alternatives": {"prompt": "Hi", "top_logprobs": 100, "max_tokens": 2},
     "many biases": {"prompt": "Hi", "logit_bias": dict.fromkeys(map(str, range(1100)), -9)},
@@ -161,7 +162,7 @@ CASES = {
 # The cases that an engine refuses, with the field that it must name.
 UNSUPPORTED = {
     "native": {},
-    "llama.cpp": {"sampled logprobs": "logprobs_mode"},
+    "llama.cpp": {"sampled logprobs": "logprobs_mode", "salted": "cache_salt"},
     "vllm": {
         "sampled logprobs": "logprobs_mode",
         "hot": "temperature",
@@ -310,6 +311,16 @@ def test_a_second_job_counts_the_prompt_that_the_first_left_cached(stack):
     scoring = job | {"max_tokens": 0, "candidates": [[5], [6]]}
     third = result(stack.redis, submit(stack.redis, SMOL, scoring))
     assert min(second["cached_tokens"], third["cached_tokens"]) >= 128
+
+
+def test_a_job_finds_nothing_cached_by_another_salt(stack):
+    job = {"prompt_token_ids": [778] * 140, "max_tokens": 3, "include": ["cached_tokens"]}
+    salted = (job | {"cache_salt": salt} for salt in ("a/b", "c", "a/b"))
+    results = [result(stack.redis, submit(stack.redis, SMOL, each)) for each in salted]
+    if stack.engine == "llama.cpp":
+        assert {each["error"]["code"] for each in results} == {"unsupported"}
+    else:
+        assert [each["cached_tokens"] for each in results] == [0, 0, 128]
 
 
 def test_a_cancelled_job_and_a_stopped_one_leave_no_request_running(stack):

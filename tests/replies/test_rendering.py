@@ -65,7 +65,8 @@ def chat(*pairs):
 
 
 def skipping(condition):
-    return f"{{% for m in messages %}}{{% if not ({condition}) %}}{{{{ m.role }}}}: {{{{ m.content }}}}|{{% endif %}}{{% endfor %}}"
+    rest = "{{ m.role }}: {{ m.content }}|{% endif %}{% endfor %}"
+    return "{% for m in messages %}{% if not (" + condition + ") %}" + rest
 
 
 def refusing(condition):
@@ -147,7 +148,8 @@ def test_harmony_gets_its_own_reply_back_with_thinking_text_and_a_call():
 
 def test_harmony_is_shown_the_types_behind_references_and_any_default():
     each = "{{ k }} {{ p.type }} {{ p.description }} {{ '' + p.default if p.enum }};"
-    template = f"{HARMONY}{{% for k, p in tools[0].function.parameters.properties.items() %}}{each}{{% endfor %}}{{{{ messages[0].content }}}}"
+    template = HARMONY + "{% for k, p in tools[0].function.parameters.properties.items() %}"
+    template += each + "{% endfor %}{{ messages[0].content }}"
     function = tool(
         "f",
         size={"type": "integer", "enum": [1, 2, 3], "default": 1},

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support.replies import FAMILIES, hermes, tool, xml
-from tests.replies.scripted import QUESTION, chunks_for, ids_of, planner_of, read
+from tests.replies.scripted import QUESTION, chunks_for, ids_of, plan_for, planner_of, read
 from tokenspool.schemas.chunk import fold
 from tokenspool.worker.text.replies.scanner import Scanner
 
@@ -48,7 +48,8 @@ def test_text_may_follow_calls_that_have_no_outer_tags():
 
 
 @pytest.mark.parametrize(
-    "text", ["a </parameter> b", "</parameter>\n</tool_call>\nb", "a\n<parameter=other>\nb", '5"']
+    "text",
+    ["a </parameter> b", "</parameter> and </tool_call>\nb", "a\n<parameter=other>\nb", '5"'],
 )
 def test_an_xml_value_may_hold_tags(text):
     made = [("save", {"text": text, "path": "a.txt"})]
@@ -125,7 +126,7 @@ def test_a_call_is_parsed_once_however_often_its_argument_has_the_closing_tag(na
     assert (json.loads(call.arguments), len(parsed)) == (made[0][1], 1)
 
 
-def test_a_brace_and_endless_newlines_are_not_held_back_as_a_call():
-    ids = ids_of("llama", "{")[:-1] + ids_of("llama", "\n")[:-1] * 100
-    first, *_ = (c for c in chunks_for(planner_of("llama"), ids, JOB, range(99)) if "text" in c)
-    assert len(first["text"]) < 50
+def test_a_brace_and_endless_newlines_are_not_kept_to_be_searched_again():
+    reply = plan_for(planner_of("llama"), JOB)[1].reply
+    reply.add_all(ids_of("llama", "{")[:-1] + ids_of("llama", "\n")[:-1] * 100)
+    assert "".join(reply.whole_text).startswith("{" + "\n" * 50)

@@ -65,7 +65,7 @@ class ChatTemplate:
         for messages, more in self._attempts(job, template, variables):
             try:
                 text = self._apply(messages, template, more)
-                if self._format != FIRST_FORMAT:
+                if self._format != FIRST_FORMAT and "content" in template:
                     self._check_nothing_is_dropped(messages, template, more)
             except Exception as error:
                 errors.append(error)

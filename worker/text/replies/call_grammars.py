@@ -1,7 +1,7 @@
 """The grammar of a whole reply: free thinking, and then an answer or calls that are valid."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import llguidance
@@ -30,6 +30,7 @@ from tokenspool.worker.text.schemas import (
     DEFINITIONS,
     LAYOUT,
     enforceable,
+    grammar_error,
     has_only_plain_references,
     resolved,
     shared_parts,
@@ -53,14 +54,29 @@ def compile_reply(
         answer = grammar_of(job, format) if constraint else None
     with compiling("tools"):
         schemas = {name: _arguments(each, offer, format) for name, each in offer.functions.items()}
-        # Taken apart, a schema may not compile, as when an optional parameter is impossible.
-        for apart in (True, False):
-            grammar = ReplyGrammar(Lark(by_id), reading, schemas, apart).text(answer)
+        for each, apart in _ways_to_compile(schemas):
+            grammar = ReplyGrammar(Lark(by_id), reading, each, apart).text(answer)
             if not (matcher := llguidance.LLMatcher(tokens, grammar, log_level=0)).is_error():
                 return matcher
     if constraint and (alone := compile_grammar(job, constraint, format, tokens)).is_error():
         return alone
     return matcher
+
+
+def _ways_to_compile(schemas: dict[str, Schema]) -> Iterator[tuple[dict[str, Schema], bool]]:
+    """To try in turn. Taken apart, a schema fails for an optional parameter that is impossible."""
+    yield schemas, True
+    yield {name: _without_impossible(root) for name, root in schemas.items()}, True
+    yield schemas, False
+
+
+def _without_impossible(root: Schema) -> Schema:
+    def is_impossible(schema: object) -> bool:
+        alone = isinstance(schema, dict) and grammar_error(schema | shared_parts(root))
+        return bool(alone and alone.startswith("Unsatisfiable"))
+
+    members = root.get("properties", {})
+    return root | {"properties": {k: not is_impossible(v) and v for k, v in members.items()}}
 
 
 def _arguments(function: Function, offer: Offer, format: int) -> Schema:
