@@ -2,7 +2,6 @@
 # It assumes Prometheus at prometheus:9090, scraping annotated pods, and two images of the Dockerfile:
 #   kubectl create secret generic tokenspool --from-literal TOKENSPOOL_REDIS=redis://... \
 #     --from-literal TOKENSPOOL_API_KEY=...
-# Prometheus must send that key to the gateway as a bearer token, or nothing scales from zero.
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: gateway}
@@ -11,13 +10,14 @@ spec:
   template:
     metadata:
       labels: {app: gateway}
-      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8000"}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9464"}
     spec:
       enableServiceLinks: false  # A Service named tokenspool would otherwise set TOKENSPOOL_PORT.
       containers:
         - name: gateway
           image: tokenspool-gateway
-          args: [tokenspool, serve, --host, 0.0.0.0, --expect-model, Qwen/Qwen3-8B]
+          args: [tokenspool, serve, --host, 0.0.0.0, --expect-model, Qwen/Qwen3-8B,
+                 --metrics-port, "9464"]
           envFrom: [{secretRef: {name: tokenspool}}]
           readinessProbe: {httpGet: {path: /health, port: 8000}}
 ---

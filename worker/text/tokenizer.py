@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, TokenizersBackend
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from tokenspool.schemas.errors import SetupError
 
@@ -37,7 +38,8 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False, model_type: st
         folder,
         trust_remote_code=trust_remote_code,
         mistral_format=False,  # Or it would depend on whether mistral-common is installed.
-        fix_mistral_regex=False,  # That would also rewrite tokenizers which split nothing.
+        # Unless its files ask for that mend, ours stands in, since it spares other tokenizers.
+        fix_mistral_regex=get_tokenizer_config(folder).get("fix_mistral_regex", False),
         **TEKKEN if found == "tekken.json" else {},
     )
     if not isinstance(tokenizer, TokenizersBackend):
