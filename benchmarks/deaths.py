@@ -21,7 +21,8 @@ from support import standin
 from support.checkpoints import SMOL
 from support.plain import result
 from support.stack import Stack, wait_until
-from tokenspool.schemas import keys, ledger
+from tokenspool.schemas import ledger
+from tokenspool.schemas.ledger import keys
 
 JOBS = 256
 

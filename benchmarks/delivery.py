@@ -17,7 +17,8 @@ import msgpack
 
 from support import standin
 from support.stack import DURABLE, RedisServer, Worker, wait_until
-from tokenspool.schemas import keys, ledger
+from tokenspool.schemas import ledger
+from tokenspool.schemas.ledger import keys
 
 MODEL = "standin"
 JOB = msgpack.packb({"prompt": "Once upon a time, " * 10, "max_tokens": 1})

@@ -27,7 +27,7 @@ from pathlib import Path
 from benchmarks.shapes import made_up_tokenizer
 from benchmarks.speed.turns import Side
 from support.checkpoints import random_model
-from support.releases import export
+from support.releases import export, import_path
 from support.stack import ROOT, WORKER, Stack, clean_environment
 
 SHAPE = {
@@ -71,7 +71,7 @@ class Run(Side):
         self.results = jobs.with_name(f"results-{time.monotonic_ns()}.jsonl")
         self._command = [sys.executable, "-m", "tokenspool", "run", jobs, "-o", self.results]
         self._command += ["--redis", stack.url, "--model", stack.model]
-        self._environment = clean_environment(PYTHONPATH=str(checkout / "src"))
+        self._environment = clean_environment(PYTHONPATH=import_path(checkout))
         self._named = {
             "engine": stack.worker.engine_pid(),
             "dispatcher": stack.worker.process.pid,
@@ -115,7 +115,7 @@ def measure(checkouts, folder):
     with ExitStack() as running:
         stacks = {}
         for checkout in checkouts:
-            command = ("env", f"PYTHONPATH={checkout / 'src'}", *WORKER)
+            command = ("env", f"PYTHONPATH={import_path(checkout)}", *WORKER)
             stack = Stack(
                 tempfile.mkdtemp(dir=folder), folder / "model", command=command, **settings
             )

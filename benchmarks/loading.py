@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.speed.contenders import peak_bytes
 from support.quantising import write_quantised
-from tokenspool.worker.models.checkpoint import open_checkpoint
+from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
 
 

@@ -9,7 +9,7 @@ from tokenspool.worker.engine.native.core import EngineCore
 from tokenspool.worker.engine.native.limits import choose_limits
 from tokenspool.worker.engine.native.sequence import Sequence
 from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
-from tokenspool.worker.models.checkpoint import open_checkpoint
+from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
 
 

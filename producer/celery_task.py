@@ -4,9 +4,9 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from tokenspool.producer.batch.constraints import judged
-from tokenspool.producer.batch.rows import output_of
-from tokenspool.producer.client import Client
+from tokenspool.producer.client.sync_client import Client
+from tokenspool.producer.run.judging import judged
+from tokenspool.producer.run.rows import output_of
 from tokenspool.schemas.chunk import Result
 from tokenspool.schemas.errors import JobFailed, QueueFull, RedisUnreachable, SetupError
 from tokenspool.schemas.job import Job, parse_job

@@ -23,6 +23,10 @@ _NATIVE_ONLY = (
 )
 
 
+def variable(setting: str) -> str:
+    return f"TOKENSPOOL_{setting.upper()}"
+
+
 class EngineSettings(BaseModel):
     """Each is a flag and a variable: `step_tokens`, `--step-tokens`, `TOKENSPOOL_STEP_TOKENS`."""
 

@@ -17,7 +17,8 @@ from support.network import TEN_MEGABITS
 from support.plain import fold, follow, stream
 from support.stack import DURABLE, Worker, wait_until
 from support.users import Users
-from tokenspool.schemas import keys, ledger
+from tokenspool.schemas import ledger
+from tokenspool.schemas.ledger import keys
 
 MODEL = "tiny"
 LEASES = f"tokenspool:leases:{MODEL}"

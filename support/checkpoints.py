@@ -68,7 +68,7 @@ def with_tools(folder, model=SMOL):
     """The model, with a chat template that has it think in tags and call tools as Hermes does."""
     from transformers import AutoTokenizer
 
-    from tokenspool.worker.models.checkpoint import open_checkpoint
+    from tokenspool.worker.models.files.checkpoint import open_checkpoint
 
     original = open_checkpoint(str(model)).folder
     folder.mkdir(exist_ok=True)

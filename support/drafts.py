@@ -3,7 +3,7 @@
 import random
 
 from tokenspool.worker.engine.native.speculation.cost import StepCost
-from tokenspool.worker.engine.native.speculation.guesser import Guess
+from tokenspool.worker.engine.native.speculation.proposer import Guess
 from tokenspool.worker.engine.native.speculation.speculator import Speculator
 
 # Steps so slow that no time spent on drafts counts, and with rows to spare.

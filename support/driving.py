@@ -10,11 +10,11 @@ from tokenspool.worker.engine.native.engine import NativeEngine
 from tokenspool.worker.engine.native.limits import choose_limits
 from tokenspool.worker.handoff import Assignment
 from tokenspool.worker.loading.native import profile_of
-from tokenspool.worker.models.checkpoint import open_checkpoint
+from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
 from tokenspool.worker.text.plan import Planner
-from tokenspool.worker.text.tokenizer import load_tokenizer
-from tokenspool.worker.text_engine import TextEngine
+from tokenspool.worker.text.prompts.tokenizer import load_tokenizer
+from tokenspool.worker.text.text_engine import TextEngine
 
 
 @functools.lru_cache(maxsize=4)

@@ -10,3 +10,8 @@ def export(revision, folder):
     archive = subprocess.check_output(["git", "archive", revision], cwd=ROOT)
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     return folder
+
+
+def import_path(checkout=ROOT):
+    """What to put on PYTHONPATH, to run that checkout's source."""
+    return subprocess.check_output([ROOT / "scripts/link", checkout], text=True).strip()

@@ -12,7 +12,7 @@ from pathlib import Path
 from redis import Redis, RedisError
 
 from tokenspool.schemas import ledger
-from tokenspool.schemas.overview import OVERVIEW, read_overview
+from tokenspool.schemas.ledger.overview import OVERVIEW, read_overview
 
 ROOT = Path(__file__).parents[1]
 # scripts/test-versions runs clients on versions of redis-py that are too old for a worker.

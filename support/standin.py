@@ -21,12 +21,12 @@ import msgpack
 import typer
 
 from support.stack import WORKER_PYTHON
+from tokenspool.cli.flags import settings_flags
 from tokenspool.schemas.codec import encode_chunk
 from tokenspool.schemas.errors import SetupError
-from tokenspool.schemas.flags import settings_flags
 from tokenspool.schemas.settings import EngineSettings
-from tokenspool.worker.delivery.host import host
 from tokenspool.worker.handoff import EncodedChunk, Load, Profile
+from tokenspool.worker.process.main import host
 from tokenspool.worker.settings import WorkerSettings
 
 COMMAND = (WORKER_PYTHON, "-m", "support.standin")

@@ -61,10 +61,10 @@ def engine(folder, exact, settings):
     """With no queue and no text. If the host never waits, it is the host that sets the pace."""
     from tokenspool.worker.engine.interface import Request, Sampling
     from tokenspool.worker.engine.native.core import EngineCore
+    from tokenspool.worker.engine.native.device.transfer import Download
     from tokenspool.worker.engine.native.limits import choose_limits
     from tokenspool.worker.engine.native.sequence import Sequence
-    from tokenspool.worker.engine.native.transfer import Download
-    from tokenspool.worker.models.checkpoint import open_checkpoint
+    from tokenspool.worker.models.files.checkpoint import open_checkpoint
     from tokenspool.worker.models.load import load_model
 
     model = load_model(open_checkpoint(folder), exact=exact)

@@ -17,7 +17,7 @@ from support.checkpoints import tiny_model
 from support.plain import result, submit
 from support.servers.standin import StandInServer, output_after
 from support.stack import Stack, wait_until
-from tokenspool.schemas.keys import done_key
+from tokenspool.schemas.ledger.keys import done_key
 
 
 def measure(stack, server, jobs, tokens):

@@ -18,6 +18,7 @@ from benchmarks.host import export
 from benchmarks.speculation.tasks import TASKS, tasks
 from benchmarks.speed import report, workloads
 from benchmarks.speed.contenders import Library, LlamaCpp, vllm_environment
+from support.releases import import_path
 from support.stack import ROOT, WORKER, Stack
 from tokenspool import Client, Job
 
@@ -35,7 +36,7 @@ def tokenspool(checkout, model, folder, outputs, **settings):
         outputs.setdefault(json.dumps(job), set()).add(result.text)
         return result.completion_tokens
 
-    command = ("env", f"PYTHONPATH={checkout / 'src'}", *WORKER)
+    command = ("env", f"PYTHONPATH={import_path(checkout)}", *WORKER)
     with (
         Stack(tempfile.mkdtemp(dir=folder), model, command=command, **settings) as stack,
         Client(stack.url, model=stack.model) as client,

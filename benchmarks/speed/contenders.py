@@ -14,6 +14,7 @@ from pathlib import Path
 from urllib.request import Request, urlopen
 
 from benchmarks.machine import CORES
+from support.releases import import_path
 from support.stack import WORKER, Stack, clean_environment, free_port, wait_until
 from tokenspool import Client, Job
 
@@ -59,7 +60,7 @@ class Tokenspool:
         self._model, self._folder, self._warm_up = model, folder, warm_up
         self._settings = {"speculate": 0}
         if checkout:
-            self._settings = {"command": ("env", f"PYTHONPATH={checkout / 'src'}", *WORKER)}
+            self._settings = {"command": ("env", f"PYTHONPATH={import_path(checkout)}", *WORKER)}
 
     def run(self, jobs, interval=0):
         with self.warm_stack() as stack:

@@ -114,7 +114,7 @@ def engine(model, dtype):
     """Our own engine, with no Redis, Celery or producer around it."""
     import msgpack
 
-    from tokenspool.producer.wire.bulk import CHUNK_SECONDS
+    from tokenspool.producer.client.wire.bulk import CHUNK_SECONDS
     from tokenspool.schemas.settings import EngineSettings
     from tokenspool.worker.handoff import Assignment
     from tokenspool.worker.loading import load_text_engine

@@ -8,17 +8,17 @@ from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
+from tokenspool.producer.gateway.auth import Guard
 from tokenspool.producer.gateway.batches.feeder import Feeder
-from tokenspool.producer.gateway.batches.routes import batch_routes, file_routes
 from tokenspool.producer.gateway.failures import as_api_error
-from tokenspool.producer.gateway.guard import Guard
-from tokenspool.producer.gateway.job_routes import job_routes
 from tokenspool.producer.gateway.metrics import GatewayMetrics
-from tokenspool.producer.gateway.observer import REQUEST_ID, Observer
-from tokenspool.producer.gateway.openai_routes import openai_routes
-from tokenspool.producer.gateway.page_routes import page_routes
-from tokenspool.producer.gateway.queue_routes import queue_routes
-from tokenspool.producer.gateway.spool import Spool
+from tokenspool.producer.gateway.queue_client import Spool
+from tokenspool.producer.gateway.routes.batches import batch_routes, file_routes
+from tokenspool.producer.gateway.routes.jobs import job_routes
+from tokenspool.producer.gateway.routes.openai import openai_routes
+from tokenspool.producer.gateway.routes.page import page_routes
+from tokenspool.producer.gateway.routes.queues import queue_routes
+from tokenspool.producer.gateway.telemetry import REQUEST_ID, Observer
 from tokenspool.producer.gateway.transport import error_response, json_response, quiet_departures
 from tokenspool.schemas.errors import TokenspoolError
 from tokenspool.schemas.tracing import start_tracing

@@ -6,8 +6,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from tokenspool.schemas.ledger.overview import ModelOverview
 from tokenspool.schemas.metrics import SECONDS_BUCKETS, queue_metrics
-from tokenspool.schemas.overview import ModelOverview
 
 MEDIA_TYPE = "text/plain; version=0.0.4"
 

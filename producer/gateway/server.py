@@ -14,11 +14,11 @@ from redis import Redis, RedisError
 from tokenspool.producer.gateway.app import create_app
 from tokenspool.producer.gateway.batches.feeder import Feeder
 from tokenspool.producer.gateway.batches.settings import BatchSettings
-from tokenspool.producer.gateway.spool import Spool
+from tokenspool.producer.gateway.queue_client import Spool
 from tokenspool.producer.terminal import tell
-from tokenspool.schemas.address import sync_pool
 from tokenspool.schemas.errors import RedisUnreachable, SetupError
 from tokenspool.schemas.ledger import refuse_eviction
+from tokenspool.schemas.ledger.address import sync_pool
 
 GRACE_SECONDS = 5  # For requests under way at a SIGTERM. Docker kills after ten.
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tokenspool.producer.client.samples import samples
 from tokenspool.producer.openai.agents import extras_for, take_agent_fields
 from tokenspool.producer.openai.answer_size import check_answer_size
 from tokenspool.producer.openai.errors import refusal
 from tokenspool.producer.openai.scheduling import Scheduling, take_scheduling
-from tokenspool.producer.samples import samples
 from tokenspool.schemas.bounds import MAX_ALTERNATIVES
 from tokenspool.schemas.codec import encode_job
 from tokenspool.schemas.errors import ApiError, InvalidJob

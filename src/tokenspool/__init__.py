@@ -19,11 +19,11 @@ from tokenspool.schemas.errors import (
 )
 
 if TYPE_CHECKING:
-    from tokenspool.producer.async_client import AsyncClient, AsyncHandle
-    from tokenspool.producer.batch.function import run
     from tokenspool.producer.celery_task import celery_task
-    from tokenspool.producer.client import Client, Handle
-    from tokenspool.producer.private import local
+    from tokenspool.producer.client.async_client import AsyncClient, AsyncHandle
+    from tokenspool.producer.client.sync_client import Client, Handle
+    from tokenspool.producer.local.stack import local
+    from tokenspool.producer.run.function import run
     from tokenspool.schemas.chunk import Chunk, Result
     from tokenspool.schemas.job import Job
 
@@ -54,16 +54,16 @@ __all__ = [
 
 # Imported on first use, so that the engine runs on a host with neither pydantic nor redis.
 _MODULES = {
-    "AsyncClient": "producer.async_client",
-    "AsyncHandle": "producer.async_client",
+    "AsyncClient": "producer.client.async_client",
+    "AsyncHandle": "producer.client.async_client",
     "Chunk": "schemas.chunk",
-    "Client": "producer.client",
-    "Handle": "producer.client",
+    "Client": "producer.client.sync_client",
+    "Handle": "producer.client.sync_client",
     "Job": "schemas.job",
     "Result": "schemas.chunk",
     "celery_task": "producer.celery_task",
-    "local": "producer.private",
-    "run": "producer.batch.function",
+    "local": "producer.local.stack",
+    "run": "producer.run.function",
 }
 
 if not TYPE_CHECKING:  # Or a type checker would accept any name.

@@ -9,15 +9,15 @@ from collections.abc import Callable
 from tokenspool.producer.terminal import ERROR_PREFIX, tell
 from tokenspool.schemas.errors import SetupError, TokenspoolError
 
-# Each command is the function of its name in this module.
+# Each command is the function of its name in this module of cli/.
 _COMMANDS = {
-    "run": "producer.batch.command",
-    "generate": "producer.commands.generate",
-    "worker": "worker.command",
-    "status": "producer.commands.status",
-    "tail": "producer.commands.job",
-    "cancel": "producer.commands.job",
-    "serve": "producer.gateway.command",
+    "run": "run",
+    "generate": "generate",
+    "worker": "worker",
+    "status": "status",
+    "tail": "jobs",
+    "cancel": "jobs",
+    "serve": "serve",
 }
 # To a server, repeating one of these reads as "both". Elsewhere the last counts, as is usual.
 _NOT_REPEATABLE = "--api-key", "--model", "--redis", "--engine-url"
@@ -66,7 +66,7 @@ def _application(first_argument: list[str]) -> Callable[[], object]:
         """Generation jobs in through Redis, token streams out."""
 
     for name in [name for name in first_argument if name in _COMMANDS] or _COMMANDS:
-        module = importlib.import_module(f"tokenspool.{_COMMANDS[name]}")
+        module = importlib.import_module(f"tokenspool.cli.{_COMMANDS[name]}")
         application.command()(getattr(module, name))
     gc.freeze()
     gc.enable()

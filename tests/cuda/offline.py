@@ -175,7 +175,7 @@ def main(capability):
     x, matrix = (torch.empty(64, 1024, dtype=torch.bfloat16, device=META) for _ in range(2))
     report = {"kernels": gpu.take()}
 
-    with mock.patch("tokenspool.worker.engine.native.sampler.Download", Zeros):
+    with mock.patch("tokenspool.worker.engine.native.device.sampler.Download", Zeros):
         for engine in engines:
             outcomes(engine, crowd(120) + mixed_requests(vocabulary) + crowd(97))
     report["compiled_late"] = gpu.take()

@@ -9,10 +9,11 @@ ABSENT = ["pydantic", "redis", "celery", "kombu", "typer", "llguidance"]
 
 
 def benchmark(*flags, path=""):
+    linked = subprocess.check_output([ROOT / "scripts/link"], text=True).strip()
     return subprocess.run(
         [sys.executable, "-m", "benchmarks.gpu", "--tiny", *flags],
         cwd=ROOT,
-        env=os.environ | {"PYTHONPATH": f"src{os.pathsep}{path}", "HF_HUB_OFFLINE": "1"},
+        env=os.environ | {"PYTHONPATH": f"{linked}{os.pathsep}{path}", "HF_HUB_OFFLINE": "1"},
         capture_output=True,
         text=True,
     )

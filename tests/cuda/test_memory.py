@@ -6,8 +6,8 @@ import torch
 from support.checkpoints import random_model
 from support.families import FAMILIES
 from tests.cuda.requests import decoder_of
+from tokenspool.worker.engine.native.device.memory import HEADROOM, room_for_cache, spare_memory
 from tokenspool.worker.engine.native.limits import gpu_defaults
-from tokenspool.worker.engine.native.memory import HEADROOM, room_for_cache, spare_memory
 from tokenspool.worker.kernels.cpu.backend import CKernels
 
 GIB = 2**30

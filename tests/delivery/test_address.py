@@ -9,7 +9,7 @@ from support.failover import sentinel
 from support.stack import RedisServer, free_port, wait_until
 from tests.delivery.test_command import refusal
 from tokenspool import Client, RedisUnreachable, SetupError
-from tokenspool.schemas.address import async_pool, sync_pool
+from tokenspool.schemas.ledger.address import async_pool, sync_pool
 
 
 @pytest.mark.parametrize("make", [sync_pool, async_pool])

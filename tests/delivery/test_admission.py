@@ -6,7 +6,7 @@ from support.plain import fcall, result, submit
 from support.scraping import scrape
 from support.stack import Worker, free_port, wait_until
 from tokenspool.schemas import ledger
-from tokenspool.schemas.overview import WorkerOverview
+from tokenspool.schemas.ledger.overview import WorkerOverview
 from tokenspool.worker.delivery.admission import Admission
 from tokenspool.worker.handoff import Load, Profile
 

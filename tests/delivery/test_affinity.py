@@ -8,7 +8,7 @@ import pytest
 from support.plain import fcall, result, submit, wait_for_chunk
 from support.stack import wait_until
 from tokenspool import Client, Job
-from tokenspool.producer.affinity import affinity_of
+from tokenspool.producer.client.affinity import affinity_of
 from tokenspool.worker.delivery.offers import OFFER_SECONDS, Offers
 from tokenspool.worker.handoff import HIGH, LOW
 

@@ -4,9 +4,10 @@ import asyncio
 
 from redis.asyncio import Redis
 
-from tokenspool.schemas import keys, ledger
-from tokenspool.schemas.bundles import Bundles
+from tokenspool.schemas import ledger
 from tokenspool.schemas.errors import RedisFull
+from tokenspool.schemas.ledger import keys
+from tokenspool.schemas.ledger.bundles import Bundles
 
 IDS = ["a", "b", "é\0{x}", "a", "", "x" * 2000]
 

@@ -15,10 +15,9 @@ import typer
 import yaml
 
 from support.stack import ROOT, clean_environment, free_port, wait_until
-from tokenspool.producer.gateway.command import serve
-from tokenspool.schemas.flags import variable
-from tokenspool.schemas.settings import EngineSettings
-from tokenspool.worker.command import worker
+from tokenspool.cli.serve import serve
+from tokenspool.cli.worker import worker
+from tokenspool.schemas.settings import EngineSettings, variable
 
 COMPOSE = ROOT / "docker-compose.yml"
 

@@ -9,7 +9,8 @@ from support.plain import fcall, result, submit
 from support.stack import wait_until
 from tests.producer.support import spawn, write_rows
 from tokenspool import Client
-from tokenspool.schemas import keys, ledger
+from tokenspool.schemas import ledger
+from tokenspool.schemas.ledger import keys
 from tokenspool.worker.delivery.connection import ask
 
 LANES = [*keys.lane_keys("m").values()]

@@ -13,7 +13,7 @@ from torch import distributed
 from tests.cuda.requests import mixed_requests, outcomes
 from tokenspool.worker.engine.native.core import EngineCore
 from tokenspool.worker.engine.native.step import Limits
-from tokenspool.worker.models.checkpoint import open_checkpoint
+from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
 from tokenspool.worker.models.ranks import Ranks
 

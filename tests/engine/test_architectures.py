@@ -15,8 +15,8 @@ from tokenspool.worker.engine.native.core import EngineCore
 from tokenspool.worker.engine.native.limits import choose_limits
 from tokenspool.worker.engine.native.sequence import Sequence
 from tokenspool.worker.loading import load_text_engine
-from tokenspool.worker.models.checkpoint import open_checkpoint
 from tokenspool.worker.models.decoder import Decoder
+from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
 
 

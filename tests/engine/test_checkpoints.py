@@ -24,8 +24,8 @@ from tokenspool.worker.engine.native.core import EngineCore
 from tokenspool.worker.engine.native.limits import choose_limits
 from tokenspool.worker.engine.native.sequence import Sequence
 from tokenspool.worker.loading import load_text_engine
-from tokenspool.worker.models.checkpoint import open_checkpoint
 from tokenspool.worker.models.families import families, family_of
+from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"

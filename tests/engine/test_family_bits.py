@@ -20,7 +20,7 @@ from tokenspool.worker.engine.native.step import Limits
 from tokenspool.worker.handoff import PRIORITIES
 from tokenspool.worker.kernels.cpu.backend import CKernels
 from tokenspool.worker.kernels.cuda.backend import TritonKernels
-from tokenspool.worker.models.checkpoint import open_checkpoint
+from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
 
 VOCABULARY = 300
@@ -170,7 +170,7 @@ def test_windowed_layers_give_back_the_pages_that_they_no_longer_see():
 
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe_text"])
 def test_every_job_field_survives_a_crowd_and_a_takeover(tmp_path, monkeypatch, family):
-    monkeypatch.setattr("tokenspool.worker.text_engine.CHUNK_INTERVAL", 0)
+    monkeypatch.setattr("tokenspool.worker.text.text_engine.CHUNK_INTERVAL", 0)
     folder, jobs = tiny_model(tmp_path, family, **FAMILIES[family]), random_jobs(10, seed=5)
     jobs.append({"prompt_token_ids": [7] * 40, "candidates": [[8, id] for id in range(9)]})
     together = results_of(engine_for(folder, kv_tokens=256, max_jobs=4), *jobs)

@@ -11,7 +11,7 @@ from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker import resources
 from tokenspool.worker.engine.native.limits import choose_limits
 from tokenspool.worker.loading import load_text_engine
-from tokenspool.worker.models.checkpoint import open_checkpoint
+from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
 
 MIB = 2**20

@@ -14,7 +14,7 @@ from support.families import FAMILIES, random_wrapper
 from support.quantising import write_quantised
 from tests.engine.test_families import assert_matches
 from tokenspool.schemas.errors import SetupError
-from tokenspool.worker.models.checkpoint import open_checkpoint
+from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")

@@ -17,7 +17,7 @@ from support.stack import ROOT, Worker, clean_environment, is_alive, wait_until
 from tests.engine.ranks import SIZES
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.kernels.cpu.packing import Arena
-from tokenspool.worker.models.checkpoint import open_checkpoint
+from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
 from tokenspool.worker.models.ranks import Ranks
 

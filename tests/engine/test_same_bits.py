@@ -86,7 +86,7 @@ def test_scoring_the_generated_ids_returns_the_bits_that_generation_reported(tin
 
 @pytest.mark.parametrize("loop", [(), (True, [8, 64, 384])], ids=["plain", "as on a GPU"])
 def test_a_takeover_after_any_chunk_gives_the_undisturbed_result(tiny_folder, monkeypatch, loop):
-    monkeypatch.setattr("tokenspool.worker.text_engine.CHUNK_INTERVAL", 0)
+    monkeypatch.setattr("tokenspool.worker.text.text_engine.CHUNK_INTERVAL", 0)
     engine, takeovers = engine_for(tiny_folder, loop=loop), 0
     for job in random_jobs(10, seed=3):
         engine.start(assignment("first", job))

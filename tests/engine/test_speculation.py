@@ -100,7 +100,7 @@ def test_the_prefix_cache_gets_the_accepted_tokens_and_never_a_rejected_one(mode
 def test_jobs_with_stops_and_constraints_keep_their_results_across_takeovers(
     tiny_folder, monkeypatch, right
 ):
-    monkeypatch.setattr("tokenspool.worker.text_engine.CHUNK_INTERVAL", 0)
+    monkeypatch.setattr("tokenspool.worker.text.text_engine.CHUNK_INTERVAL", 0)
     jobs = [job | {"seed": seed} for seed, job in enumerate(random_jobs(16, seed=4))]
     jobs[0] |= {"regex": "[a-z]{3}( and so on){2}", "min_tokens": 4, "max_tokens": 30, "stop": None}
     expected = results_of(engine_for(tiny_folder), *jobs)

@@ -12,7 +12,7 @@ from openai.types.shared import ErrorObject
 from support.gateway import strict_json
 from support.stack import clean_environment
 from tests.gateway.shapes import chat, check, check_completion, complete, counts
-from tokenspool.producer.openai.batch import is_batch_line, read_batch_line
+from tokenspool.producer.openai.batch_lines import is_batch_line, read_batch_line
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "seed": 1, "n": 2, "logprobs": True}
 COMPLETION = {"prompt": [[5, 6], "🦜"], "seed": 1, "echo": True, "logprobs": 2, "max_tokens": 3}

@@ -12,7 +12,7 @@ from support.gateway import Gateway
 from support.plain import fcall
 from support.stack import RedisServer, Worker, wait_until
 from tests.gateway.shapes import check_error
-from tokenspool.producer.openai.batch import read_batch_line
+from tokenspool.producer.openai.batch_lines import read_batch_line
 from tokenspool.schemas.errors import ApiError
 
 JSON = {"content-type": "application/json"}

@@ -16,7 +16,7 @@ from support.gateway import Gateway, events
 from support.stack import DURABLE, RedisServer, Worker, clean_environment, wait_until
 from tests.gateway.shapes import check, check_error, complete
 from tokenspool import Client
-from tokenspool.producer.gateway.spool import REQUEST_PATIENCE
+from tokenspool.producer.gateway.queue_client import REQUEST_PATIENCE
 
 # The package marks the whole completions route as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")

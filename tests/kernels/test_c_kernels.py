@@ -19,7 +19,7 @@ from tokenspool.worker.kernels.cpu.backend import CKernels
 from tokenspool.worker.kernels.layers import Attention, Product, Rotation, Routing
 from tokenspool.worker.kernels.paging import pages_for
 from tokenspool.worker.kernels.quantised import Format, dequantised, expert_of
-from tokenspool.worker.kernels.reference import ReferenceKernels
+from tokenspool.worker.kernels.reference.backend import ReferenceKernels
 from tokenspool.worker.kernels.synthetic import batch_of
 
 CPU = torch.device("cpu")

@@ -10,7 +10,7 @@ from support.checkpoints import random_model
 from support.families import FAMILIES
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.kernels.cpu.backend import CKernels
-from tokenspool.worker.models.checkpoint import open_checkpoint
+from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
 
 

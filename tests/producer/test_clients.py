@@ -177,8 +177,8 @@ def test_readers_of_one_job_at_different_cursors_each_get_their_own_chunks(fast_
 
 
 def test_a_new_reader_interrupts_a_read_that_is_blocked_on_others(server, monkeypatch):
-    monkeypatch.setattr("tokenspool.producer.wire.streams.BLOCK_MS", 600_000)
-    monkeypatch.setattr("tokenspool.producer.wire.link.STATUS_EVERY", 600)
+    monkeypatch.setattr("tokenspool.producer.client.wire.streams.BLOCK_MS", 600_000)
+    monkeypatch.setattr("tokenspool.producer.client.wire.link.STATUS_EVERY", 600)
 
     def blocked():
         return server.redis.info("clients")["blocked_clients"]

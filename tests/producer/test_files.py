@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.producer.support import spawn, write_rows
-from tokenspool.producer.batch.recipe import Recipe
-from tokenspool.producer.batch.source import Source, Spelling
-from tokenspool.producer.batch.template import Template
+from tokenspool.producer.run.job_builder import Recipe
+from tokenspool.producer.run.readers.source import Source, Spelling
+from tokenspool.producer.run.template import Template
 
 TEXTS = ["Café, s'il vous plaît", 'a "quoted"; word', "two\nlines", "한글 🦜"]
 ROWS = [{"prompt": text} for text in TEXTS]

@@ -16,7 +16,7 @@ from support.gateway import Gateway, events
 from support.stack import Worker, wait_until
 from tests.producer.support import queued, spawn
 from tokenspool import AsyncClient, Client, OutputChanged, UnknownJob
-from tokenspool.producer.wire.seen import Seen
+from tokenspool.producer.client.wire.seen import Seen
 
 TEXT = "one two three four five six"
 

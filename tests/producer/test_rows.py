@@ -12,7 +12,7 @@ from support import batches
 from support.stack import wait_until
 from tests.producer.support import job_ids, queued, spawn, write_rows
 from tokenspool import Job
-from tokenspool.producer.batch.constraints import judged
+from tokenspool.producer.run.judging import judged
 
 QUESTION = [{"role": "user", "content": "Well?"}]
 

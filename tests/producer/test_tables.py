@@ -20,7 +20,7 @@ from support import standin
 from support.replies import tool
 from tests.producer.support import read_rows, spawn, write_rows
 from tokenspool import Job
-from tokenspool.producer.batch.constraints import judged
+from tokenspool.producer.run.judging import judged
 
 RESULT = ["text", "finish_reason", "prompt_tokens", "completion_tokens", "error"]
 ONE = ("--max-tokens", 1, "--seed", 1)

@@ -217,7 +217,7 @@ def test_speculation_changes_no_token_of_a_job_with_a_budget(models, right, loop
 
 
 def test_a_crowd_and_a_takeover_at_any_chunk_change_nothing(models, monkeypatch):
-    monkeypatch.setattr("tokenspool.worker.text_engine.CHUNK_INTERVAL", 0)
+    monkeypatch.setattr("tokenspool.worker.text.text_engine.CHUNK_INTERVAL", 0)
     plain = {"prompt": "a", "max_tokens": 40, "regex": "[a-z ]*"}
     crowded = results_of(engine_for(models("xml")), *BUDGETED, plain)
     for job, expected in zip(BUDGETED, crowded, strict=False):

@@ -12,7 +12,7 @@ from tests.replies.scripted import QUESTION
 from tokenspool.producer.openai.request import read_request
 from tokenspool.schemas.errors import InvalidJob, SetupError
 from tokenspool.schemas.job import parse_job
-from tokenspool.worker.text.chat import ChatTemplate
+from tokenspool.worker.text.prompts.chat import ChatTemplate
 from tokenspool.worker.text.replies.response_template import read_response_template
 
 SPEC = FAMILIES["response template"].response_template

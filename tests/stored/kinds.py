@@ -20,7 +20,7 @@ from support import batches
 from support.checkpoints import SMOL
 from support.gateway import SERVE, Gateway
 from support.plain import fcall, result, submit, wait_for_chunk
-from support.releases import export
+from support.releases import export, import_path
 from support.stack import WORKER, RedisServer, Worker, wait_until
 from tests.producer.support import read_rows, spawn, write_rows
 
@@ -117,7 +117,7 @@ if __name__ == "__main__":
     target = Path(__file__).parent / revision / "kinds"
     target.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as name:
-        source = export(revision, Path(name, "release")) / "src"
+        source = import_path(export(revision, Path(name, "release")))
         with RedisServer(Path(name, "first")) as server:
             leave_half_done(Release(server, source))
             for file in FILES:

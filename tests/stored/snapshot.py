@@ -13,7 +13,7 @@ from pathlib import Path
 
 from support.checkpoints import SMOL
 from support.plain import fcall, submit, wait_for_chunk
-from support.releases import export
+from support.releases import export, import_path
 from support.stack import WORKER, RedisServer, Worker, wait_until
 from tests.producer.support import read_rows, spawn, write_rows
 
@@ -53,6 +53,6 @@ if __name__ == "__main__":
     target.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        snapshot(str(export(revision, folder / "release") / "src"), folder)
+        snapshot(import_path(export(revision, folder / "release")), folder)
         for file in ("dump.rdb", "jobs.jsonl", "out.jsonl", "out.jsonl.journal", "calm.jsonl"):
             shutil.copy(folder / file, target)

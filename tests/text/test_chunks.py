@@ -31,7 +31,7 @@ SWITCHES = ["logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs"
 @pytest.fixture(autouse=True, scope="module")
 def a_chunk_every_step():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tokenspool.worker.text_engine.CHUNK_INTERVAL", 0)
+        patch.setattr("tokenspool.worker.text.text_engine.CHUNK_INTERVAL", 0)
         yield
 
 
@@ -249,7 +249,7 @@ def test_the_seed_that_was_drawn_repeats_the_job(tiny_folder):
 
 def test_jobs_with_an_interval_get_their_chunks_together_once_in_each(tiny_folder, monkeypatch):
     engine, now, cut_at = engine_for(tiny_folder), 100, {"early": [], "late": []}
-    monkeypatch.setattr("tokenspool.worker.text_engine.time.monotonic", lambda: now)
+    monkeypatch.setattr("tokenspool.worker.text.text_engine.time.monotonic", lambda: now)
     job = {"prompt": "a", "max_tokens": 20, "logit_bias": {260: 100}}
     for now in range(100, 123):
         if key := {100: "early", 103: "late"}.get(now):
@@ -263,8 +263,8 @@ def test_jobs_with_an_interval_get_their_chunks_together_once_in_each(tiny_folde
 def test_only_chunks_that_nobody_streams_wait_for_company(
     tiny_folder, monkeypatch, interval, sizes
 ):
-    monkeypatch.setattr("tokenspool.worker.text_engine.time.monotonic", lambda: 100)
-    monkeypatch.setattr("tokenspool.worker.text_engine.CHUNK_INTERVAL", 1)
+    monkeypatch.setattr("tokenspool.worker.text.text_engine.time.monotonic", lambda: 100)
+    monkeypatch.setattr("tokenspool.worker.text.text_engine.CHUNK_INTERVAL", 1)
     engine, sent = engine_for(tiny_folder, step_tokens=4), []
     engine.step()
     for key in range(8):  # A step has room for one.

@@ -8,7 +8,7 @@ import pytest
 
 from support.checkpoints import tiny_model
 from support.driving import assignment, drain, engine_for, result_of, results_of
-from tokenspool.worker.text.constraints import ConstraintCompiler
+from tokenspool.worker.text.constraints.matcher import ConstraintCompiler
 
 SCHEMA = {
     "type": "object",

@@ -12,7 +12,7 @@ from support.driving import assignment, drain, engine_for, result_of, unpack
 from tokenspool import Job, SetupError
 from tokenspool.schemas.chunk import fold
 from tokenspool.schemas.codec import encode_job
-from tokenspool.worker.models.checkpoint import open_checkpoint
+from tokenspool.worker.models.files.checkpoint import open_checkpoint
 
 JOB = {"prompt": "Once", "max_tokens": 8, "seed": 1, "include": ["token_ids", "prompt_token_ids"]}
 LLAMA_3_SPLIT = (

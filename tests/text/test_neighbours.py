@@ -8,8 +8,8 @@ import torch
 from support.checkpoints import POISON, write_poisoned
 from support.driving import assignment, drain, engine_for, result_of, results_of, unpack
 from tokenspool.schemas.chunk import fold
-from tokenspool.worker.text.constraints import Matcher
-from tokenspool.worker.text.prompts import PromptEncoder
+from tokenspool.worker.text.constraints.matcher import Matcher
+from tokenspool.worker.text.prompts.encoder import PromptEncoder
 
 LOOPS = pytest.mark.parametrize("loop", [(), (True, [8, 64, 384])], ids=["plain", "as on a GPU"])
 PREFIX = list(range(100, 260))  # Ten pages.
@@ -21,7 +21,7 @@ NUMBERS = [f" {number}" for number in range(1024)]
 def every_mask_is_slow(monkeypatch):
     monkeypatch.setattr("tokenspool.worker.engine.native.masks.ALLOWANCE", 1e-9)
     monkeypatch.setattr("tokenspool.worker.engine.native.masks.MAX_DEBT", -1)
-    monkeypatch.setattr("tokenspool.worker.text_engine.CHUNK_INTERVAL", 0)
+    monkeypatch.setattr("tokenspool.worker.text.text_engine.CHUNK_INTERVAL", 0)
 
 
 def test_a_long_prompt_is_not_tokenized_again_for_each_candidate(tiny_folder, monkeypatch):

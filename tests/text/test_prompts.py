@@ -20,8 +20,8 @@ from support.driving import (
     saying,
     unpack,
 )
-from tokenspool.worker.text.candidates import continuations
 from tokenspool.worker.text.pieces import Pieces
+from tokenspool.worker.text.prompts.candidates import continuations
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TEMPLATE = (

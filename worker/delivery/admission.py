@@ -8,7 +8,7 @@ lower priority do not count against a new one, since the engine will pause them 
 from collections import deque
 from collections.abc import Iterable
 
-from tokenspool.schemas.overview import WorkerOverview
+from tokenspool.schemas.ledger.overview import WorkerOverview
 from tokenspool.worker.delivery.connection import CALL_BYTES
 from tokenspool.worker.handoff import BYTES_PER_TOKEN, LOW, NORMAL, Load, Profile
 

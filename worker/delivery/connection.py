@@ -6,13 +6,14 @@ from typing import Any
 import msgpack
 from redis import ConnectionPool, Redis, RedisError
 
-from tokenspool.schemas import failures, ledger
-from tokenspool.schemas.address import redact, sync_pool
+from tokenspool.schemas import ledger
 from tokenspool.schemas.errors import SetupError, TokenspoolError
+from tokenspool.schemas.ledger import failures
+from tokenspool.schemas.ledger.address import redact, sync_pool
 
 logger = logging.getLogger(__name__)
 
-# All that a call to Redis may raise. schemas/failures.py tells what each one means.
+# All that a call to Redis may raise. schemas/ledger/failures.py tells what each one means.
 CALL_ERRORS = (RedisError, TokenspoolError)
 RETRY_DELAY = 0.25
 

@@ -19,13 +19,13 @@ from typing import TYPE_CHECKING
 
 from redis import Redis
 
-from tokenspool.schemas import failures, ledger
+from tokenspool.schemas import ledger
 from tokenspool.schemas.errors import LedgerError
+from tokenspool.schemas.ledger import failures
 from tokenspool.schemas.tracing import start_tracing
 from tokenspool.worker.delivery.admission import Admission
 from tokenspool.worker.delivery.connection import CALL_ERRORS
 from tokenspool.worker.delivery.drain import Drain
-from tokenspool.worker.delivery.engine_process import EngineDied, EngineProcess
 from tokenspool.worker.delivery.inbox import Inbox, take_all
 from tokenspool.worker.delivery.intake import Intake
 from tokenspool.worker.delivery.leases import LEASE, TICK, Leases
@@ -34,9 +34,10 @@ from tokenspool.worker.delivery.notices import listen_for_notices
 from tokenspool.worker.delivery.offers import Offers
 from tokenspool.worker.delivery.outages import Outages
 from tokenspool.worker.delivery.outbox import Outbox
-from tokenspool.worker.delivery.supervisor import Supervisor
-from tokenspool.worker.delivery.suspects import Suspects
+from tokenspool.worker.delivery.poison_jobs import Suspects
 from tokenspool.worker.handoff import HIGH, LOW, NORMAL, PRIORITIES, Profile
+from tokenspool.worker.process.handle import EngineDied, EngineProcess
+from tokenspool.worker.process.supervisor import Supervisor
 from tokenspool.worker.settings import WorkerSettings
 
 if TYPE_CHECKING:

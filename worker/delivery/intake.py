@@ -28,8 +28,8 @@ from kombu import Connection, Queue
 from kombu.transport import redis as kombu_redis
 from redis import ConnectionPool, Redis
 
-from tokenspool.schemas.failures import is_outage
-from tokenspool.schemas.keys import PREFIX, lane_keys, queue_key
+from tokenspool.schemas.ledger.failures import is_outage
+from tokenspool.schemas.ledger.keys import PREFIX, lane_keys, queue_key
 from tokenspool.worker.delivery.connection import CALL_ERRORS, RETRY_DELAY, ask, new_pool
 from tokenspool.worker.delivery.inbox import Inbox, take_all
 from tokenspool.worker.handoff import HIGH, LOW, NORMAL, PRIORITIES, PRIORITY_NAMES

@@ -18,7 +18,7 @@ from redis import Redis
 
 from tokenspool.schemas import ledger
 from tokenspool.schemas.formats import FIRST_FORMAT
-from tokenspool.schemas.overview import OVERVIEW, WorkerOverview, read_overview
+from tokenspool.schemas.ledger.overview import OVERVIEW, WorkerOverview, read_overview
 from tokenspool.worker.delivery.connection import CALL_BYTES, CALL_ERRORS, ask
 from tokenspool.worker.delivery.metrics import Metrics
 from tokenspool.worker.delivery.outbox import Outbox, Return

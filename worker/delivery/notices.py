@@ -9,7 +9,7 @@ import time
 from redis import Redis
 from redis.exceptions import NoPermissionError
 
-from tokenspool.schemas.keys import cancelled_channel, offers_channel
+from tokenspool.schemas.ledger.keys import cancelled_channel, offers_channel
 from tokenspool.worker.delivery.connection import CALL_ERRORS, RETRY_DELAY
 from tokenspool.worker.delivery.inbox import Inbox
 from tokenspool.worker.handoff import PRIORITY_NAMES

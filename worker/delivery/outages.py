@@ -2,7 +2,7 @@
 
 import logging
 
-from tokenspool.schemas import failures
+from tokenspool.schemas.ledger import failures
 from tokenspool.worker.delivery.connection import RETRY_DELAY
 from tokenspool.worker.delivery.leases import LEASE, TICK
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.delivery.connection import connect
-from tokenspool.worker.delivery.engine_process import HOST, EngineProcess
 from tokenspool.worker.delivery.inbox import Inbox
-from tokenspool.worker.delivery.logs import start_logging
+from tokenspool.worker.process.handle import HOST, EngineProcess
+from tokenspool.worker.process.logs import start_logging
 from tokenspool.worker.settings import WorkerSettings
 
 

@@ -35,7 +35,7 @@ from tokenspool.worker.kernels.layers import (
 )
 from tokenspool.worker.kernels.paging import pages_for
 from tokenspool.worker.kernels.quantised import Matrix
-from tokenspool.worker.kernels.reference import ReferenceKernels
+from tokenspool.worker.kernels.reference.backend import ReferenceKernels
 from tokenspool.worker.kernels.slots import (
     LAST_DRAWN,
     NO_GUESS,

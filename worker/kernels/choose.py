@@ -6,7 +6,7 @@ import torch
 
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.kernels.interface import Kernels
-from tokenspool.worker.kernels.reference import ReferenceKernels
+from tokenspool.worker.kernels.reference.backend import ReferenceKernels
 from tokenspool.worker.resources import usable_cores
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from tokenspool.schemas.errors import SetupError, first_line
 from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.engine.interface import Engine
 from tokenspool.worker.text.replies.response_template import read_response_template
-from tokenspool.worker.text_engine import TextEngine
+from tokenspool.worker.text.text_engine import TextEngine
 
 
 def load_text_engine(

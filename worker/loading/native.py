@@ -9,14 +9,14 @@ from tokenspool.worker.engine.native.engine import NativeEngine
 from tokenspool.worker.engine.native.speculation.cost import measure_cost
 from tokenspool.worker.engine.native.speculation.speculator import Speculator
 from tokenspool.worker.engine.native.step import Limits
-from tokenspool.worker.followers import Followers, limits_for, load_rank
 from tokenspool.worker.handoff import Profile
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
-from tokenspool.worker.models.checkpoint import open_checkpoint
 from tokenspool.worker.models.decoder import Decoder
+from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.interface import Model
+from tokenspool.worker.process.tensor_parallel import Followers, limits_for, load_rank
 from tokenspool.worker.text.plan import Planner
-from tokenspool.worker.text.tokenizer import load_tokenizer
+from tokenspool.worker.text.prompts.tokenizer import load_tokenizer
 
 DRAFT_DEPTH = 16
 

@@ -13,8 +13,7 @@ from typing import Any
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from tokenspool.schemas.errors import SetupError
-from tokenspool.schemas.flags import variable
-from tokenspool.schemas.settings import VLLM_FLAGS, EngineSettings
+from tokenspool.schemas.settings import VLLM_FLAGS, EngineSettings, variable
 from tokenspool.worker.engine.remote.checks import SAMPLE, words_among
 from tokenspool.worker.engine.remote.engine import RemoteEngine
 from tokenspool.worker.engine.remote.http import Http
@@ -24,16 +23,16 @@ from tokenspool.worker.engine.remote.process import ServerProcess
 from tokenspool.worker.engine.remote.server import Expected
 from tokenspool.worker.engine.remote.vllm import Vllm
 from tokenspool.worker.handoff import Profile
-from tokenspool.worker.models.description import (
+from tokenspool.worker.models.files.description import (
     eos_ids,
     fingerprint,
     read_config,
     read_generation_config,
 )
-from tokenspool.worker.models.hub import folder_of
+from tokenspool.worker.models.files.hub import folder_of
 from tokenspool.worker.text.pieces import Pieces
 from tokenspool.worker.text.plan import Planner
-from tokenspool.worker.text.tokenizer import load_tokenizer
+from tokenspool.worker.text.prompts.tokenizer import load_tokenizer
 
 log = logging.getLogger(__name__)
 

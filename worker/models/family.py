@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable, Mapping, Set
 from typing import Any
 
-from tokenspool.worker.models.checkpoint import LAYER_KINDS
 from tokenspool.worker.models.decoder import Decoder
+from tokenspool.worker.models.files.checkpoint import LAYER_KINDS
 from tokenspool.worker.models.reader import Reader
 from tokenspool.worker.models.rope import ROPE_TYPES
 

@@ -9,14 +9,14 @@ from tokenspool.worker.kernels.check import SelfCheck
 from tokenspool.worker.kernels.choose import choose_device, choose_kernels
 from tokenspool.worker.kernels.quantised import kind_of
 from tokenspool.worker.models.blocks import Experts, SelfAttention
-from tokenspool.worker.models.checkpoint import Checkpoint
 from tokenspool.worker.models.decoder import Decoder
 from tokenspool.worker.models.families import build_decoder, family_of
+from tokenspool.worker.models.files.checkpoint import Checkpoint
+from tokenspool.worker.models.files.lora import Merged
+from tokenspool.worker.models.files.tensors import Tensors
 from tokenspool.worker.models.interface import Model
-from tokenspool.worker.models.lora import Merged
 from tokenspool.worker.models.ranks import ALONE, Ranks
 from tokenspool.worker.models.schemes import scheme_of
-from tokenspool.worker.models.tensors import Tensors
 from tokenspool.worker.resources import usable_cores
 
 
@@ -43,7 +43,7 @@ def load_model(
     natural = checkpoint.dtype if fused or where.type == "cuda" else torch.float32
     kernels = choose_kernels(backend, where, dtype, natural, threads, exact)
     if not fused:
-        from tokenspool.worker.models.adapter import Adapter  # Slow to import.
+        from tokenspool.worker.models.transformers_backend import Adapter  # Slow to import.
 
         adapter = Adapter(checkpoint, kernels, context)
         kernels.tune([], adapter.attentions)

@@ -9,10 +9,10 @@ from tokenspool.schemas.codec import encode_chunk
 from tokenspool.worker.engine.interface import Fault, Interruption, Progress, RequestId, Score
 from tokenspool.worker.handoff import Assignment, EncodedChunk, Returned
 from tokenspool.worker.text.arrays import arrays_wanted, token_arrays
+from tokenspool.worker.text.constraints.validation import Validators
 from tokenspool.worker.text.pieces import Pieces
 from tokenspool.worker.text.plan import Plan
 from tokenspool.worker.text.transcript import Transcript
-from tokenspool.worker.text.validation import Validators
 
 # With an exact count, a caller could guess another's prompt one token at a time.
 CACHED_GRAIN = 16

@@ -11,12 +11,12 @@ from tokenspool.schemas.formats import FIRST_FORMAT, FORMAT
 from tokenspool.schemas.job import MODEL_DEFAULT_FIELDS, Job, parse_job
 from tokenspool.worker.engine.interface import Request, Sampling, Score
 from tokenspool.worker.handoff import Assignment
-from tokenspool.worker.text.constraints import ConstraintCompiler, Matcher
+from tokenspool.worker.text.constraints.matcher import ConstraintCompiler, Matcher
+from tokenspool.worker.text.constraints.validation import Validators, validators_for
 from tokenspool.worker.text.pieces import Pieces
-from tokenspool.worker.text.prompts import Prompt, PromptEncoder, adds_special_tokens
+from tokenspool.worker.text.prompts.encoder import Prompt, PromptEncoder, adds_special_tokens
 from tokenspool.worker.text.replies.reader import ReplyReader
 from tokenspool.worker.text.replies.reply import Reply
-from tokenspool.worker.text.validation import Validators, validators_for
 
 Value = TypeVar("Value")
 NO_IDS = frozenset[int]()

@@ -11,19 +11,20 @@ from collections.abc import Awaitable, Callable, Collection
 from contextlib import closing
 from typing import IO, Any, NamedTuple
 
-from tokenspool.producer.affinity import affinity_of
+from tokenspool.producer.client.affinity import affinity_of
+from tokenspool.producer.client.wire.bulk import Bulk
 from tokenspool.producer.gateway.batches.headroom import BATCH_SHARE, Headroom
 from tokenspool.producer.gateway.batches.lines import Line, read_lines
 from tokenspool.producer.gateway.batches.records import BatchRecord
 from tokenspool.producer.gateway.batches.store import PART_BYTES, LineAnswer, Store
-from tokenspool.producer.openai.batch import read_batch_line
+from tokenspool.producer.openai.batch_lines import read_batch_line
 from tokenspool.producer.openai.errors import printable
 from tokenspool.producer.openai.request import ApiRequest
-from tokenspool.producer.wire.bulk import Bulk
-from tokenspool.schemas import keys, ledger
+from tokenspool.schemas import ledger
 from tokenspool.schemas.chunk import Result, fold
 from tokenspool.schemas.codec import encode_job
 from tokenspool.schemas.errors import ApiError, JobConflict, RedisFull
+from tokenspool.schemas.ledger import keys
 
 log = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ import time
 from contextlib import suppress
 from typing import NamedTuple, Self
 
+from tokenspool.producer.client.wire.link import Link
 from tokenspool.producer.gateway.batches.feed import Feed, error_entry
 from tokenspool.producer.gateway.batches.records import BatchRecord, Ending, new_id
 from tokenspool.producer.gateway.batches.settings import BatchSettings
 from tokenspool.producer.gateway.batches.store import Store
-from tokenspool.producer.gateway.spool import READER_PATIENCE, REQUEST_PATIENCE, Spool
-from tokenspool.producer.wire.link import Link
+from tokenspool.producer.gateway.queue_client import READER_PATIENCE, REQUEST_PATIENCE, Spool
 from tokenspool.schemas.errors import ApiError, TokenspoolError
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 import math
 import time
 
-from tokenspool.producer.wire.link import Link
+from tokenspool.producer.client.wire.link import Link
 
 BATCH_SHARE = 0.8  # Of `maxmemory`, for all that Redis holds.
 JOB_BYTES = 2048  # What Redis spends on a job, besides its payload and its output.

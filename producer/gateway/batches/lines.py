@@ -7,12 +7,12 @@ from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import closing
 from typing import IO, Any, NamedTuple, TextIO
 
-from tokenspool.producer.batch.json_records import PADDING, parse_line
-from tokenspool.producer.batch.record import bounded_lines, encoding_fault
 from tokenspool.producer.gateway.batches.store import LineAnswer
 from tokenspool.producer.gateway.transport import MAX_BODY_BYTES, strict_json
-from tokenspool.producer.openai.batch import answer_line, error_line
+from tokenspool.producer.openai.batch_lines import answer_line, error_line
 from tokenspool.producer.openai.request import ApiRequest, split_model
+from tokenspool.producer.run.readers.json_records import PADDING, parse_line
+from tokenspool.producer.run.readers.record import bounded_lines, encoding_fault
 from tokenspool.schemas.chunk import Result
 from tokenspool.schemas.errors import ApiError
 

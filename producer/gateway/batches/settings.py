@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from tokenspool.producer.wire.bulk import DEFAULT_WINDOW
+from tokenspool.producer.client.wire.bulk import DEFAULT_WINDOW
 
 
 class BatchSettings(BaseModel):

@@ -8,10 +8,11 @@ from typing import IO, Any, Literal, NamedTuple
 
 import msgpack
 
+from tokenspool.producer.client.wire.link import Link
 from tokenspool.producer.gateway.batches.records import BatchRecord, File, new_id
-from tokenspool.producer.wire.link import Link
-from tokenspool.schemas import keys, ledger
+from tokenspool.schemas import ledger
 from tokenspool.schemas.errors import ApiError, LedgerError
+from tokenspool.schemas.ledger import keys
 
 PART_BYTES = 256 * 1024
 _LISTED_AT_ONCE = 200  # Redis serves nobody else meanwhile.

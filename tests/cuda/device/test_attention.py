@@ -8,7 +8,7 @@ from tokenspool.worker.kernels.check import TOLERANCE, SelfCheck
 from tokenspool.worker.kernels.cuda import work_list
 from tokenspool.worker.kernels.layers import Attention, Rotation
 from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
-from tokenspool.worker.kernels.reference import ReferenceKernels
+from tokenspool.worker.kernels.reference.backend import ReferenceKernels
 from tokenspool.worker.kernels.synthetic import batch_of
 
 SHAPES = [

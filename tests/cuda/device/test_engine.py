@@ -12,7 +12,7 @@ from tokenspool.worker.engine.native.core import EngineCore
 from tokenspool.worker.engine.native.limits import choose_limits
 from tokenspool.worker.engine.native.step import Limits
 from tokenspool.worker.kernels.check import SelfCheck
-from tokenspool.worker.models.checkpoint import open_checkpoint
+from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import checked, load_model
 
 VOCABULARY = 128

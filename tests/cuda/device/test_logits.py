@@ -6,7 +6,7 @@ import torch
 
 from tests.logits import EXPECTED_UNIFORM_NUMBERS, sample, score, uniform_numbers
 from tokenspool.worker.kernels.check import SelfCheck
-from tokenspool.worker.kernels.reference import ReferenceKernels
+from tokenspool.worker.kernels.reference.backend import ReferenceKernels
 
 
 @pytest.fixture

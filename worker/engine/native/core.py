@@ -7,19 +7,19 @@ from itertools import chain, islice, repeat
 import torch
 
 from tokenspool.worker.engine.interface import Fault
-from tokenspool.worker.engine.native.admissions import constraint_masks
+from tokenspool.worker.engine.native.cache.pages import PagePool
+from tokenspool.worker.engine.native.cache.states import StatePool
+from tokenspool.worker.engine.native.cache.windows import Windows
+from tokenspool.worker.engine.native.device.runner import Runner
+from tokenspool.worker.engine.native.device.sampler import PendingOutcome
 from tokenspool.worker.engine.native.logprobs import read_scores
 from tokenspool.worker.engine.native.masks import Advanced, Masker
-from tokenspool.worker.engine.native.pages import PagePool
-from tokenspool.worker.engine.native.runner import Runner
-from tokenspool.worker.engine.native.sampler import PendingOutcome
 from tokenspool.worker.engine.native.scheduler import Scheduler
 from tokenspool.worker.engine.native.sequence import Sequence
+from tokenspool.worker.engine.native.slot_settings import constraint_masks
 from tokenspool.worker.engine.native.speculation.speculator import Speculator
-from tokenspool.worker.engine.native.states import StatePool
 from tokenspool.worker.engine.native.step import Limits, Masks, Outcome
 from tokenspool.worker.engine.native.step_builder import Scheduled
-from tokenspool.worker.engine.native.windows import Windows
 from tokenspool.worker.models.interface import Model
 
 NOT_FINITE = Fault("engine_failed", "the model's logits for this job are not finite numbers")

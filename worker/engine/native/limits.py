@@ -1,7 +1,7 @@
 """How large a step and the KV cache may be on this device."""
 
 from tokenspool.schemas.errors import SetupError
-from tokenspool.worker.engine.native.memory import room_for_cache, spare_memory
+from tokenspool.worker.engine.native.device.memory import room_for_cache, spare_memory
 from tokenspool.worker.engine.native.step import Limits
 from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
 from tokenspool.worker.models.interface import Model

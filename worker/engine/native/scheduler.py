@@ -7,7 +7,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from tokenspool.worker.engine.native.pages import PagePool
+from tokenspool.worker.engine.native.cache.pages import PagePool
 from tokenspool.worker.engine.native.sequence import Sequence
 from tokenspool.worker.engine.native.step import Limits
 from tokenspool.worker.engine.native.step_builder import Draft, Scheduled, StepBuilder

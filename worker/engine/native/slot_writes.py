@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenspool.worker.engine.native.device.transfer import upload, upload_rows
 from tokenspool.worker.engine.native.step import Admissions, Cells, Masks
-from tokenspool.worker.engine.native.transfer import upload, upload_rows
 from tokenspool.worker.kernels.interface import SlotTables
 from tokenspool.worker.kernels.layers import Cache
 from tokenspool.worker.kernels.ragged import Ints

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenspool.worker.engine.native.admissions import admissions_of, masks_of
+from tokenspool.worker.engine.native.cache.states import StatePool
 from tokenspool.worker.engine.native.sequence import Sequence
-from tokenspool.worker.engine.native.states import StatePool
+from tokenspool.worker.engine.native.slot_settings import admissions_of, masks_of
 from tokenspool.worker.engine.native.step import Cells, Step, Targets
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
 from tokenspool.worker.kernels.ragged import Ints, first_of_each, places_within

@@ -3,9 +3,9 @@
 import torch
 
 from tokenspool.worker.kernels.layers import GELU
-from tokenspool.worker.models.checkpoint import window_of
 from tokenspool.worker.models.decoder import Decoder, Layer
 from tokenspool.worker.models.family import Family
+from tokenspool.worker.models.files.checkpoint import window_of
 from tokenspool.worker.models.reader import Reader
 
 NORMS = "input", "pre_feedforward", "post_attention", "post_feedforward"

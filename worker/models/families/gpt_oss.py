@@ -3,9 +3,9 @@
 from tokenspool.worker.kernels.layers import Gate, Routing
 from tokenspool.worker.kernels.quantised import Matrix, rearranged
 from tokenspool.worker.models.blocks import Experts
-from tokenspool.worker.models.checkpoint import window_of
 from tokenspool.worker.models.decoder import Decoder, Layer
 from tokenspool.worker.models.family import Family
+from tokenspool.worker.models.files.checkpoint import window_of
 from tokenspool.worker.models.reader import Reader
 
 

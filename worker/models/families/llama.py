@@ -1,8 +1,8 @@
 """Llama and its near copies: SmolLM, Mistral, Qwen2, Qwen3 and the text of Qwen3-VL."""
 
-from tokenspool.worker.models.checkpoint import window_of
 from tokenspool.worker.models.decoder import Decoder, Layer
 from tokenspool.worker.models.family import Family
+from tokenspool.worker.models.files.checkpoint import window_of
 from tokenspool.worker.models.reader import Reader
 
 

@@ -11,12 +11,12 @@ from tokenspool.schemas.errors import InvalidJob, first_line
 from tokenspool.schemas.formats import FIRST_FORMAT
 from tokenspool.schemas.job import Job
 from tokenspool.schemas.tools import Offer
-from tokenspool.worker.text.grammars import constraint_field
+from tokenspool.worker.text.constraints.grammars import constraint_field
 from tokenspool.worker.text.pieces import Pieces
-from tokenspool.worker.text.prompts import Prompt
+from tokenspool.worker.text.prompts.encoder import Prompt
+from tokenspool.worker.text.prompts.history import short_id
 from tokenspool.worker.text.replies.calls import Call
 from tokenspool.worker.text.replies.effort import budget_of
-from tokenspool.worker.text.replies.history import short_id
 from tokenspool.worker.text.replies.reply import ALL, Reply
 from tokenspool.worker.text.replies.response_template import template_syntax
 from tokenspool.worker.text.replies.scanner import Region, Scanner

@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tokenspool.schemas.json_schema import Schema
+from tokenspool.worker.text.constraints.schemas import resolved
 from tokenspool.worker.text.replies.calls import (
     Call,
     Functions,
@@ -22,7 +23,6 @@ from tokenspool.worker.text.replies.calls import (
     json_at,
     json_object,
 )
-from tokenspool.worker.text.schemas import resolved
 
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 _OPENING = re.compile(r"\s*<parameter=([^>\n]+)>\n?")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tokenspool.worker.engine.native.runner import Runner
+from tokenspool.worker.engine.native.device.runner import Runner
 from tokenspool.worker.engine.native.step_builder import StepBuilder
 from tokenspool.worker.kernels.slots import PADDING_SLOT
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tokenspool.worker.engine.native.sequence import Sequence
 from tokenspool.worker.engine.native.speculation.cost import StepCost
-from tokenspool.worker.engine.native.speculation.guesser import Guess, Guesser
+from tokenspool.worker.engine.native.speculation.proposer import Guess, Guesser
 from tokenspool.worker.engine.native.step import DRAFT_ROWS
 from tokenspool.worker.engine.native.step_builder import Draft
 from tokenspool.worker.kernels.ragged import Ints

@@ -1,0 +1,1 @@
+"""The Python clients. `wire/` is their traffic with Redis."""

@@ -1,0 +1,372 @@
+"""The client for asyncio. `Client` runs this same code on a loop of its own."""
+
+import asyncio
+import os
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any, Self
+
+from tokenspool.producer.client.affinity import affinity_of
+from tokenspool.producer.client.samples import samples
+from tokenspool.producer.client.wire.bulk import DEFAULT_WINDOW, Bulk
+from tokenspool.producer.client.wire.link import Entries, Link
+from tokenspool.producer.client.wire.seen import Seen
+from tokenspool.producer.client.wire.streams import Streams
+from tokenspool.schemas import ledger
+from tokenspool.schemas.chunk import Chunk, Result, fold
+from tokenspool.schemas.codec import encode_job
+from tokenspool.schemas.errors import (
+    InvalidJob,
+    JobFailed,
+    JobTimeout,
+    OutputChanged,
+    SetupError,
+    UnknownJob,
+)
+from tokenspool.schemas.job import Job, parse_job
+from tokenspool.schemas.ledger import Priority, Status
+from tokenspool.schemas.ledger.keys import Cursor, pin_key, read_cursor
+from tokenspool.schemas.ledger.overview import OVERVIEW, ModelOverview, read_overview
+
+DEFAULT_URL = "redis://localhost:6379"
+
+JobLike = Job | Mapping[str, Any]
+
+
+def new_id() -> str:
+    return os.urandom(16).hex()
+
+
+class _Session:
+    """What a client holds on one event loop."""
+
+    def __init__(self, url: str, patience: float) -> None:
+        self.link = Link(url, patience)
+        self.streams = Streams(self.link)
+        self.bulk = Bulk(self.link, new_id(), resumable=False)
+        self.mapped: set[str] = set()  # Jobs of a `map`, which nobody else could collect.
+
+    async def close(self) -> None:
+        self.bulk.discard(self.mapped, cancel=True)
+        await self.link.close(*self.streams.cleanup_calls(), *self.bulk.cleanup_calls())
+
+
+class AsyncClient:
+    """Submits jobs for `model` to the Redis at `url`. It connects when it is first used.
+
+    Once connected, it rides out the loss of Redis for `patience` seconds, and then raises
+    `RedisUnreachable`.
+    """
+
+    def __init__(
+        self, url: str = DEFAULT_URL, model: str | None = None, *, patience: float = 60
+    ) -> None:
+        self.url = url
+        self.model = model
+        self._patience = patience
+        # Connections belong to a loop, and another thread or a forked child has another loop.
+        self._sessions: dict[asyncio.AbstractEventLoop, _Session] = {}
+
+    async def submit(
+        self,
+        job: JobLike,
+        *,
+        id: str | None = None,
+        model: str | None = None,
+        priority: Priority = "normal",
+        expires: float | None = None,
+        notify: str | None = None,
+        interval: float | None = None,
+        group: str | None = None,
+        affinity: str | None = None,
+        trace: str | None = None,
+        usage: bool = False,
+        pin: str | None = None,
+        caller: str | None = None,
+        lease: float | None = None,
+    ) -> "AsyncHandle":
+        """Queue a job. Submitting the same job under the same `id` again only finds the first.
+
+        A chat has an `affinity` by default, made of its opening messages. "" gives it none.
+        """
+        handle = self.job(new_id() if id is None else id)
+        job = _as_job(job)
+        payload = encode_job(job)
+        call = ledger.submit(
+            self._model(model),
+            handle.id,
+            payload,
+            priority=priority,
+            notify=notify,
+            expires=None if expires is None else float(expires),
+            interval=None if interval is None else float(interval),
+            group=group,
+            affinity=affinity_of(job, affinity),
+            trace=trace,
+            usage=usage,
+            pin=pin,
+            caller=caller,
+            lease=lease,
+        )
+        await self._session().link.call(call)
+        return handle
+
+    def job(self, id: str) -> "AsyncHandle":
+        """A handle on a job that any process has submitted."""
+        return AsyncHandle(self, id)
+
+    async def map(
+        self,
+        jobs: Iterable[JobLike] | AsyncIterable[JobLike],
+        *,
+        model: str | None = None,
+        priority: Priority = "normal",
+        window: int = DEFAULT_WINDOW,
+        group: str | None = None,
+        affinity: str | None = None,
+        pin: str | None = None,
+    ) -> AsyncGenerator[Result, None]:
+        """Results in the order of `jobs`, failed ones too, with at most `window` jobs read ahead.
+
+        Each job is released. Closing the iterator early cancels those that are left. Unless `group`
+        names one, the jobs are a group of their own, and take turns with other callers'.
+        """
+        ahead: deque[asyncio.Task[Result]] = deque()
+        group = new_id() if group is None else group
+        try:
+            async for job in jobs if isinstance(jobs, AsyncIterable) else _each(jobs):
+                running = self._run(job, model, priority, group, affinity, pin)
+                ahead.append(asyncio.create_task(running))
+                while ahead and (len(ahead) >= window or ahead[0].done()):
+                    yield await ahead.popleft()
+            while ahead:
+                yield await ahead.popleft()
+        finally:
+            for task in ahead:
+                task.cancel()
+            await asyncio.gather(*ahead, return_exceptions=True)
+
+    async def sample(
+        self,
+        job: JobLike,
+        n: int,
+        *,
+        model: str | None = None,
+        priority: Priority = "normal",
+        group: str | None = None,
+    ) -> list[Result]:
+        """`n` samples of one job, failed ones too. With a seed, they are the same every time."""
+        jobs, pin = samples(_as_job(job), n), new_id()
+        results = self.map(jobs, model=model, priority=priority, group=group, pin=pin)
+        try:
+            return [result async for result in results]
+        finally:
+            await self.unpin(pin)
+
+    async def unpin(self, pin: str) -> None:
+        """Forget which weights the jobs of this `pin` ran on. Redis does so after the retention."""
+        await asyncio.shield(self._session().link.send(("DEL", pin_key(pin))))
+
+    async def renew(self, caller: str, lease: float) -> None:
+        """Keep this `caller`'s jobs from being cancelled for another `lease` seconds."""
+        await self._session().link.call(ledger.call("renew", caller, lease))
+
+    async def overview(self) -> dict[str, ModelOverview]:
+        """The queue and the workers of each model that has either."""
+        return read_overview(await self._session().link.call(OVERVIEW))
+
+    async def served_models(self) -> list[str]:
+        """The models that have had a worker within their retention time."""
+        return sorted(
+            name.decode() for name in await self._session().link.call(ledger.call("served"))
+        )
+
+    async def expire_overdue(self) -> None:
+        """End the queued jobs, of any model, that are past their `expires`. Workers do so too."""
+        while await self._session().link.call(ledger.call("expire")):
+            pass  # One call ends only so many.
+
+    async def ping(self) -> None:
+        """Raise what `submit` would, if Redis takes no job at all just now."""
+        await self._session().link.call(ledger.call("accepting"))
+
+    async def close(self) -> None:
+        """Drop the connections. Submitted jobs go on, but for those of an unfinished `map`."""
+        if session := self._sessions.pop(asyncio.get_running_loop(), None):
+            await session.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _run(
+        self,
+        job: JobLike,
+        model: str | None,
+        priority: Priority,
+        group: str,
+        affinity: str | None,
+        pin: str | None,
+    ) -> Result:
+        """One job of a `map`, from submission to release."""
+        id, session, model = new_id(), self._session(), self._model(model)
+        try:
+            job = _as_job(job)
+            payload = encode_job(job)
+        except InvalidJob as error:
+            failure = {"code": error.code, "message": str(error)}
+            return fold(id, [{"finish_reason": "error", "completion_tokens": 0, "error": failure}])
+        session.mapped.add(id)
+        try:
+            result = await session.bulk.run(
+                model,
+                id,
+                payload,
+                priority,
+                group=group,
+                affinity=affinity_of(job, affinity),
+                pin=pin,
+            )
+        except asyncio.CancelledError:
+            session.bulk.discard([id], cancel=True)
+            raise
+        finally:
+            session.mapped.discard(id)
+        await session.bulk.discard([id], cancel=False)
+        return result
+
+    def _model(self, model: str | None) -> str:
+        if not (chosen := model or self.model):
+            raise SetupError("name a model, for the client or for this call: model=...")
+        return str(chosen)
+
+    def _session(self) -> _Session:
+        loop = asyncio.get_running_loop()
+        if loop not in self._sessions:
+            for other in list(self._sessions):
+                if other.is_closed():
+                    self._sessions.pop(other, None)
+            self._sessions[loop] = _Session(self.url, self._patience)
+        return self._sessions[loop]
+
+
+class AsyncHandle:
+    """One job. It holds nothing but the id, so any number may exist, in any process."""
+
+    def __init__(self, client: AsyncClient, id: str) -> None:
+        self.id = str(id)
+        self._client = client
+
+    def __repr__(self) -> str:
+        return f"<job {self.id!r}>"
+
+    async def stream(
+        self, after: Cursor = 0, timeout: float | None = None
+    ) -> AsyncGenerator[Chunk, None]:
+        """The chunks after a chunk's `cursor` or `seq`. `timeout` limits each wait."""
+        seen, (skipped, era) = Seen(self.id), read_cursor(after)
+        async for entries in self._follow(timeout, in_all=False):
+            if entries[0][0] == 1:
+                seen.rewind()
+            for seq, chunk in entries:
+                new, own_era = seen.new_in(chunk), chunk.get("era", 0)
+                if (seq == skipped and era not in (None, own_era)) or (
+                    seq < skipped and "finish_reason" in chunk
+                ):
+                    raise OutputChanged(
+                        f"job {self.id!r} has no chunk {after!r}, as when Redis has lost writes;"
+                        " read the job again from its start"
+                    )
+                if seq >= skipped:
+                    was_skipped, skipped = seq == skipped, 0  # Now it is lengths that count.
+                    if new and not was_skipped:
+                        yield Chunk.model_validate({**new, "seq": seq, "era": own_era})
+
+    async def result(self, timeout: float | None = None) -> Result:
+        """Wait for the job's end. Raises `JobFailed` if it ended with an error."""
+        chunks: list[dict[str, Any]] = []
+        async for entries in self._follow(timeout, in_all=True):
+            chunks[entries[0][0] - 1 :] = (chunk for _, chunk in entries)
+        result = fold(self.id, chunks)
+        if result.error:
+            raise JobFailed(result)
+        return result
+
+    async def status(self) -> Status:
+        return await self._client._session().link.about("status", self.id)
+
+    async def cancel(self) -> Status:
+        """End the job, if it has not ended. Returns the status before."""
+        return await self._client._session().link.about("cancel", self.id)
+
+    async def release(self) -> Status:
+        """Delete the job from Redis, if it is done. Returns the status before."""
+        return await self._client._session().link.about("release", self.id)
+
+    async def _follow(self, timeout: float | None, in_all: bool) -> AsyncGenerator[Entries, None]:
+        """The job's entries as they come, up to its last. `timeout` is for each wait, or `in_all`.
+
+        A cursor is stale if Redis has lost writes. So this starts again from the first entry after
+        any new connection, and once more at the end, in case a proxy has hidden a failover.
+        """
+        connections, clock = self._client._session().link.connections, time.monotonic
+        began, cursor, opened = clock(), 0, 0
+
+        async def read(after: int) -> Entries:
+            return await self._read(after, timeout, (clock() - began) * in_all, first=not after)
+
+        while True:
+            opened = opened if cursor else connections.opened
+            entries = await read(cursor)
+            if (
+                not entries
+                or entries[0][0] != cursor + 1
+                or (cursor and connections.opened != opened)
+            ):
+                cursor = 0
+                continue
+            if cursor and "finish_reason" in entries[-1][1]:
+                with suppress(UnknownJob):  # Another reader has had it all, and released it.
+                    entries = await read(0)
+            yield entries
+            cursor, last = entries[-1]
+            if "finish_reason" in last:
+                return
+
+    async def _read(
+        self, after: int, timeout: float | None, spent: float = 0, first: bool = False
+    ) -> Entries:
+        """The next chunks, or none if the job is over."""
+        session = self._client._session()
+        try:
+            async with asyncio.timeout(None if timeout is None else timeout - spent):
+                entries = [] if first else await session.streams.read(self.id, after)
+                while not entries:
+                    status, entries = await session.link.look(self.id, after)
+                    if status == "done":
+                        break
+                    entries = entries or await session.streams.read(self.id, after)
+                return entries
+        except TimeoutError:
+            pass
+        try:
+            status, entries = await asyncio.wait_for(session.link.look(self.id, after), 2)
+        except TimeoutError:
+            raise JobTimeout(f"Redis has not answered about job {self.id!r}") from None
+        if status == "done":
+            return entries
+        raise JobTimeout(f"job {self.id!r} is still {status} after {timeout:g} s", status)
+
+
+def _as_job(job: JobLike) -> Job:
+    return job if isinstance(job, Job) else parse_job(job)
+
+
+async def _each(jobs: Iterable[JobLike]) -> AsyncGenerator[JobLike, None]:
+    for job in jobs:
+        yield job
+        await asyncio.sleep(0)  # Lets the job be submitted before the next is made.

@@ -1,0 +1,231 @@
+"""The client for ordinary code. Each method waits for `AsyncClient`'s, on a background loop."""
+
+import asyncio
+import os
+import selectors
+import threading
+from collections import deque
+from collections.abc import Coroutine, Generator, Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any, Self, TypeVar
+
+from tokenspool.producer.client.async_client import (
+    DEFAULT_URL,
+    AsyncClient,
+    AsyncHandle,
+    JobLike,
+    new_id,
+)
+from tokenspool.producer.client.wire.bulk import DEFAULT_WINDOW
+from tokenspool.schemas.chunk import Chunk, Result
+from tokenspool.schemas.ledger import Priority, Status
+from tokenspool.schemas.ledger.keys import Cursor
+from tokenspool.schemas.ledger.overview import ModelOverview
+
+T = TypeVar("T")
+
+
+class Client:
+    """Submits jobs for `model` to the Redis at `url`. Threads and forked children may share it.
+
+    Once connected, it rides out the loss of Redis for `patience` seconds, and then raises
+    `RedisUnreachable`.
+    """
+
+    def __init__(
+        self, url: str = DEFAULT_URL, model: str | None = None, *, patience: float = 60
+    ) -> None:
+        self._async = AsyncClient(url, model, patience=patience)
+
+    @property
+    def url(self) -> str:
+        return self._async.url
+
+    @property
+    def model(self) -> str | None:
+        return self._async.model
+
+    def submit(
+        self,
+        job: JobLike,
+        *,
+        id: str | None = None,
+        model: str | None = None,
+        priority: Priority = "normal",
+        expires: float | None = None,
+        notify: str | None = None,
+        interval: float | None = None,
+        group: str | None = None,
+        affinity: str | None = None,
+        trace: str | None = None,
+        usage: bool = False,
+        pin: str | None = None,
+        caller: str | None = None,
+        lease: float | None = None,
+    ) -> "Handle":
+        """Queue a job. Submitting the same job under the same `id` again only finds the first.
+
+        A chat has an `affinity` by default, made of its opening messages. "" gives it none.
+        """
+        submitting = self._async.submit(
+            job,
+            id=id,
+            model=model,
+            priority=priority,
+            expires=expires,
+            notify=notify,
+            interval=interval,
+            group=group,
+            affinity=affinity,
+            trace=trace,
+            usage=usage,
+            pin=pin,
+            caller=caller,
+            lease=lease,
+        )
+        return Handle(_wait(submitting))
+
+    def job(self, id: str) -> "Handle":
+        """A handle on a job that any process has submitted."""
+        return Handle(self._async.job(id))
+
+    def map(
+        self,
+        jobs: Iterable[JobLike],
+        *,
+        model: str | None = None,
+        priority: Priority = "normal",
+        window: int = DEFAULT_WINDOW,
+        group: str | None = None,
+        affinity: str | None = None,
+        pin: str | None = None,
+    ) -> Generator[Result, None, None]:
+        """Results in the order of `jobs`, failed ones too, with at most `window` jobs read ahead.
+
+        Each job is released. Closing the iterator early cancels those that are left. Unless `group`
+        names one, the jobs are a group of their own, and take turns with other callers'.
+        """
+        # `jobs` is read in the caller's thread: it may block, or be tied to that thread.
+        ahead: deque[Future[Result]] = deque()
+        group = new_id() if group is None else group
+        try:
+            for job in jobs:
+                ahead.append(_start(self._async._run(job, model, priority, group, affinity, pin)))
+                while ahead and (len(ahead) >= window or ahead[0].done()):
+                    yield _finish(ahead.popleft())
+            while ahead:
+                yield _finish(ahead.popleft())
+        finally:
+            for future in ahead:
+                future.cancel()
+
+    def sample(
+        self,
+        job: JobLike,
+        n: int,
+        *,
+        model: str | None = None,
+        priority: Priority = "normal",
+        group: str | None = None,
+    ) -> list[Result]:
+        """`n` samples of one job, failed ones too. With a seed, they are the same every time."""
+        return _wait(self._async.sample(job, n, model=model, priority=priority, group=group))
+
+    def unpin(self, pin: str) -> None:
+        """Forget which weights the jobs of this `pin` ran on. Redis does so after the retention."""
+        _wait(self._async.unpin(pin))
+
+    def renew(self, caller: str, lease: float) -> None:
+        """Keep this `caller`'s jobs from being cancelled for another `lease` seconds."""
+        _wait(self._async.renew(caller, lease))
+
+    def overview(self) -> dict[str, ModelOverview]:
+        """The queue and the workers of each model that has either."""
+        return _wait(self._async.overview())
+
+    def served_models(self) -> list[str]:
+        """The models that have had a worker within their retention time."""
+        return _wait(self._async.served_models())
+
+    def expire_overdue(self) -> None:
+        """End the queued jobs, of any model, that are past their `expires`. Workers do so too."""
+        _wait(self._async.expire_overdue())
+
+    def ping(self) -> None:
+        """Raise what `submit` would, if Redis takes no job at all just now."""
+        _wait(self._async.ping())
+
+    def close(self) -> None:
+        """Drop the connections. Submitted jobs go on, but for those of an unfinished `map`."""
+        _wait(self._async.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Handle:
+    """One job. It holds nothing but the id, so any number may exist, in any process."""
+
+    def __init__(self, handle: AsyncHandle) -> None:
+        self.id = handle.id
+        self._async = handle
+
+    def __repr__(self) -> str:
+        return repr(self._async)
+
+    def stream(self, after: Cursor = 0, timeout: float | None = None) -> Iterator[Chunk]:
+        """The chunks after a chunk's `cursor` or `seq`. `timeout` limits each wait."""
+        chunks = self._async.stream(after, timeout)
+
+        async def next_chunk() -> Chunk | None:
+            return await anext(chunks, None)
+
+        while (chunk := _wait(next_chunk())) is not None:
+            yield chunk
+
+    def result(self, timeout: float | None = None) -> Result:
+        """Wait for the job's end. Raises `JobFailed` if it ended with an error."""
+        return _wait(self._async.result(timeout))
+
+    def status(self) -> Status:
+        return _wait(self._async.status())
+
+    def cancel(self) -> Status:
+        """End the job, if it has not ended. Returns the status before."""
+        return _wait(self._async.cancel())
+
+    def release(self) -> Status:
+        """Delete the job from Redis, if it is done. Returns the status before."""
+        return _wait(self._async.release())
+
+
+_loops: dict[int, asyncio.AbstractEventLoop] = {}  # By process: a fork leaves threads behind.
+
+
+def _loop() -> asyncio.AbstractEventLoop:
+    if (pid := os.getpid()) not in _loops:
+        # A forked child would share an epoll with its parent, and could unregister its sockets.
+        loop = asyncio.SelectorEventLoop(selectors.PollSelector())
+        if _loops.setdefault(pid, loop) is loop:
+            threading.Thread(target=loop.run_forever, name="tokenspool", daemon=True).start()
+        else:
+            loop.close()
+    return _loops[pid]
+
+
+def _start(work: Coroutine[Any, Any, T]) -> Future[T]:
+    return asyncio.run_coroutine_threadsafe(work, _loop())
+
+
+def _finish(future: Future[T]) -> T:
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # After Ctrl-C, so that the work does not go on unseen.
+
+
+def _wait(work: Coroutine[Any, Any, T]) -> T:
+    return _finish(_start(work))

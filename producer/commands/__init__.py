@@ -1,1 +1,0 @@
-"""The commands for single jobs and for looking at a fleet."""

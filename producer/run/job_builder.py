@@ -1,0 +1,139 @@
+"""How the command line turns an input file's records into rows."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from tokenspool.producer.client.affinity import affinity_of
+from tokenspool.producer.client.samples import samples
+from tokenspool.producer.run.fields import as_chat, parse_field
+from tokenspool.producer.run.readers.cells import decoded, unpadded
+from tokenspool.producer.run.readers.record import Cells, Input, Record, column_key
+from tokenspool.producer.run.rows import NativeRow, OpenAIRow, Row, failure, payload
+from tokenspool.producer.run.template import Template
+from tokenspool.producer.terminal import json_line
+from tokenspool.schemas.errors import ApiError, InvalidJob, SetupError
+from tokenspool.schemas.formats import FIRST_FORMAT, FORMAT
+from tokenspool.schemas.job import PROMPT_FIELDS, Job, explain, over_defaults, parse_job
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    model: str | None
+    defaults: Mapping[str, Any]
+    template: Template | None = None
+    chat: bool = False
+    system: str | None = None
+    n: int | None = None
+    keeps_meta: bool = True  # A table has the input's own columns in its place.
+    format: int = FORMAT
+
+    def __post_init__(self) -> None:
+        try:
+            Job.model_validate(self._shaped({"prompt": "text"}))
+        except ValidationError as error:
+            # A fault between fields may be mended by a row's own, unless it can have none.
+            if self.template or error.errors()[0]["loc"]:
+                raise SetupError(explain(error)) from None
+
+    def survey(self, source: Input) -> int:
+        """Count the rows, and refuse a file of which none could run for one and the same cause."""
+        count, fault, fits = 0, None, False
+        for record in source.records(self.check_columns):
+            count += 1
+            if not (self.template and isinstance(record.value, dict)):
+                continue
+            if not fits:
+                try:
+                    fits = self.template.fits(record.value)
+                except InvalidJob as error:
+                    fault = fault or str(error)
+        if fault and not fits:
+            raise SetupError(f"{source.name}: {fault}")
+        return count
+
+    def rows(self, source: Input) -> Iterator[Row]:
+        openai = self.is_openai(source)
+        if openai and (self.chat or self.system is not None or self.n):
+            raise SetupError("--chat, --system and --n do not apply to an OpenAI Batch file")
+        for number, record in enumerate(source.records(self.check_columns), 1):
+            row: Row
+            if self._is_openai(record.value) or (openai and not isinstance(record.value, dict)):
+                row = OpenAIRow(place=record.place, value=record.value)
+            else:
+                row = NativeRow(place=record.place, label=number, sampled=self.n is not None)
+            try:
+                self._fill(row, record, source.cells)
+            except (InvalidJob, ApiError) as error:
+                row.jobs, row.refusal = [], failure(error.code, str(error))
+            yield row
+
+    def is_openai(self, source: Input) -> bool:
+        """Whether this is an OpenAI Batch file, by its first object."""
+        with closing(source.records(self.check_columns)) as records:
+            objects = (record.value for record in records if isinstance(record.value, dict))
+            return self._is_openai(next(objects, None))
+
+    def _is_openai(self, value: object) -> bool:
+        if self.template or not isinstance(value, dict) or not {"custom_id", "body"} & set(value):
+            return False  # Without importing the translation.
+        from tokenspool.producer.openai.batch_lines import is_batch_line
+
+        return is_batch_line(value)
+
+    def _fill(self, row: Row, record: Record, cells: Cells) -> None:
+        if not isinstance(record.value, dict):
+            raise InvalidJob(record.fault or f"a row is a JSON object, not {record.value!r:.60}")
+        if isinstance(row, OpenAIRow):
+            from tokenspool.producer.openai.batch_lines import read_batch_line
+
+            row.request = read_batch_line(record.value, self.model, self.defaults, self.format)
+            row.model, row.jobs = row.request.model, list(row.request.jobs)
+            row.affinity = affinity_of(row.jobs[0], row.request.scheduling.affinity)
+        else:
+            job = parse_job(self._shaped(self._own_fields(row, record.value, cells)))
+            row.model, row.jobs = self.model, samples(job, self.n or 1)
+            row.affinity = affinity_of(job)
+        row.payloads = [payload(job, self.format) for job in row.jobs]
+
+    def _own_fields(self, row: NativeRow, value: dict[str, Any], cells: Cells) -> dict[str, Any]:
+        """Take the row's label and meta, and return its job fields."""
+        if self.template:
+            labels = (cell for name, cell in value.items() if column_key(name) == "id")
+            row.label = next((label for label in labels if label not in (None, "")), row.label)
+            row.meta = json_line(value) if self.keeps_meta else b""
+            if self.template.is_blank(value):
+                raise InvalidJob("all the columns that the template names are empty")
+            return {"prompt": self.template.fill(value)}
+        if cells == "text":
+            value = {column_key(name): cell or None for name, cell in value.items()}
+        fields = {name: item for name, item in value.items() if item is not None}
+        row.label = fields.pop("id", row.label)
+        if (meta := fields.pop("meta", None)) is not None and self.keeps_meta:
+            row.meta = json_line(meta)
+        if cells == "text":
+            return {name: parse_field(name, cell) for name, cell in fields.items()}
+        if cells == "arrow" and self.format != FIRST_FORMAT:
+            fields = unpadded(fields)
+        if cells != "json":
+            return {name: decoded(name, cell) for name, cell in fields.items()}
+        return fields
+
+    def _shaped(self, own: dict[str, Any]) -> dict[str, Any]:
+        fields = over_defaults(own, self.defaults)
+        return as_chat(fields, self.system) if self.chat or self.system is not None else fields
+
+    def check_columns(self, columns: Collection[str]) -> str | None:
+        if self.template:
+            return self.template.check(columns)
+        keys = {column_key(column) for column in columns if column}
+        if keys & set(PROMPT_FIELDS) and keys <= {*Job.model_fields, "id", "meta"}:
+            return None
+        listed = ", ".join(f"{column!r:.60}" for column in columns if column)
+        return (
+            f"the columns ({listed}) are not a prompt and other job fields; "
+            'build the prompt from them with --template "... {column} ..."'
+        )

@@ -1,0 +1,152 @@
+"""A row: the jobs that a record asks for, and the line that answers it."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from tokenspool.producer.terminal import json_line
+from tokenspool.schemas.chunk import Result
+from tokenspool.schemas.codec import encode_job
+from tokenspool.schemas.job import PROMPT_FIELDS, Job
+
+if TYPE_CHECKING:
+    from tokenspool.producer.openai.request import ApiRequest
+
+# What the journal keeps of a finished row. It holds nothing that an edit elsewhere in the file
+# would change, such as the row's number. The row failed if its "error" is set.
+Answer = dict[str, Any]
+
+SMALL_ROW_BYTES = 4096
+
+
+def failure(code: str, message: str) -> Answer:
+    return {"error": {"code": code, "message": message}}
+
+
+@dataclass(slots=True, kw_only=True)
+class _Row:
+    place: str
+    model: str | None = None
+    jobs: list[Job] = field(default_factory=list)
+    payloads: list[bytes] = field(default_factory=list)
+    affinity: str | None = None
+    refusal: Answer | None = None  # Set in place of jobs.
+
+    def _digest(self, described: bytes) -> bytes:
+        """Of all that the answer depends on."""
+        return hashlib.sha256(b"".join([described, *self.payloads])).digest()[:16]
+
+
+def _describe(model: str | None, shape: object, shows_model: bool) -> bytes:
+    return json.dumps([[model, shape], shows_model]).encode()
+
+
+_describe_native = functools.cache(_describe)  # A file's native rows share a few descriptions.
+
+
+@dataclass(slots=True, kw_only=True)
+class NativeRow(_Row):
+    label: Any = None
+    meta: bytes = b""  # As a line of JSON, which can be a tenth of the size of its objects.
+    sampled: bool = False  # With --n, even --n 1, so that a reader can rely on the shape.
+
+    def digest(self) -> bytes:
+        return self._digest(
+            _describe_native(self.model, self.sampled, "model" in self.jobs[0].include)
+        )
+
+    def shrink(self) -> int:
+        """Drop what is not needed once the row has been sent. Returns the bytes that it holds."""
+        size = sum(map(len, self.payloads))
+        if size > SMALL_ROW_BYTES:
+            job = self.jobs[0]
+            emptied = {name: prompt[:0] for name in PROMPT_FIELDS if (prompt := getattr(job, name))}
+            self.jobs = [job.model_copy(update=emptied)] * len(self.jobs)
+        return size + len(self.meta) + (0 if type(self.label) is int else len(str(self.label)))
+
+    def answer(self, results: Sequence[Result]) -> Answer:
+        outputs = [output_of(job, result) for job, result in zip(self.jobs, results, strict=True)]
+        if not self.sampled:
+            return outputs[0]
+        failed = [{"error": output["error"]} for output in outputs if "error" in output]
+        return {"samples": outputs, **(failed[0] if failed else {})}
+
+    def line(self, answer: Answer) -> bytes:
+        line = {"id": self.label, **answer}
+        if error := answer.get("error"):
+            line["error"] = {**error, "message": f"{self.place}: {error['message']}"}
+            if "samples" not in answer:
+                line = {"id": self.label, "text": "", "finish_reason": "error", **line}
+                line.setdefault("completion_tokens", 0)
+        if not self.meta:
+            return json_line(line)
+        return b'%b, "meta": %b}\n' % (json_line(line)[:-2], self.meta[:-1])
+
+
+@dataclass(slots=True, kw_only=True)
+class OpenAIRow(_Row):
+    value: Any = None
+    request: "ApiRequest | None" = None
+
+    def digest(self) -> bytes:
+        return self._digest(_describe(self.model, self.value, "model" in self.jobs[0].include))
+
+    def shrink(self) -> int:
+        """The answer is made from the line and its jobs, so both stay, beside the payloads."""
+        return len(json_line(self.value)) + 2 * sum(map(len, self.payloads))
+
+    def answer(self, results: Sequence[Result]) -> Answer:
+        from tokenspool.producer.openai.batch_lines import answer_line
+
+        assert self.request is not None
+        line = answer_line(self.value, self.request, results)
+        return {"error": line["error"]} if line["error"] else line
+
+    def line(self, answer: Answer) -> bytes:
+        from tokenspool.producer.openai.batch_lines import error_line
+
+        if error := answer["error"]:
+            message = f"{self.place}: {error['message']}"
+            if "response" in answer:  # It was cut short, and what it has is kept.
+                return json_line(answer | {"error": error | {"message": message}})
+            answer = error_line(self.value, error["code"], message)
+        return json_line(answer)
+
+
+Row = NativeRow | OpenAIRow
+
+
+def with_limit(row: Row, max_tokens: int, format: int) -> Row:
+    jobs = [job.model_copy(update={"max_tokens": max_tokens}) for job in row.jobs]
+    return replace(row, jobs=jobs, payloads=[payload(job, format) for job in jobs])
+
+
+def endings(answer: Answer) -> list[dict[str, Any]]:
+    """One for each of the row's jobs that ran, with its `finish_reason`."""
+    if "response" in answer:
+        return list(answer["response"]["body"]["choices"])
+    return list(answer.get("samples", [answer]))
+
+
+def payload(job: Job, format: int) -> bytes:
+    """Every job reports its model, which is how a journal keeps to one."""
+    return encode_job(job, format, include=sorted({*job.include, "model"}))
+
+
+def output_of(job: Job, result: Result) -> Answer:
+    left_out = {"id"} if "model" in job.include else {"id", "model"}
+    output = result.model_dump(mode="json", exclude=left_out, exclude_unset=True)
+    if result.finish_reason == "cancelled":
+        output |= failure("cancelled", "the job was cancelled")
+    if job.candidates and (probabilities := result.candidate_probs):
+        shares: dict[str, float] = {}
+        for candidate, share in zip(job.candidates, probabilities, strict=True):
+            name = candidate if isinstance(candidate, str) else json.dumps(candidate)
+            shares[name] = shares.get(name, 0) + share
+        output["candidate_probs"] = shares
+    if result.prompt_logprobs is not None:
+        output["perplexity"] = result.perplexity
+    return output

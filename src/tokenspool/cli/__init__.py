@@ -1,0 +1,1 @@
+"""The `tokenspool` command: one file for each subcommand, and the flags that they share."""

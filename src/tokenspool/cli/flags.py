@@ -1,0 +1,58 @@
+"""Command-line flags made from pydantic models, so that each field is declared once."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+from pydantic import BaseModel, ValidationError
+
+from tokenspool.schemas.errors import SetupError
+from tokenspool.schemas.job import explain
+from tokenspool.schemas.settings import variable
+
+Command = Callable[..., None]
+
+
+def flag(name: str, kind: object, default: object, option: object) -> inspect.Parameter:
+    annotation = Annotated[kind, option]  # type: ignore[valid-type]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+    )
+
+
+def as_flags(
+    parameter: str, flags: list[inspect.Parameter], gather: Callable[[dict[str, Any]], object]
+) -> Callable[[Command], Command]:
+    """Show Typer `flags` in place of a command's `parameter`, which `gather` makes of them."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def wrapper(**arguments: Any) -> None:
+            given = {each.name: arguments.pop(each.name) for each in flags}
+            command(**arguments, **{parameter: gather(given)})
+
+        signature = inspect.signature(command)
+        shown = [each for each in signature.parameters.values() if each.name != parameter] + flags
+        wrapper.__signature__ = signature.replace(parameters=shown)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {each.name: each.annotation for each in shown}
+        return wrapper
+
+    return decorate
+
+
+def settings_flags(parameter: str, settings: type[BaseModel]) -> Callable[[Command], Command]:
+    """One flag, and one variable, per setting."""
+
+    def gather(given: dict[str, Any]) -> BaseModel:
+        try:
+            return settings.model_validate(given)
+        except ValidationError as error:
+            raise SetupError(explain(error)) from None
+
+    flags = []
+    for name, field in settings.model_fields.items():
+        option = typer.Option(help=field.description, envvar=variable(name))
+        flags.append(flag(name, field.annotation, field.default, option))
+    return as_flags(parameter, flags, gather)

@@ -1,0 +1,57 @@
+"""`tokenspool status`."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from tokenspool.cli.options import ServerOption
+from tokenspool.producer.client.async_client import DEFAULT_URL
+from tokenspool.producer.client.sync_client import Client
+from tokenspool.producer.terminal import json_line, one_line
+from tokenspool.schemas.errors import TokenspoolError
+from tokenspool.schemas.ledger.overview import ModelOverview
+
+
+def status(
+    id: Annotated[str | None, typer.Argument(help="A job's id.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    redis: ServerOption = DEFAULT_URL,
+) -> None:
+    """Show each model's queue and workers, or one job's status."""
+    report: object
+    with Client(redis, patience=0) as client:
+        if id is None:
+            with contextlib.suppress(TokenspoolError):  # A replica can only show them.
+                client.expire_overdue()
+            models = client.overview().values()
+            report = {"models": [dataclasses.asdict(model) for model in models]}
+            lines = [line for model in models for line in _describe(model)]
+        else:
+            lines = [client.job(id).status()]
+            report = {"id": id, "status": lines[0]}
+    if as_json:
+        sys.stdout.buffer.write(json_line(report))
+    else:
+        text = "\n".join(map(one_line, lines)) or "no workers and no jobs"
+        sys.stdout.buffer.write(f"{text}\n".encode())
+
+
+def _describe(model: ModelOverview) -> Iterator[str]:
+    yield model.model
+    queued = f"  queued   {sum(model.queued.values()):,}"
+    if model.oldest is not None:
+        shares = ", ".join(f"{count:,} {name}" for name, count in model.queued.items() if count)
+        queued += f" ({shares}); the oldest has waited {model.oldest:,.0f} s"
+    yield queued
+    resuming = f", and {model.resuming:,} waiting to be taken over" if model.resuming else ""
+    yield f"  running  {model.running:,}{resuming}"
+    if not model.workers:
+        yield "  no worker serves it"
+    for worker in model.workers:
+        load = f"{worker.running}/{worker.max_jobs} jobs, KV cache {worker.kv_use:.0%} used"
+        engine = f"{worker.device}, {worker.dtype}, {worker.backend}"
+        yield f"  worker   {worker.name} ({engine}): {load if worker.ready else 'not ready'}"

@@ -1,0 +1,103 @@
+"""A step's arrays as the kernels read them: padded to a shape, in buffers that never move.
+
+Where an input lies depends on the shape alone, so one capture serves every step of that shape.
+"""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenspool.worker.engine.native.device.transfer import upload_into
+from tokenspool.worker.engine.native.step import Limits, Step
+from tokenspool.worker.kernels.interface import Batch, DrawRows, StateRows
+from tokenspool.worker.kernels.ragged import Ints, places_within
+from tokenspool.worker.kernels.slots import SKIP
+from tokenspool.worker.models.interface import Model
+
+
+class ForwardShape(NamedTuple):
+    rows: int
+    decoding: bool  # Every span is one token, which a back end may have a faster tile for.
+
+
+class ForwardInputs:
+    """Zeros are padding: token 0 at position 0 of the padding slot, on the scratch page."""
+
+    def __init__(self, model: Model, limits: Limits, page_tables: Tensor) -> None:
+        """`page_tables` is [tables, slots, the most pages of one sequence]."""
+        self._model, self._page_tables = model, page_tables
+        kernels, rows = model.kernels, limits.step_tokens
+        size = sum(self._sizes(rows)) + kernels.plan_size(rows)
+        self._buffer = torch.zeros(size, dtype=torch.int32, device=kernels.device)
+        self._locations = self._buffer.new_zeros(len(page_tables), rows)
+
+    def write(self, step: Step, shape: ForwardShape) -> None:
+        model, lengths = self._model, step.lengths
+        rows, spans = len(step.tokens), len(lengths)
+        slots, positions = step.slots, step.positions
+        if rows > spans:
+            slots = np.repeat(slots, lengths)
+            positions = np.repeat(positions, lengths) + places_within(lengths)
+        work = model.kernels.plan_attention(
+            model.attentions, step.positions, lengths, shape.decoding
+        )
+
+        *edges, end = accumulate(self._sizes(shape.rows))
+        host = np.zeros(end + len(work), np.int32)
+        host[: 3 * shape.rows].reshape(3, -1)[:, :rows] = slots, step.tokens, positions
+        starts, page_starts = host[edges[2] : edges[3]], host[edges[3] : edges[4]]
+        starts[1 : spans + 1], starts[spans + 1 :] = lengths.cumsum(), rows
+        page_starts[:spans] = step.slots * self._page_tables.shape[2]
+        if step.states:
+            host[edges[4] :][:spans], host[edges[5] :][:rows] = step.states
+        host[end:] = work
+        upload_into(self._buffer, host)
+
+    def clear(self) -> None:
+        """Leave only padding, in any shape."""
+        self._buffer.zero_()
+
+    def read(self, shape: ForwardShape) -> tuple[Tensor, list[Batch]]:
+        """Each row's slot, and each page table's batch, which `look_up` has yet to complete."""
+        views = self._buffer.tensor_split([*accumulate(self._sizes(shape.rows))])
+        slots, tokens, positions, starts, page_starts, sources, targets, work = views
+        rest = work, shape.decoding, StateRows(sources, targets)
+        return slots, [
+            Batch(tokens, positions, own[: shape.rows], starts, page_starts, pages.view(-1), *rest)
+            for own, pages in zip(self._locations, self._page_tables, strict=True)
+        ]
+
+    def _sizes(self, rows: int) -> tuple[int, ...]:
+        """Of each input but the work list, which comes last since its length varies."""
+        spans = min(rows, self._page_tables.shape[1])
+        states = (spans, rows) if self._model.recurrences else (0, 0)
+        return rows, rows, rows, spans + 1, spans, *states
+
+
+class LogitInputs:
+    """The rows that need logits: those that draw, then those that score, then padding."""
+
+    def __init__(self, logit_rows: int, device: torch.device) -> None:
+        self._buffer = torch.zeros(6 * logit_rows, dtype=torch.int32, device=device)
+
+    def write(self, step: Step, size: int, tops: Ints) -> Ints:
+        """Given the alternatives that each slot wants, returns those of each draw."""
+        draws = step.draws.shape[1]
+        host = np.zeros((6, size), np.int32)
+        own_tops: Ints = tops[step.draws[1]]
+        host[:5, :draws], host[5, :draws] = step.draws, own_tops
+        if draws < size:
+            host[0, draws : draws + len(step.scored_rows)], host[5, draws:] = step.scored_rows, SKIP
+        upload_into(self._buffer, host.ravel())
+        return own_tops
+
+    def clear(self) -> None:
+        self._buffer.zero_()
+
+    def read(self, size: int) -> tuple[Tensor, DrawRows, Tensor]:
+        """Their rows in the batch, whose token each draws, and with how many alternatives."""
+        rows, *drawing, tops = self._buffer[: 6 * size].view(6, size)
+        return rows, DrawRows(*drawing), tops

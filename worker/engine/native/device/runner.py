@@ -1,0 +1,163 @@
+"""The device's side of a step. It is given arrays, and knows a sequence only as a slot.
+
+A step is two replays. The first runs the layers, and is captured for each number of tokens. The
+second goes from the last attention to the drawn tokens, and is captured for each number of logit
+rows. Between the two, the host has time to compute the masks of constrained jobs.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from multiprocessing.connection import Connection
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenspool.worker.engine.native import slot_writes
+from tokenspool.worker.engine.native.device.inputs import ForwardInputs, ForwardShape, LogitInputs
+from tokenspool.worker.engine.native.device.sampler import PendingOutcome, Sampler
+from tokenspool.worker.engine.native.step import Limits, Masks, Step
+from tokenspool.worker.kernels.interface import SlotTables
+from tokenspool.worker.kernels.paging import pages_for
+from tokenspool.worker.models.interface import Model
+
+Launch = Callable[[], None]
+
+
+class Runner:
+    """On a GPU, no method but `not_finite` waits for the device."""
+
+    def __init__(self, model: Model, limits: Limits, buckets: list[int]) -> None:
+        """A step is padded to the next of `buckets`. One past the last runs kernel by kernel."""
+        self.steps = 0
+        self.replayed_steps = 0  # Those that called no model code, not even to capture.
+        self.followers: list[Connection] = []  # The other ranks' runners repeat each call.
+        self.model, self._limits, self._buckets = model, limits, buckets
+        kernels, drawing_slots = model.kernels, limits.drawing_slots.stop
+        windows = model.layout.windows
+        self._pages = limits.pages * len(windows) + 1  # With the scratch page.
+        model.reserve(self._pages, limits.step_tokens, limits.logit_rows, limits.states + 1)
+        longest = pages_for(model.context)
+        if not all(windows):
+            longest = min(longest, limits.pages * len(windows))
+        slots = limits.scoring_slots.stop
+        rows = slots, drawing_slots, limits.draws
+        self._tables = SlotTables.empty(*rows, 0, model.vocabulary, kernels.device)
+        self._page_tables = self._tables.pages.new_zeros(len(windows), slots, longest)
+        self._tops = np.zeros(drawing_slots, np.int32)  # The host needs these to size a download.
+        self._inputs = ForwardInputs(model, limits, self._page_tables)
+        self._logit_inputs = LogitInputs(limits.logit_rows, kernels.device)
+        self._sampler = Sampler(kernels, self._tables, limits.logit_rows)
+
+        self._forward_replays: dict[ForwardShape, Launch] = {}
+        self._sampling_replays: dict[int, Launch] = {}
+        self._logits: dict[int, Tensor] = {}  # Where sampling leaves them, by their number.
+
+    @staticmethod
+    def started(model: Model, limits: Limits, buckets: list[int] | None = None) -> "Runner":
+        """Ready for its first step."""
+        if buckets is None:
+            buckets = model.kernels.buckets(limits.step_tokens) if model.capturable else []
+        runner = Runner(model, limits, buckets)
+        if model.kernels.device.type == "cuda":
+            runner.capture_all()
+        return runner
+
+    @torch.inference_mode()
+    def capture_all(self) -> None:
+        """Otherwise each shape is captured when it first comes, which on a GPU is slow."""
+        limits = self._limits
+        for bucket in reversed(self._buckets):  # The smaller then fit in the memory of the larger.
+            for decoding in {False, bucket <= self._padded(limits.max_jobs, limits.step_tokens)}:
+                shape = ForwardShape(min(bucket, limits.step_tokens), decoding)
+                self._capture(shape, min(bucket, limits.logit_rows))
+
+    def forward(self, step: Step) -> None:
+        """The first half of a step. `sample` must follow."""
+        self._tell_followers("forward", step)
+        limits, rows = self._limits, len(step.tokens)
+        decoding = rows == len(step.slots) <= limits.max_jobs
+        shape = ForwardShape(self._padded(rows, limits.step_tokens), decoding)
+        wanted = step.draws.shape[1] + len(step.scored_rows)
+        self._logit_rows = size = wanted and self._padded(wanted, limits.logit_rows)
+        self.steps += 1
+        if self._buckets and rows <= self._buckets[-1]:
+            self.replayed_steps += not self._capture(shape, size)
+
+        self._write_slots(step)
+        self._inputs.write(step, shape)
+        self._draw_tops = self._logit_inputs.write(step, size, self._tops)
+        if replay := self._forward_replays.get(shape):
+            replay()
+        else:
+            self._run_forward(shape, size)
+
+    def sample(self, step: Step, masks: Masks | None) -> PendingOutcome:
+        self._tell_followers("sample", masks)
+        if masks:
+            slot_writes.write_masks(self._tables, masks)
+        if not (size := self._logit_rows):
+            return self._sampler.finish(step, None, self._draw_tops)
+        if replay := self._sampling_replays.get(size):
+            replay()
+            return self._sampler.finish(step, self._logits[size], self._draw_tops)
+        return self._sampler.finish(step, self._run_sampling(size), self._draw_tops)
+
+    def not_finite(self, pages: list[int]) -> list[int]:
+        """Those of `pages` that hold an infinity or a NaN in some layer."""
+        self._tell_followers("not_finite", pages)
+        halves = [half.view(self._pages, -1) for cache in self.model.caches for half in cache]
+        finite = torch.stack([half[pages].isfinite().all(1) for half in halves]).all(0)
+        by_rank = self.model.ranks.of_all(finite.tolist())
+        return [page for page, *sound in zip(pages, *by_rank, strict=True) if not all(sound)]
+
+    def _tell_followers(self, call: str, argument: object) -> None:
+        for follower in self.followers:
+            follower.send((call, argument))
+
+    def _write_slots(self, step: Step) -> None:
+        if step.admissions:
+            slot_writes.write_admissions(self._tables, step.admissions)
+            self._tops[step.admissions.slots] = step.admissions.tops
+        if step.draft_masks:
+            slot_writes.write_masks(self._tables, step.draft_masks)
+        if step.new_pages:
+            slot_writes.write_pages(self._page_tables, step.new_pages)
+        if step.page_copies is not None:
+            slot_writes.copy_pages(self.model.caches, self._pages, step.page_copies)
+
+    def _padded(self, rows: int, most: int) -> int:
+        index = bisect_left(self._buckets, rows)
+        return min(self._buckets[index], most) if index < len(self._buckets) else rows
+
+    def _capture(self, shape: ForwardShape, size: int) -> bool:
+        """Whichever half has no replay yet. Returns whether there was one."""
+        new_forward = shape not in self._forward_replays
+        new_sampling = size > 0 and size not in self._sampling_replays
+        if not (new_forward or new_sampling):
+            return False
+        # A capture may run its kernels, and padding is all that they can safely run on.
+        self._inputs.clear()
+        self._logit_inputs.clear()
+        capture = self.model.kernels.capture
+        if new_forward:
+            self._forward_replays[shape] = capture(partial(self._run_forward, shape, size))
+        if new_sampling:
+            self._sampling_replays[size] = capture(
+                lambda: self._logits.update({size: self._run_sampling(size)})
+            )
+        return True
+
+    def _run_forward(self, shape: ForwardShape, size: int) -> None:
+        slots, batches = self._inputs.read(shape)
+        for pages, batch in zip(self._page_tables, batches, strict=True):
+            self.model.kernels.look_up(slots, replace(self._tables, pages=pages), batch)
+        self.model.forward(batches, self._logit_inputs.read(size)[0])
+
+    def _run_sampling(self, size: int) -> Tensor:
+        rows, drawing, tops = self._logit_inputs.read(size)
+        logits = self.model.logits(rows)
+        self._sampler.draw(logits, drawing, tops)
+        return logits

@@ -1,0 +1,1 @@
+"""The kernels in plain PyTorch, which the other back ends must match."""

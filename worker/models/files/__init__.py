@@ -1,0 +1,1 @@
+"""A checkpoint's files: finding them, describing them and reading their tensors."""

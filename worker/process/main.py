@@ -1,0 +1,89 @@
+"""The engine process: a `TextEngine` that takes its orders from the pipe on its standard input."""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from tokenspool.schemas.errors import SetupError
+from tokenspool.schemas.settings import EngineSettings
+from tokenspool.worker.handoff import Assignment
+from tokenspool.worker.process.lifetime import die_with_parent
+from tokenspool.worker.process.logs import start_logging
+from tokenspool.worker.process.pipe import Pipe
+
+if TYPE_CHECKING:
+    from tokenspool.worker.text.text_engine import TextEngine
+
+_PULSE = 0.5  # Seconds of silence after which a step is reported, to show that it ended.
+
+
+def host(load_text_engine: Callable[[str, str, EngineSettings, int], "TextEngine"]) -> None:
+    _live_with_the_worker()
+    pipe = Pipe(socket.socket(fileno=sys.stdin.fileno()))
+    with contextlib.suppress(EOFError):
+        while not (orders := pipe.receive(wait=True)):
+            pass
+        _, model, name, settings, log_level, step_timeout = orders[0]
+        start_logging(log_level)
+        pipe.receive(wait=False)  # Raises if the worker died before the kernel knew to tell us.
+        try:
+            engine = load_text_engine(model, name, EngineSettings(**settings), step_timeout)
+        except SetupError as error:
+            pipe.put("failed", str(error))
+            pipe.flush(wait=True)
+        else:
+            pipe.put("ready", engine.profile, engine.load())
+            pipe.flush(wait=True)
+            try:
+                _run(engine, pipe)
+            except SetupError as error:  # The worker starts another engine, which looks afresh.
+                logging.getLogger("tokenspool").error("%s", error)
+    os._exit(0)  # Nothing is left to save, and torch takes a second to unload.
+
+
+def _live_with_the_worker() -> None:
+    # A terminal or systemd signals the whole group. That is for the worker to act on: an engine
+    # that died of it would count against its jobs.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    die_with_parent()
+
+
+def _run(engine: "TextEngine", pipe: Pipe) -> None:
+    reported_at, starved = 0.0, False
+    while True:
+        engine.wait(pipe.socket)
+        orders = pipe.receive(wait=False)
+        for kind, value in orders:
+            if kind == "start":
+                engine.start(Assignment(*value))
+            else:
+                engine.drop(value)
+        chunks = [] if engine.idle else engine.step()
+        returned, now = engine.take_returned(), time.monotonic()
+        news = orders or chunks or returned or engine.idle or engine.starved != starved
+        # Each report wakes the worker, which takes a core from the next step.
+        if news or now - reported_at > _PULSE:
+            pipe.put("step", chunks, returned, engine.load())
+            pipe.flush(wait=True)
+            reported_at, starved = now, engine.starved
+
+
+def _load_text_engine(
+    model: str, name: str, settings: EngineSettings, timeout: int
+) -> "TextEngine":
+    if settings.engine != "native":  # Or transformers would advise installing torch.
+        os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+    from tokenspool.worker.loading import load_text_engine
+
+    return load_text_engine(model, name, settings, timeout)
+
+
+if __name__ == "__main__":
+    host(_load_text_engine)

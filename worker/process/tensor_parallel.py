@@ -1,0 +1,124 @@
+"""The processes of `--tensor-parallel`. The engine is rank 0, and the others follow its runner.
+
+They live and die with it. If one ends, so does the engine, and Linux then kills the rest. If one
+hangs, the engine hangs in its next step, and the worker's watchdog kills it.
+"""
+
+import contextlib
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+
+import torch
+from torch import distributed
+
+from tokenspool.schemas.errors import SetupError, first_line
+from tokenspool.schemas.settings import EngineSettings
+from tokenspool.worker.engine.native.device.runner import Runner
+from tokenspool.worker.engine.native.limits import choose_limits
+from tokenspool.worker.engine.native.step import Limits
+from tokenspool.worker.models.files.checkpoint import Checkpoint, open_checkpoint
+from tokenspool.worker.models.interface import Model
+from tokenspool.worker.models.load import load_model
+from tokenspool.worker.models.ranks import Ranks
+from tokenspool.worker.process.lifetime import die_with_parent
+
+log = logging.getLogger(__name__)
+
+
+def load_rank(checkpoint: Checkpoint, settings: EngineSettings, index: int) -> Model:
+    how = settings.device, settings.dtype, settings.backend, settings.threads, settings.exact
+    return load_model(checkpoint, *how, settings.context, Ranks(settings.tensor_parallel, index))
+
+
+def limits_for(model: Model, settings: EngineSettings) -> Limits:
+    """With several ranks, all call this together, and get the same."""
+    sizes = settings.max_jobs, settings.step_tokens, settings.kv_tokens
+    return choose_limits(model, *sizes, settings.memory_fraction)
+
+
+class Followers:
+    def __init__(self, model: str, settings: EngineSettings) -> None:
+        """Start them loading. Call this in the main thread, since they end with the thread."""
+        self.pipes: list[Connection] = []
+        self._processes: list[subprocess.Popen[bytes]] = []
+        for index in range(1, settings.tensor_parallel):
+            ours, theirs = Pipe()
+            with theirs:
+                command = sys.executable, "-P", "-m", __name__
+                self._processes.append(subprocess.Popen(command, stdin=theirs.fileno()))
+            ours.send((model, settings, index))
+            self.pipes.append(ours)
+
+    def join(self, model: Model) -> None:
+        """Wait until each has loaded its share, and connect them all."""
+        if not self.pipes:
+            return
+        for index, pipe in enumerate(self.pipes, 1):
+            try:
+                problem = pipe.recv()
+            except (EOFError, OSError):
+                problem = f"it ended with status {self._processes[index - 1].wait()} while loading"
+            if problem:
+                raise SetupError(f"rank {index}: {problem}")
+        for index, process in enumerate(self._processes, 1):
+            threading.Thread(target=_end_with, args=(process, index), daemon=True).start()
+        # They meet in a file that has no name, so nothing is left behind however they end.
+        self._meeting = tempfile.TemporaryFile()  # noqa: SIM115
+        path = f"/proc/{os.getpid()}/fd/{self._meeting.fileno()}"
+        for pipe in self.pipes:
+            pipe.send(path)
+        connect(model, path)
+
+
+def connect(model: Model, path: str) -> None:
+    for library in "GLOO", "NCCL":  # All ranks are on this host, so no other needs to reach them.
+        os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
+    ranks, gpu = model.ranks, model.kernels.device.type == "cuda"
+    backend = "nccl" if gpu else "gloo"
+    distributed.init_process_group(
+        backend, f"file://{path}", world_size=ranks.size, rank=ranks.index
+    )
+
+
+def _end_with(process: "subprocess.Popen[bytes]", index: int) -> None:
+    log.error("Rank %d ended with status %d, and the engine ends with it.", index, process.wait())
+    os._exit(1)
+
+
+@torch.inference_mode()
+def _follow(pipe: Connection) -> None:
+    name, settings, index = pipe.recv()
+    try:
+        checkpoint = open_checkpoint(name, settings.revision, settings.trust_remote_code)
+        model = load_rank(checkpoint, settings, index)
+    except Exception as error:  # Too little memory on this device, most likely.
+        pipe.send(f"{type(error).__name__}: {first_line(error)}")
+        return
+    pipe.send(None)
+    connect(model, pipe.recv())
+    runner = Runner.started(model, limits_for(model, settings))
+    wait: Callable[[], object] | None = None
+    while True:
+        match pipe.recv():
+            case "forward", step:
+                runner.forward(step)
+                if wait:  # As the engine does, so that this rank's host runs no further ahead.
+                    wait()
+            case "sample", masks:
+                wait = runner.sample(step, masks).wait
+            case "not_finite", pages:
+                runner.not_finite(pages)
+
+
+if __name__ == "__main__":
+    die_with_parent()
+    with contextlib.suppress(EOFError):
+        _follow(Connection(sys.stdin.fileno()))
+    os._exit(0)

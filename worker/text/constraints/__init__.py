@@ -1,0 +1,1 @@
+"""Schemas, patterns and required calls, as masks over the next token."""

@@ -1,0 +1,153 @@
+"""A job's constraint, enforced calls and budget as masks over the next token, by llguidance."""
+
+import copy
+from collections.abc import Sequence
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from threading import Event
+from typing import Any, Self
+
+import llguidance
+import llguidance.hf
+import llguidance.numpy
+import numpy as np
+
+from tokenspool.schemas.errors import InvalidJob
+from tokenspool.schemas.job import Job
+from tokenspool.worker.handoff import Assignment
+from tokenspool.worker.text.constraints.budget import Budget, budget_for
+from tokenspool.worker.text.constraints.call_grammars import compile_reply
+from tokenspool.worker.text.constraints.grammars import compile_grammar, constraint_field, explain
+from tokenspool.worker.text.replies.reader import Reading
+from tokenspool.worker.tokens import Mask, mask_words
+
+
+class Matcher:
+    """One job's place in its grammar, in its budget for thinking, or in both.
+
+    A matcher in error allows only EOS, which would pass for a normal ending. So each mask is
+    computed as soon as its token is known, when an error can still fail the job.
+    """
+
+    def __init__(
+        self,
+        matcher: llguidance.LLMatcher | None,
+        field: str,
+        masks: "MaskMaker",
+        budget: Budget | None = None,
+    ) -> None:
+        self._matcher, self._field, self._masks, self._budget = matcher, field, masks, budget
+        self.allowed = masks([matcher])[0] if matcher else masks.anything
+        self._keep_to_budget()
+        if problem := self._problem():
+            raise InvalidJob(problem)
+
+    @property
+    def complete(self) -> bool:
+        """Whether the output fits the constraint, and nothing but EOS could follow."""
+        if not (matcher := self._matcher):
+            return False
+        return not matcher.is_error() and matcher.is_accepting() and self._masks.ends(self.allowed)
+
+    def advance_all(self, constraints: list[Self], tokens: list[int]) -> list[str | None]:
+        pairs = [*zip(constraints, tokens, strict=True)]
+        if matchers := [each._matcher for each in constraints if each._matcher]:
+            masks = iter(self._masks(matchers, [token for each, token in pairs if each._matcher]))
+        for each, token in pairs:
+            each.allowed = next(masks) if each._matcher else self._masks.anything
+            if each._budget:
+                each._budget.take(token)
+                each._keep_to_budget()
+        return [each._problem() for each in constraints]
+
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin._matcher = self._matcher and self._matcher.deep_copy()
+        twin._budget = self._budget and self._budget.copy()
+        return twin
+
+    def skip(self, tokens: list[int]) -> None:
+        if self._matcher:
+            self._matcher.consume_tokens(tokens)
+        if self._budget:
+            for token in tokens:
+                self._budget.take(token)
+
+    def _keep_to_budget(self) -> None:
+        if self._budget and self._budget.forced is not None:
+            self.allowed = self._masks.only(self._budget.forced)
+
+    def _problem(self) -> str | None:
+        matcher = self._matcher
+        return explain(self._field, matcher.get_error()) if matcher and matcher.is_error() else None
+
+
+class MaskMaker:
+    """Masks as wide as the logits. A tokenizer may have more tokens, which cannot be drawn."""
+
+    def __init__(self, tokens: llguidance.LLTokenizer, vocabulary: int) -> None:
+        self._threads = llguidance.LLExecutor()
+        self._words = mask_words(tokens.vocab_size)
+        drawable = np.arange(32 * mask_words(vocabulary)) < vocabulary
+        self.anything: Mask = np.packbits(drawable, bitorder="little").view(np.int32)
+        drawable[[id for id in tokens.eos_tokens if id < vocabulary]] = False
+        self._not_eos = np.packbits(drawable, bitorder="little").view(np.int32)
+
+    def __call__(self, matchers: list[llguidance.LLMatcher], tokens: Sequence[int] = ()) -> Mask:
+        """A row for each matcher, after it has taken its token, if there are tokens."""
+        masks = np.empty((len(matchers), self._words), np.int32)
+        if len(matchers) == 1:
+            if tokens:
+                matchers[0].consume_token(tokens[0])
+            llguidance.numpy.fill_next_token_bitmask(matchers[0], masks)
+        else:
+            self._threads.consume_token_par([*zip(matchers, tokens, strict=True)])
+            rows = [(matcher, row) for row, matcher in enumerate(matchers)]
+            llguidance.numpy.fill_next_token_bitmask_par(self._threads, rows, masks)
+        masks = masks[:, : len(self.anything)]
+        masks[:, -1] &= self.anything[-1]
+        return masks
+
+    def only(self, token: int) -> Mask:
+        mask = np.zeros_like(self.anything)
+        mask.view(np.uint32)[token // 32] = 1 << token % 32
+        return mask
+
+    def ends(self, mask: Mask) -> bool:
+        return not (mask & self._not_eos).any()
+
+
+class ConstraintCompiler:
+    def __init__(self, tokenizer: Any, eos_ids: list[int], vocabulary: int) -> None:
+        # This holds the GIL for half a second, so it cannot wait for the first job that needs it.
+        self._tokens: llguidance.LLTokenizer | None = None
+        size = max(vocabulary, max(tokenizer.get_vocab().values()) + 1)
+        with suppress(ValueError):
+            self._tokens = llguidance.hf.from_tokenizer(tokenizer, size, eos_ids or None)
+            self._masks = MaskMaker(self._tokens, vocabulary)
+            added, is_special = tokenizer.get_added_vocab(), self._tokens.is_special_token
+            self._by_id = {name: id for name, id in added.items() if is_special(id)}
+
+    def __call__(
+        self, job: Job, assignment: Assignment, cancelled: Event, reading: Reading | None
+    ) -> Matcher | None:
+        field = reading.enforced_by if reading else constraint_field(job)
+        if field is None and (reading is None or reading.budget is None):
+            return None
+        named = field or "reasoning_budget"
+        if (tokens := self._tokens) is None:
+            raise InvalidJob(f'"{named}" is not available: llguidance cannot use this tokenizer')
+        matcher = None
+        if field and reading:
+            matcher = compile_reply(job, reading, tokens, self._by_id)
+        elif field:
+            matcher = compile_grammar(job, field, assignment.format, tokens)
+        budget = reading and budget_for(reading, tokens)
+        for token in assignment.token_ids:  # In an ambiguous grammar, each may take a long time.
+            if cancelled.is_set():
+                raise CancelledError
+            if matcher:
+                matcher.consume_token(token)
+            if budget:
+                budget.take(token)
+        return Matcher(matcher, named, self._masks, budget)

@@ -1,0 +1,1 @@
+"""From a job's text or messages to token ids."""

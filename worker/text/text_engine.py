@@ -1,0 +1,223 @@
+"""Jobs in, chunks out: the engine with its text layer, behind the calls that delivery makes."""
+
+import logging
+import math
+import time
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from socket import socket
+from threading import Event
+from typing import NamedTuple
+
+from tokenspool.schemas.codec import decode_job
+from tokenspool.schemas.errors import InvalidJob
+from tokenspool.schemas.job import Job
+from tokenspool.worker.engine.interface import Engine, Fault
+from tokenspool.worker.handoff import (
+    BYTES_PER_TOKEN,
+    Assignment,
+    EncodedChunk,
+    Load,
+    Profile,
+    Returned,
+)
+from tokenspool.worker.resources import background_threads
+from tokenspool.worker.text.constraints.grammars import constraint_field
+from tokenspool.worker.text.generation import Generation, failure
+from tokenspool.worker.text.plan import Plan, Planner
+from tokenspool.worker.text.unsupported import refuse_unsupported
+
+log = logging.getLogger(__name__)
+
+# A job's first and last chunks go at once. The others go together, this many seconds apart.
+CHUNK_INTERVAL = 0.025
+# With more jobs than this they go less often, or making and publishing them would slow the steps.
+JOBS_AT_FULL_RATE = 256
+# More text than this is tokenized beside the batch, so as not to stall it.
+INLINE_BYTES = 32 * 1024
+
+
+class Arrival(NamedTuple):
+    job: Job
+    assignment: Assignment
+    received: float  # By `time.monotonic`.
+
+
+class Planning(NamedTuple):
+    """A job that is being planned in another thread, beside the batch."""
+
+    arrival: Arrival
+    plans: Future[list[Plan | Exception]]
+    cancelled: Event
+
+
+class TextEngine:
+    def __init__(self, engine: Engine, planner: Planner, name: str, profile: Profile) -> None:
+        self.engine, self.profile = engine, profile
+        self._planner = planner
+        self._model = {"name": name, "fingerprint": profile.fingerprint, "dtype": profile.dtype}
+        self._beside = background_threads(4, "planner")
+        self._arrived: dict[str, Arrival] = {}  # To be planned at the next step,
+        self._planning: dict[str, Planning] = {}  # or beside.
+        self._generations: dict[str, Generation] = {}
+        self._timed: dict[str, Generation] = {}  # Those with a time limit.
+        self._due: list[EncodedChunk] = []
+        self._returned: list[Returned] = []
+        self._urgent = False  # Somebody may be waiting to read a chunk that is due.
+        self._next_chunks = 0.0
+        self._started = 0
+
+    @property
+    def idle(self) -> bool:
+        return self.engine.idle and not (self._arrived or self._planning or self._due)
+
+    @property
+    def starved(self) -> bool:
+        return self.engine.starved
+
+    def start(self, assignment: Assignment) -> None:
+        self._started += 1
+        try:
+            job = decode_job(assignment.payload)
+            refuse_unsupported(job, self.engine.capabilities)
+        except InvalidJob as error:
+            self._fail(assignment, error)
+            return
+        arrival = Arrival(job, assignment, time.monotonic())
+        text_bytes = len(assignment.payload) * (1 + len(job.candidates or ()))
+        # A reply with tools may need a grammar, and one that is taken over is read from its start.
+        replying = job.tools or (assignment.token_ids and (job.wants_reasoning or job.messages))
+        if replying or constraint_field(job) or text_bytes > INLINE_BYTES:
+            cancelled = Event()
+            plans = self._beside.submit(self._planner, [(job, assignment)], cancelled)
+            self._planning[assignment.key] = Planning(arrival, plans, cancelled)
+        else:
+            self._arrived[assignment.key] = arrival
+
+    def drop(self, key: str) -> None:
+        self._due = [chunk for chunk in self._due if chunk.key != key]
+        self._urgent &= bool(self._due)
+        self._arrived.pop(key, None)
+        if planning := self._planning.pop(key, None):
+            planning.plans.cancel()
+            planning.cancelled.set()
+        if key in self._generations:
+            self._retire(self._generations[key])
+
+    def wait(self, orders: socket) -> None:
+        """Sleep until there is a step to take, or `orders` is readable."""
+        if self._arrived or self._urgent or (self.engine.idle and not self.idle):
+            self.engine.wait(orders, 0)
+        else:
+            until_chunks = max(self._next_chunks - time.monotonic(), 0)
+            self.engine.wait(orders, None if self.idle else until_chunks)
+
+    def step(self) -> list[EncodedChunk]:
+        self._admit_arrivals()
+        changed = self.engine.step()
+        now = time.monotonic()
+        for key, index in changed:
+            if not (generation := self._generations.get(key)):
+                continue
+            if generation.read(index):
+                self._end(generation)
+            elif generation.interruption:
+                self._give_back(generation)
+            elif not generation.opened and now < generation.deadline:
+                self._take_chunk(generation, now)
+        for generation in [each for each in self._timed.values() if now >= each.deadline]:
+            generation.read()
+            # Even out of time it sees its prompt through: it may have asked about it.
+            if generation.generated:
+                self._end(generation, out_of_time=True)
+        if now >= self._next_chunks:
+            crowding = max(len(self._generations) / JOBS_AT_FULL_RATE, 1)
+            self._next_chunks = now + CHUNK_INTERVAL * crowding
+            for generation in self._generations.values():
+                self._take_chunk(generation, now)
+        elif not self._urgent and len(self._due) < self._worth_gathering():
+            return []
+        chunks, self._due, self._urgent = self._due, [], False
+        return chunks
+
+    def take_returned(self) -> list[Returned]:
+        """The jobs that the last step gave up. It has returned their chunks."""
+        returned, self._returned = self._returned, []
+        return returned
+
+    def load(self) -> Load:
+        load = self.engine.load()
+        unplanned = [*self._arrived.values(), *(each.arrival for each in self._planning.values())]
+        wanted = sum(len(each.assignment.payload) for each in unplanned) // BYTES_PER_TOKEN
+        return load._replace(
+            free_tokens=load.free_tokens - wanted,
+            # A job with several requests is left out: some may be done, and that would be lost.
+            stalled=[key for key in load.stalled if len(self._generations[key].requests) == 1],
+            started=self._started,
+        )
+
+    def _worth_gathering(self) -> int:
+        """Chunks that nobody streams may wait for this many, since many cost less to send than few.
+
+        A job keeps its place in the worker until its last chunk is sent. So they wait only as long
+        as the steps have other work, or the places are too few to matter.
+        """
+        return self.engine.waiting + len(self._generations) // 16
+
+    def _admit_arrivals(self) -> None:
+        if self._arrived:
+            arrivals, self._arrived = [*self._arrived.values()], {}
+            plans = self._planner([(each.job, each.assignment) for each in arrivals])
+            for arrival, plan in zip(arrivals, plans, strict=True):
+                self._admit(arrival, plan)
+        if self._planning and self.engine.idle and not self._due:
+            wait([each.plans for each in self._planning.values()], CHUNK_INTERVAL, FIRST_COMPLETED)
+        for key in [key for key, each in self._planning.items() if each.plans.done()]:
+            arrival, planned, _ = self._planning.pop(key)
+            self._admit(arrival, planned.result()[0])
+
+    def _admit(self, arrival: Arrival, plan: Plan | Exception) -> None:
+        _, assignment, received = arrival
+        if isinstance(plan, Exception):
+            self._fail(assignment, plan)
+            return
+        pieces, take = self._planner.pieces, self.engine.take
+        generation = Generation(assignment, received, plan, pieces, self._model, take)
+        self._generations[generation.key] = generation
+        if generation.deadline < math.inf and plan.requests:
+            self._timed[generation.key] = generation
+        for index, request in enumerate(plan.requests):
+            self.engine.add((generation.key, index), request)
+        if not plan.requests:
+            self._end(generation)
+
+    def _fail(self, assignment: Assignment, error: Exception) -> None:
+        if isinstance(error, InvalidJob):
+            fault = Fault(error.code, str(error))
+        else:  # A tokenizer's or a compiler's own fault costs this job alone.
+            log.error("Could not prepare a job: %s", type(error).__name__)
+            fault = Fault("engine_failed", f"preparing the job: {error!r:.400}")
+        self._due.append(failure(assignment, fault))
+        self._urgent = True
+
+    def _take_chunk(self, generation: Generation, now: float) -> None:
+        if chunk := generation.next_chunk(now):
+            self._due.append(chunk)
+            self._urgent |= generation.streamed
+
+    def _end(self, generation: Generation, out_of_time: bool = False) -> None:
+        self._due.append(generation.last_chunk(out_of_time))
+        self._urgent |= generation.streamed
+        self._retire(generation)
+
+    def _give_back(self, generation: Generation) -> None:
+        if chunk := generation.flush():
+            self._due.append(chunk)
+        self._returned.append(generation.returned())
+        self._urgent = True  # Its chunks must be published before its lease is given up.
+        self._retire(generation)
+
+    def _retire(self, generation: Generation) -> None:
+        del self._generations[generation.key]
+        self._timed.pop(generation.key, None)
+        for index in range(len(generation.requests)):
+            self.engine.abort((generation.key, index))
