@@ -31,10 +31,10 @@ def random_model(model_type="llama", **changes):
 
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, **copy.deepcopy(SMALL | changes))
-    return with_random_gains(AutoModelForCausalLM.from_config(config))
+    return with_random_norm_weights(AutoModelForCausalLM.from_config(config))
 
 
-def with_random_gains(model):
+def with_random_norm_weights(model):
     """And biases, and routers: left at 1 and 0, they would hide a kernel's omission."""
     import torch
 

@@ -1,9 +1,9 @@
-"""Speculation that does not depend on the clock, and guesses as good or bad as a test wants."""
+"""Speculation that does not depend on the clock, and proposals as good or bad as a test wants."""
 
 import random
 
 from tokenspool.worker.engine.native.speculation.cost import StepCost
-from tokenspool.worker.engine.native.speculation.proposer import Guess
+from tokenspool.worker.engine.native.speculation.proposer import Proposal
 from tokenspool.worker.engine.native.speculation.speculator import Speculator
 
 # Steps so slow that no time spent on drafts counts, and with rows to spare.
@@ -11,19 +11,19 @@ CHEAP_ROWS = StepCost(least=1e6, free_rows=1e6)
 
 
 class Informed:
-    """Knows what each sequence will say, and guesses that with the chance `right`."""
+    """Knows what each sequence will say, and proposes that with the chance `right`."""
 
     def __init__(self, outputs, right, vocabulary):
         """`outputs` maps a request's prompt and seed to all its tokens."""
         self._outputs, self._right, self._vocabulary = outputs, right, vocabulary
         self._random = random.Random(0)
 
-    def guess(self, sequence, draft, allows):
+    def propose(self, sequence, draft, allows):
         tokens, position = self._outputs[key_of(sequence.request)], len(sequence.tokens + draft)
         token = tokens[position] if position < len(tokens) else 0
         if self._random.random() >= self._right:
             token = (token + self._random.randrange(1, 9)) % self._vocabulary
-        return Guess(token, 1.0) if allows(token) else None
+        return Proposal(token, 1.0) if allows(token) else None
 
     def forget(self, sequence):
         pass

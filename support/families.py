@@ -1,8 +1,8 @@
-"""A small model of each fused family, with values that a slip in any setting would show."""
+"""A small model of each native family, with values that a slip in any setting would show."""
 
 import copy
 
-from support.checkpoints import SMALL, with_random_gains
+from support.checkpoints import SMALL, with_random_norm_weights
 
 
 def rope(kind="default", **more):
@@ -87,4 +87,4 @@ def random_wrapper(model_type, **changes):
     parts = copy.deepcopy({"text_config": SMALL | text | changes, "vision_config": vision})
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, **parts)
-    return with_random_gains(AutoModelForImageTextToText.from_config(config))
+    return with_random_norm_weights(AutoModelForImageTextToText.from_config(config))

@@ -7,8 +7,8 @@ from itertools import product
 import numpy as np
 import torch
 
-from tokenspool.worker.kernels.interface import DrawRows, Draws, Scores, SlotTables
-from tokenspool.worker.kernels.slots import NO_GUESS, SETTINGS
+from tokenspool.worker.kernels.interface import SampleRows, Samples, Scores, SlotTables
+from tokenspool.worker.kernels.slots import NO_DRAFT, SETTINGS
 
 SEEDS, POSITIONS = [0, 1, 2**31, 2**53 - 7, 2**63, 2**64 - 1], [1, 255, 2**31 - 1]
 # Started jobs depend on these, so they are spelled out here and not taken from the product.
@@ -19,9 +19,9 @@ EXPECTED_UNIFORM_NUMBERS = [
 
 
 def sample(kernels, logits, parameters):
-    draws = Draws.empty(len(logits), logits.device)
-    kernels.sample(logits, parameters, draws)
-    return draws
+    samples = Samples.empty(len(logits), logits.device)
+    kernels.sample(logits, parameters, samples)
+    return samples
 
 
 def score(kernels, logits, rows, targets, top):
@@ -40,6 +40,6 @@ def uniform_numbers(kernels):
     pairs = tables.settings.new_tensor([*product(range(len(SEEDS)), POSITIONS)])
     logits, parameters = (torch.zeros(len(pairs), n, device=kernels.device) for n in (8, 5))
     slots, positions = pairs.T.contiguous()
-    rows = DrawRows(slots, positions, torch.full_like(slots, NO_GUESS), slots)
+    rows = SampleRows(slots, positions, torch.full_like(slots, NO_DRAFT), slots)
     kernels.process_logits(logits, rows, tables, parameters)
     return parameters[:, 4].tolist()

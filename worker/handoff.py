@@ -82,7 +82,7 @@ class Load(NamedTuple):
     preemptions: int = 0
     # By priority: how many tokens a new job would gain over `free_tokens`, by pausing the jobs of
     # lower priorities and going ahead of them.
-    pausable_tokens: Sequence[int] = (0, 0, 0)
+    preemptible_tokens: Sequence[int] = (0, 0, 0)
     starved_priority: int = LOW  # While it is starved: that of the sequence that lacks pages.
     max_jobs: int = 0  # How many its server can run just now. 0 if the profile's number holds.
     outage: bool = False  # Its server is away, so it would return any job at once.

@@ -22,7 +22,7 @@ from tokenspool.worker.engine.interface import Request
 from tokenspool.worker.engine.native.core import EngineCore
 from tokenspool.worker.engine.native.step import Limits
 from tokenspool.worker.kernels.cuda import backend
-from tokenspool.worker.kernels.cuda.product import TILES, product
+from tokenspool.worker.kernels.cuda.matmul import TILES, matmul
 from tokenspool.worker.kernels.interface import StateRows
 from tokenspool.worker.kernels.layers import Attention, Routes, Routing
 from tokenspool.worker.kernels.quantised import Format, Quantised, expert_of
@@ -98,7 +98,7 @@ def kernels_for(dtype, exact):
 
 
 class Zeros:
-    """Stands for a download, so every draw is token 0."""
+    """Stands for a download, so every sample is token 0."""
 
     def __init__(self, tensors):
         kinds = {torch.int32: np.int32, torch.float32: np.float32}
@@ -143,7 +143,7 @@ def attend(kernels, attention, *spans):
 
 
 def multiply_quantised(kernels, format, group):
-    """A dense product and one of experts, at the sizes of Qwen3-30B-A3B."""
+    """A dense matmul and one of experts, at the sizes of Qwen3-30B-A3B."""
 
     def empty(*shape, dtype=torch.uint8):
         return torch.empty(shape, dtype=dtype, device=META)
@@ -190,7 +190,7 @@ def main(capability):
     report["quantised"] = gpu.take()
 
     for tile in TILES:
-        product(x, exact.pack(matrix, None), x.new_empty(64, 64), tile)
+        matmul(x, exact.pack(matrix, None), x.new_empty(64, 64), tile)
     report["tiles"] = gpu.take()
 
     wide, x = kernels_for(torch.float32, True), torch.empty(64, 64, device=META)

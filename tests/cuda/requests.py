@@ -53,7 +53,7 @@ def mixed_requests(vocabulary, seed=0, tokens=12):
         request(stop_ids=stops),
         request(stop_ids=stops, min_tokens=3),
         request(score_from=1, prompt_top=3),
-        request(max_tokens=0, score_from=2, endings=(4, 5)),
+        request(max_tokens=0, score_from=2, last_tokens=(4, 5)),
         request(max_tokens=1),
     ]
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-KERNELS = {"_add_rms_norm", "_gate", "_rotate_and_store", "_product", "_attend", "_merge"}
+KERNELS = {"_add_rms_norm", "_gate", "_rotate_and_store", "_matmul", "_attend", "_merge"}
 KERNELS |= {"_look_up", "_parameters", "_process", "_sample", "_record", "_score"}
 SHARED_BYTES = 99 * 1024  # The least of any GPU that we run on: the A10, the L4, the RTX cards.
 
@@ -39,24 +39,24 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(build):
     assert [kernel for kernel in build["kernels"] if kernel["shared"] > SHARED_BYTES] == []
 
 
-def test_products_and_attention_use_the_matrix_units(build):
+def test_matmuls_and_attention_use_the_matrix_units(build):
     for kernel in build["kernels"]:
-        assert kernel["matrix_units"] == (kernel["name"] in {"_product", "_attend"})
+        assert kernel["matrix_units"] == (kernel["name"] in {"_matmul", "_attend"})
 
 
 def test_each_family_compiles_at_its_real_sizes(build):
-    own = {"_choose", "_sort", "_grouped_product", "_mix"}
+    own = {"_choose", "_sort", "_grouped_matmul", "_mix"}
     own |= {"_convolve", "_delta_rule", "_sigmoid_gate"}
     assert {kernel["name"] for kernel in build["families"]} - KERNELS == own
     for kernel in build["families"]:
         assert kernel["shared"] <= SHARED_BYTES
-        assert kernel["matrix_units"] == kernel["name"].endswith(("_product", "_attend"))
+        assert kernel["matrix_units"] == kernel["name"].endswith(("_matmul", "_attend"))
 
 
 def test_each_quantised_format_compiles_for_dense_layers_and_experts(build):
     assert sorted(kernel["name"] for kernel in build["quantised"]) == [
-        *["_grouped_product"] * 6,  # Three formats, in the tiles for few rows and for many.
-        *["_product"] * 6,
+        *["_grouped_matmul"] * 6,  # Three formats, in the tiles for few rows and for many.
+        *["_matmul"] * 6,
     ]
     for kernel in build["quantised"]:
         assert kernel["matrix_units"]
@@ -64,7 +64,7 @@ def test_each_quantised_format_compiles_for_dense_layers_and_experts(build):
 
 
 def test_float32_is_never_rounded_to_tf32(build):
-    assert {kernel["name"] for kernel in build["float32"]} >= {"_product", "_attend"}
+    assert {kernel["name"] for kernel in build["float32"]} >= {"_matmul", "_attend"}
     for kernel in build["float32"]:
         assert not kernel["matrix_units"]
         assert kernel["shared"] <= SHARED_BYTES

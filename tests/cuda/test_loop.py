@@ -68,7 +68,7 @@ def test_once_captured_every_mix_of_prefill_and_decode_is_two_replays(model, mon
         monkeypatch.setattr(model, half, None)
     assert outcomes(engine, mixed_requests(VOCABULARY, tokens=40)) == expected
     assert any(step.lengths.min() == 1 < step.lengths.max() for step in steps)
-    with_logits = [step for step in steps if step.draws.size + len(step.scored_rows)]
+    with_logits = [step for step in steps if step.samples.size + len(step.scored_rows)]
     assert len(replays) == len(steps) + len(with_logits)
     assert engine.runner.replayed_steps == len(steps)
 

@@ -23,7 +23,7 @@ def test_only_jobs_of_the_same_priority_or_a_higher_one_stand_in_a_job_s_way():
     def rooms(load):
         return [admission.room(PROFILE, load, 0, 0, each) for each in (LOW, NORMAL, HIGH)]
 
-    admission, full = Admission(), IDLE._replace(free_tokens=-50, pausable_tokens=(0, 40, 4000))
+    admission, full = Admission(), IDLE._replace(free_tokens=-50, preemptible_tokens=(0, 40, 4000))
     assert rooms(full) == [0, 0, 64]
     assert rooms(IDLE._replace(starved=True, starved_priority=NORMAL)) == [0, 0, 64]
     admission.sent(3 * 5000, 0, LOW)

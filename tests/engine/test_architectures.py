@@ -27,7 +27,7 @@ def rope(kind, **more):
 ORIGINAL = {"original_max_position_embeddings": 64}
 LLAMA3 = rope("llama3", factor=32.0, low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)
 LONGROPE = rope("longrope", factor=32.0, short_factor=[1.5] * 8, long_factor=[9.0] * 8, **ORIGINAL)
-FUSED = {
+NATIVE = {
     "llama3": ("llama", LLAMA3 | {"attention_bias": True, "mlp_bias": True}),
     "smollm": ("llama", {"tie_word_embeddings": True, "sliding_window": 4}),
     "dynamic": ("llama", rope("dynamic", factor=4.0) | {"max_position_embeddings": 64}),
@@ -37,7 +37,7 @@ FUSED = {
     "qwen3": ("qwen3", rope("yarn", factor=32.0, **ORIGINAL) | {"head_dim": 32}),
 }
 GEMMA = {"head_dim": 32, "sliding_window": 11, "query_pre_attn_scalar": 20}
-ADAPTED = {
+BY_TRANSFORMERS = {
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "phi": ("phi", {}),
     "phi3": ("phi3", LONGROPE | ORIGINAL | {"sliding_window": 20}),
@@ -53,14 +53,14 @@ def saved(folder, model_type="llama", **changes):
 
 
 @pytest.mark.parametrize("backend", ["c", "reference"])
-@pytest.mark.parametrize("name", FUSED | ADAPTED)
+@pytest.mark.parametrize("name", NATIVE | BY_TRANSFORMERS)
 def test_a_long_and_a_short_job_each_match_transformers(tmp_path, name, backend):
-    model_type, changes = (FUSED | ADAPTED)[name]
+    model_type, changes = (NATIVE | BY_TRANSFORMERS)[name]
     folder = saved(tmp_path, model_type, **changes)
     checkpoint = open_checkpoint(folder)
     model = load_model(checkpoint, "cpu", "float32", backend)
     assert len(checkpoint.shards) > 1
-    assert isinstance(model, Decoder) == (name in FUSED)
+    assert isinstance(model, Decoder) == (name in NATIVE)
     assert model.context == (64 if name in ("dynamic", "longrope", "phi3") else 2048)
 
     engine = EngineCore(model, choose_limits(model, step_tokens=23, kv_tokens=256))

@@ -1,4 +1,4 @@
-"""Each fused family gives transformers' numbers."""
+"""Each native family gives transformers' numbers."""
 
 import pytest
 import torch

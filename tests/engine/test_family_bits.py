@@ -1,4 +1,4 @@
-"""For each fused family, nothing around a job can change one bit of its result."""
+"""For each native family, nothing around a job can change one bit of its result."""
 
 import random
 from functools import cache
@@ -105,7 +105,7 @@ def test_right_and_wrong_drafts_change_no_bit(model_of, family):
 
 @CACHES
 @pytest.mark.parametrize("seed", range(4))
-def test_chats_that_fork_and_pause_each_other_keep_their_bits(model_of, family, seed):
+def test_chats_that_fork_and_preempt_each_other_keep_their_bits(model_of, family, seed):
     """Each prompt starts as some earlier job's tokens do, and comes at a random time."""
     model, rng, said = model_of(family, "float32"), random.Random(seed), [[1]]
     calm, jobs = EngineCore(model, ROOMY), []

@@ -83,7 +83,7 @@ def test_an_adapter_of_a_multimodal_model_matches_peft(tmp_path):
 
 
 @pytest.mark.parametrize("modules", [["c_attn"], ["attn.c_proj", "lm_head"]])
-def test_a_family_that_is_not_fused_matches_peft_with_its_bases_tokenizer(tmp_path, modules):
+def test_a_family_that_is_not_native_matches_peft_with_its_bases_tokenizer(tmp_path, modules):
     """GPT-2 stores its layers transposed, but not its head."""
     base = tiny_model(tmp_path / "base", "gpt2", tie_word_embeddings=False)
     peer = adapt(base, tmp_path / "lora", target_modules=modules, fan_in_fan_out=True)

@@ -52,7 +52,7 @@ def test_a_high_job_takes_as_few_steps_in_a_full_engine_as_in_an_idle_one(
     assert steps_to_first_chunk(full, "high") == expected
 
 
-def test_the_youngest_of_the_lowest_priority_is_paused_and_goes_on_afterwards(tiny_folder):
+def test_the_youngest_of_the_lowest_priority_is_preempted_and_goes_on_afterwards(tiny_folder):
     engine = engine_for(tiny_folder, max_jobs=3)
     for key, priority in {"old": LOW, "young": LOW, "normal": NORMAL}.items():
         start(engine, key, priority, 5)
@@ -64,7 +64,7 @@ def test_the_youngest_of_the_lowest_priority_is_paused_and_goes_on_afterwards(ti
     assert (engine.load().waiting, engine.load().preemptions) == (0, 1)
 
 
-def test_an_equal_priority_pauses_nothing(tiny_folder):
+def test_an_equal_priority_preempts_nothing(tiny_folder):
     engine = engine_for(tiny_folder, max_jobs=1)
     for key in ("first", "second"):
         start(engine, key, HIGH, 5)
@@ -72,7 +72,7 @@ def test_an_equal_priority_pauses_nothing(tiny_folder):
     assert (engine.load().stalled, engine.load().preemptions) == (["second"], 0)
 
 
-def test_nothing_is_paused_for_a_job_that_would_not_fit_even_then(tiny_folder):
+def test_nothing_is_preempted_for_a_job_that_would_not_fit_even_then(tiny_folder):
     engine = engine_for(tiny_folder, kv_tokens=320)
     start(engine, "first", HIGH, 200)
     start(engine, "low", LOW, 5)

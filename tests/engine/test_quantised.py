@@ -69,7 +69,7 @@ def test_the_bits_are_the_same_in_any_batch_and_after_a_takeover(folder_of, sche
 
     model = load(folder := folder_of(scheme), "bfloat16")
     # They are the dequantised model's bits too, with two exceptions. Act-order sums the inputs in
-    # another order, and a product by codes rounds no weight to bf16.
+    # another order, and a matmul by codes rounds no weight to bf16.
     by_codes = model.layers[0].feed_forward.down.matrix.format in model.kernels.by_codes
     own_bits = by_codes or "act-order" in scheme
     plain = model if own_bits else load(folder.with_name("plain"), "bfloat16")

@@ -86,7 +86,7 @@ def test_a_rank_holds_only_its_share_of_the_weights_and_the_cache(tmp_path, monk
 
 @pytest.mark.parametrize(
     ("model_type", "size", "message"),
-    [("llama", 3, "does not divide the model's 4 heads"), ("gpt2", 2, "needs a model of a fused")],
+    [("llama", 3, "does not divide the model's 4 heads"), ("gpt2", 2, "needs a model of a native")],
 )
 def test_a_model_that_cannot_be_split_is_refused(tmp_path, model_type, size, message):
     random_model(model_type, vocab_size=211).save_pretrained(tmp_path)
@@ -105,8 +105,8 @@ def test_a_job_outlives_a_dead_rank_a_hung_one_and_the_move_to_one_rank(server, 
         id = submit(redis, "m", JOB)
         for fault in signal.SIGKILL, signal.SIGSTOP:
             wait_for_chunk(redis, id, after=redis.xlen(stream(id)) + 2)
-            _, follower = ranks = ranks_of(split)
-            os.kill(follower, fault)
+            _, worker = ranks = ranks_of(split)
+            os.kill(worker, fault)
             wait_until(lambda ranks=ranks: not any(map(is_alive, ranks)))
         wait_for_chunk(redis, id, after=redis.xlen(stream(id)) + 2)
         ranks = ranks_of(split)

@@ -63,7 +63,7 @@ def test_a_job_alone_has_transformers_tokens_and_scores(model, backend):
     assert_scores_match(model, result)
 
 
-def test_granite_4_is_fused_and_has_transformers_tokens_and_scores():
+def test_granite_4_is_native_and_has_transformers_tokens_and_scores():
     engine = engine_for(GRANITE, "c")
     assert isinstance(engine.core.runner.model, Decoder)
     result = result_of(engine, prompt=STORY, max_tokens=12, **EVERYTHING)
@@ -114,11 +114,9 @@ def test_candidates_score_the_tokens_after_the_shared_prefix():
     job = {"prompt": STORY + "? Answer: ", "include": ["candidate_token_ids"]}
     tokenizer = oracle.tokenizer(SMOL)
     shared = tokenizer.encode(STORY + "? Answer:")
-    for ending in ([], [tokenizer.eos_token_id]):
-        result = result_of(
-            engine_for(SMOL), **job, candidates=candidates, candidate_eos=bool(ending)
-        )
-        tails = [tokenizer.encode(" " + each) + ending for each in candidates]
+    for eos in ([], [tokenizer.eos_token_id]):
+        result = result_of(engine_for(SMOL), **job, candidates=candidates, candidate_eos=bool(eos))
+        tails = [tokenizer.encode(" " + each) + eos for each in candidates]
         assert result.candidate_token_ids == tails
         sums = [sum(oracle.logprobs(SMOL, shared + tail)[-len(tail) :]) for tail in tails]
         assert result.candidate_logprobs == pytest.approx(sums, abs=1e-3)

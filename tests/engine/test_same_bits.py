@@ -101,7 +101,7 @@ def test_a_takeover_after_any_chunk_gives_the_undisturbed_result(tiny_folder, mo
 
 
 @pytest.mark.parametrize("loop", [(), (True, [8, 64])], ids=["plain", "as on a GPU"])
-def test_pausing_for_higher_priorities_changes_nothing(tiny_folder, loop):
+def test_preempting_for_higher_priorities_changes_nothing(tiny_folder, loop):
     jobs, rng = random_jobs(40, seed=4), random.Random(4)
     jobs += [{"prompt_token_ids": [7] * 20, "candidates": [[8, id] for id in range(9)]}] * 3
     calm = results_of(engine_for(tiny_folder), *jobs)

@@ -34,7 +34,7 @@ SETTINGS = [
 
 
 def distribution(logits, prompt, generated, settings):
-    """The logprobs that the next token should be drawn from."""
+    """The logprobs that the next token should be sampled from."""
     scores, ids, get = logits[None].clone(), torch.tensor([prompt + generated]), settings.get
     for token, bias in get("logit_bias", {}).items():
         scores[0, token] += bias
@@ -56,7 +56,7 @@ def distribution(logits, prompt, generated, settings):
 
 
 @BACKENDS
-def test_each_job_in_a_batch_is_drawn_from_its_own_processors_distribution(tiny_folder, backend):
+def test_each_job_in_a_batch_is_sampled_from_its_own_processors_distribution(tiny_folder, backend):
     prompt = [500, 17, 500, 2048]
     job = {"prompt_token_ids": prompt, "max_tokens": 10, "logprobs": True, "top_logprobs": 100}
     job["include"] = ["token_ids", "ranks"]
@@ -78,15 +78,17 @@ def test_each_job_in_a_batch_is_drawn_from_its_own_processors_distribution(tiny_
 
 
 @pytest.mark.parametrize(
-    ("backend", "settings", "draws"),
+    ("backend", "settings", "samples"),
     [("c", SETTINGS[4], 3000), ("c", {"temperature": 0.25}, 3000), ("reference", SETTINGS[1], 700)],
 )
-def test_frequencies_over_seeds_pass_a_chi_squared_test(tiny_folder, backend, settings, draws):
+def test_frequencies_over_seeds_pass_a_chi_squared_test(tiny_folder, backend, settings, samples):
     job = {"prompt_token_ids": [500], "max_tokens": 1, "include": ["token_ids"], **settings}
     engine = engine_for(tiny_folder, backend)
-    results = results_of(engine, *[job | {"seed": seed} for seed in range(draws)])
+    results = results_of(engine, *[job | {"seed": seed} for seed in range(samples)])
     counts = torch.bincount(torch.tensor([each.token_ids[0] for each in results]), minlength=49152)
-    expected = distribution(oracle.logits(tiny_folder, [500])[0], [500], [], settings).exp() * draws
+    expected = (
+        distribution(oracle.logits(tiny_folder, [500])[0], [500], [], settings).exp() * samples
+    )
     assert counts[expected == 0].sum() == 0
     common = expected >= 5
     observed, wanted = counts[common].tolist(), expected[common].tolist()
@@ -96,7 +98,7 @@ def test_frequencies_over_seeds_pass_a_chi_squared_test(tiny_folder, backend, se
     assert chisquare(observed, wanted).pvalue > 0.01
 
 
-def test_one_seed_draws_independently_at_each_position(tiny_folder):
+def test_one_seed_samples_independently_at_each_position(tiny_folder):
     def eight_equal_tokens(logits, *_):
         logits.fill_(-math.inf)[:, 100:108] = 0
 
@@ -154,7 +156,7 @@ def test_ties_go_to_the_lowest_id(tiny_folder, backend):
     assert [(each.id, each.logprob) for each in sampled.top_logprobs[0]] == [(300, 0)]
 
 
-def test_sampled_mode_leaves_out_alternatives_that_could_not_be_drawn(tiny_folder):
+def test_sampled_mode_leaves_out_alternatives_that_could_not_be_sampled(tiny_folder):
     job = {"prompt": "a", "max_tokens": 3, "top_k": 2, "top_logprobs": 5}
     for top in result_of(engine_for(tiny_folder), **job, logprobs_mode="sampled").top_logprobs:
         assert len(top) == 2

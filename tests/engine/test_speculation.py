@@ -72,7 +72,9 @@ def test_right_wrong_and_partly_right_drafts_change_no_bit(model, right, limits,
 
 @LOOPS
 @pytest.mark.parametrize("index", range(6), ids=lambda index: f"request {index}")
-def test_a_step_gains_a_token_for_each_right_guess_whatever_the_job_asks_for(model, index, loop):
+def test_a_step_gains_a_token_for_each_right_draft_token_whatever_the_job_asks_for(
+    model, index, loop
+):
     def request():
         return mixed_requests(VOCABULARY)[index]._replace(max_tokens=25)
 
@@ -165,9 +167,9 @@ def test_what_one_job_said_is_drafted_for_the_next(model):
     assert steps[1] < 30
 
 
-def test_guesses_that_keep_missing_stop_being_drafted(model):
+def test_proposals_that_keep_missing_stop_being_drafted(model):
     engine = speculating(model, Speculator(CHEAP_ROWS, depth=16))
-    prompt = [*range(VOCABULARY)]  # Whatever is drawn, there is a guess at what follows it.
+    prompt = [*range(VOCABULARY)]  # Whatever is sampled, the prompt has a token to propose next.
     outcomes(engine, [Request(prompt, 1000, sampling=Sampling(100.0, seed=1))])
     assert engine.drafted_tokens < 20
 
@@ -177,8 +179,8 @@ def test_nothing_is_drafted_once_the_jobs_alone_keep_the_device_busy(model):
     outputs = outputs_of(requests, outcomes(EngineCore(model, ROOMY), requests))
     drafted = []
     for free_rows in 8, 24:
-        guesser = informed(outputs, 1, VOCABULARY).guesser
-        engine = speculating(model, Speculator(StepCost(1e6, free_rows), 16, guesser))
+        proposer = informed(outputs, 1, VOCABULARY).proposer
+        engine = speculating(model, Speculator(StepCost(1e6, free_rows), 16, proposer))
         outcomes(engine, requests)
         drafted.append(engine.drafted_tokens)
     assert drafted[0] == 0 < drafted[1]

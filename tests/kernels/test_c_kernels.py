@@ -16,7 +16,7 @@ from tokenspool.worker.kernels.check import SelfCheck
 from tokenspool.worker.kernels.choose import choose_kernels
 from tokenspool.worker.kernels.cpu import build
 from tokenspool.worker.kernels.cpu.backend import CKernels
-from tokenspool.worker.kernels.layers import Attention, Product, Rotation, Routing
+from tokenspool.worker.kernels.layers import Attention, Matmul, Rotation, Routing
 from tokenspool.worker.kernels.paging import pages_for
 from tokenspool.worker.kernels.quantised import Format, dequantised, expert_of
 from tokenspool.worker.kernels.reference.backend import ReferenceKernels
@@ -61,7 +61,7 @@ def ints(values):
     return torch.tensor(values, dtype=torch.int32)
 
 
-def product(kernels, x, matrix, bias, gated):
+def matmul(kernels, x, matrix, bias, gated):
     weight = (kernels.pack_gated if gated else kernels.pack)(matrix, bias)
     out = torch.empty(len(x), weight.outputs)
     (kernels.gated_linear if gated else kernels.linear)(x, weight, out)
@@ -70,17 +70,17 @@ def product(kernels, x, matrix, bias, gated):
 
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(("outputs", "inputs"), [(2, 2), (202, 70), (256, 2048)])
-def test_a_product_is_right_and_has_the_same_bits_at_any_height(kernels, outputs, inputs, gated):
+def test_a_matmul_is_right_and_has_the_same_bits_at_any_height(kernels, outputs, inputs, gated):
     x, matrix, bias = (
         exact_in_bf16(61, inputs),
         exact_in_bf16(outputs, inputs) / 16,
         torch.randn(outputs),
     )
-    whole = product(kernels, x, matrix, bias, gated)
-    expected = product(REFERENCE, x, matrix, bias, gated)
+    whole = matmul(kernels, x, matrix, bias, gated)
+    expected = matmul(REFERENCE, x, matrix, bias, gated)
     torch.testing.assert_close(whole, expected, atol=1e-4, rtol=1e-4)
     for rows in range(1, 35):
-        assert product(kernels, x[-rows:], matrix, bias, gated).equal(whole[-rows:])
+        assert matmul(kernels, x[-rows:], matrix, bias, gated).equal(whole[-rows:])
 
 
 @pytest.mark.parametrize("gated", [False, True])
@@ -94,21 +94,21 @@ def test_quantised_weights_give_the_result_of_dequantised_ones_at_any_height(
     if format in kernels.by_codes:
         # These round no weight to bf16, so they come closer than the dequantised matrix's bits.
         exact = x.bfloat16().float()  # Some builds round the inputs, and some do not.
-        ours = product(kernels, exact, matrix, bias, gated)
-        unrounded = product(REFERENCE, exact, dequantised(matrix), bias, gated)
+        ours = matmul(kernels, exact, matrix, bias, gated)
+        unrounded = matmul(REFERENCE, exact, dequantised(matrix), bias, gated)
         torch.testing.assert_close(ours, unrounded, atol=1e-5, rtol=1e-5)
-        expected = product(kernels, x, matrix, bias, gated)
+        expected = matmul(kernels, x, matrix, bias, gated)
     else:
-        expected = product(kernels, x, dequantised(matrix), bias, gated)
+        expected = matmul(kernels, x, dequantised(matrix), bias, gated)
     for rows in *range(1, 15), 61:
-        assert product(kernels, x[-rows:], matrix, bias, gated).equal(expected[-rows:])
+        assert matmul(kernels, x[-rows:], matrix, bias, gated).equal(expected[-rows:])
 
 
 @pytest.mark.parametrize(("format", "act_order"), KINDS)
 def test_quantised_experts_and_act_order_match_the_reference(kernels, format, act_order):
     check, matrix = SelfCheck(kernels, exact=True), quantised(format, 16, act_order, 3, 80, 40)
     check.experts(Routing(3, 2), kernels.pack_gated(matrix, None), kernels.pack(matrix, None))
-    check.linear(Product(40, kernels.pack(expert_of(matrix, 0), None)))
+    check.linear(Matmul(40, kernels.pack(expert_of(matrix, 0), None)))
 
 
 @pytest.mark.parametrize(("format", "act_order"), KINDS)
@@ -125,20 +125,20 @@ def test_embedding_reads_rows_back_out_of_the_panels(kernels):
 
 
 def test_add_and_norm_match_the_reference(kernels):
-    start, delta, gain = torch.randn(19, 75), torch.randn(19, 75), torch.randn(75)
+    start, delta, norm_weight = torch.randn(19, 75), torch.randn(19, 75), torch.randn(75)
     residual, out = start.clone(), torch.empty(19, 75)
-    kernels.add_rms_norm(residual, delta, gain, 1e-5, out)
+    kernels.add_rms_norm(residual, delta, norm_weight, 1e-5, out)
     assert residual.equal(start + delta)
-    torch.testing.assert_close(out, torch.nn.functional.rms_norm(residual, [75], gain, 1e-5))
+    torch.testing.assert_close(out, torch.nn.functional.rms_norm(residual, [75], norm_weight, 1e-5))
 
 
 def test_any_number_of_threads_does_each_task_once():
-    start, delta, gain = torch.randn(300, 8), torch.randn(300, 8), torch.ones(8)
+    start, delta, norm_weight = torch.randn(300, 8), torch.randn(300, 8), torch.ones(8)
     for threads in 1, 3, 7:
         kernels = CKernels(torch.float32, threads, target=["-O0"])  # A build has its own pool.
         for rows in range(300):
             residual = start[:rows].clone()
-            kernels.add_rms_norm(residual, delta, gain, 1e-5, torch.empty(rows, 8))
+            kernels.add_rms_norm(residual, delta, norm_weight, 1e-5, torch.empty(rows, 8))
             assert residual.equal((start + delta)[:rows])
 
 
@@ -212,7 +212,7 @@ def test_nan_at_a_later_position_never_reaches_an_earlier_row(kernels, column):
         assert out.isnan().any(1).tolist() == [False] * 17 + [True] * 3
 
 
-def test_draws_match_the_reference(kernels):
+def test_samples_match_the_reference(kernels):
     filters = [(0, 1, 0), (40, 1, 0), (0, 0.9, 0), (0, 1, 0.05), (300, 0.8, 0.01), (1, 1e-9, 1)]
     settings = [(t, *each) for t in (0, 0.3, 1, 40) for each in filters for _ in range(4)]
     parameters = torch.cat([torch.tensor(settings), torch.rand(len(settings), 1)], 1)
@@ -223,7 +223,7 @@ def test_draws_match_the_reference(kernels):
     assert (logits >= ours.floors[:, None]).equal(logits >= expected.floors[:, None])
 
 
-def test_the_ends_of_the_uniform_range_draw_only_possible_tokens(kernels):
+def test_the_ends_of_the_uniform_range_sample_only_possible_tokens(kernels):
     logits = torch.full((2, 600), -math.inf)
     logits[:, [300, 310]] = 0
     parameters = torch.tensor([[1, 0, 1, 0, 0], [1, 0, 1, 0, 1 - 2**-24]])

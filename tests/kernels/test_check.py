@@ -31,12 +31,12 @@ def forgets_the_bias(sound, self, x, weight, out):
     sound(self, x, replace(weight, bias=None), out)
 
 
-def forgets_the_gain(sound, self, residual, delta, gain, eps, out):
-    sound(self, residual, delta, torch.ones_like(gain), eps, out)
+def forgets_the_norm_weight(sound, self, residual, delta, norm_weight, eps, out):
+    sound(self, residual, delta, torch.ones_like(norm_weight), eps, out)
 
 
 def forgets_the_key_norm(sound, self, qkv, attention, rotation, *rest):
-    sound(self, qkv, attention, replace(rotation, k_gain=torch.ones_like(rotation.k_gain)), *rest)
+    sound(self, qkv, attention, replace(rotation, k_norm=torch.ones_like(rotation.k_norm)), *rest)
 
 
 def sees_one_page(sound, self, qkv, attention, *rest):
@@ -60,8 +60,8 @@ def forgets_the_logit_bias(sound, self, logits, rows, tables, parameters):
     sound(self, logits, rows, replace(tables, biases=tables.biases * 0), parameters)
 
 
-def counts_nothing(sound, self, logits, rows, tables, draws):
-    sound(self, logits, rows, replace(tables, counts=tables.counts.clone()), draws)
+def counts_nothing(sound, self, logits, rows, tables, samples):
+    sound(self, logits, rows, replace(tables, counts=tables.counts.clone()), samples)
 
 
 def reads_the_next_page(sound, self, slots, tables, batch):
@@ -72,17 +72,17 @@ def reads_the_next_page(sound, self, slots, tables, batch):
 @pytest.mark.parametrize(
     ("kernel", "fault", "finding"),
     [
-        ("linear", skips_the_last_column, "a product of 64 inputs"),
-        ("linear", forgets_the_bias, "a product of 64 inputs"),
-        ("gated_linear", skips_the_last_column, "a product of 64 inputs"),
-        ("add_rms_norm", forgets_the_gain, "RMSNorm"),
+        ("linear", skips_the_last_column, "a matmul of 64 inputs"),
+        ("linear", forgets_the_bias, "a matmul of 64 inputs"),
+        ("gated_linear", skips_the_last_column, "a matmul of 64 inputs"),
+        ("add_rms_norm", forgets_the_norm_weight, "RMSNorm"),
         ("rotate_and_store", forgets_the_key_norm, "attention"),
         ("attend", sees_one_page, "attention"),
         ("sample", ignores_top_p, "sampling"),
         ("score", counts_in_bits, "log-softmax"),
         ("process_logits", hashes_another_position, "a slot's"),
         ("process_logits", forgets_the_logit_bias, "the processing of logits"),
-        ("record_draws", counts_nothing, "a slot's"),
+        ("record_samples", counts_nothing, "a slot's"),
         ("look_up", reads_the_next_page, "a slot's"),
     ],
 )

@@ -44,7 +44,7 @@ class Admission:
         while len(self._unreported) > max(self._sent - load.started, 0):
             self._unreported.popleft()
         unreported = sum(size for own, size in self._unreported if own >= priority)
-        return BYTES_PER_TOKEN * (load.free_tokens + load.pausable_tokens[priority]) - unreported
+        return BYTES_PER_TOKEN * (load.free_tokens + load.preemptible_tokens[priority]) - unreported
 
     def room(self, profile: Profile, load: Load, held: int, now: float, priority: int = LOW) -> int:
         """How many more jobs of a priority it could claim. `held` leaves out the lower ones."""

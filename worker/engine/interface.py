@@ -28,7 +28,7 @@ class Constraint(Protocol):
         """Whether the output fits the constraint, and nothing but EOS could follow."""
 
     def advance_all(self, constraints: list[Self], tokens: list[int]) -> list[str | None]:
-        """Give each its drawn token. Return, for each, why its output cannot go on, if it cannot.
+        """Give each its sampled token. Return, for each, why its output cannot go on, if it cannot.
 
         A step's constraints come together, so that their masks can be computed in parallel.
         One that comes alone is computed by the calling thread, which may be any.
@@ -74,11 +74,12 @@ class Request(NamedTuple):
     streamed: bool = True  # Otherwise nobody waits for each token, so they may come in bunches.
 
     top: int | None = None  # Score each generated token, with this many alternatives.
-    score_as_sampled: bool = False  # Under the distribution that it was drawn from.
+    score_as_sampled: bool = False  # Under the distribution that it was sampled from.
 
     score_from: int | None = None  # Score the prompt's tokens from this position, 1 or later.
     prompt_top: int = 0
-    endings: tuple[int, ...] = ()  # With max_tokens 0: score each of these as the next token.
+    # With max_tokens 0: `prompt` is a prefix that candidates share, and these are scored after it.
+    last_tokens: tuple[int, ...] = ()
 
     # These cost a server further requests, so it reports them only if they are asked for.
     ranks: bool = False
@@ -91,8 +92,8 @@ class Request(NamedTuple):
 
     @property
     def scores_owed(self) -> int:
-        """Of the prompt and the endings."""
-        return len(self.prompt) - (self.score_from or len(self.prompt)) + len(self.endings)
+        """How many scores it asks for: of the prompt's tokens, and of `last_tokens`."""
+        return len(self.prompt) - (self.score_from or len(self.prompt)) + len(self.last_tokens)
 
     def narrowed(self, allowed: Mask, generated: int) -> Mask:
         """A constraint's mask after this many tokens, less the stop ids that are not yet due."""
@@ -126,7 +127,7 @@ class Progress(NamedTuple):
 
     tokens: list[int]
     scores: list[Score]
-    prompt_scores: list[Score]  # All so far: from `score_from` on, and then one for each ending.
+    prompt_scores: list[Score]  # All so far: from `score_from` on, then those of `last_tokens`.
     cached: int | None  # How many prompt tokens came from a prefix cache, once that is known.
     finished: bool
     fault: Fault | None = None

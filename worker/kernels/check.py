@@ -16,16 +16,16 @@ from torch import Tensor
 
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.kernels.interface import (
-    DrawRows,
-    Draws,
     Kernels,
+    SampleRows,
+    Samples,
     Scores,
     SlotTables,
     StateRows,
 )
 from tokenspool.worker.kernels.layers import (
     Attention,
-    Product,
+    Matmul,
     Recurrence,
     Rotation,
     Routes,
@@ -37,8 +37,8 @@ from tokenspool.worker.kernels.paging import pages_for
 from tokenspool.worker.kernels.quantised import Matrix
 from tokenspool.worker.kernels.reference.backend import ReferenceKernels
 from tokenspool.worker.kernels.slots import (
-    LAST_DRAWN,
-    NO_GUESS,
+    LAST_SAMPLED,
+    NO_DRAFT,
     PADDING_SLOT,
     SCORED_AS_SAMPLED,
     SCORED_RAW,
@@ -58,15 +58,15 @@ PARAMETERS = (
     (1.3, 7, 0.8, 0, 0.81),
     (0.8, 0, 1, 0.2, 0.55),
 )
-# Slot, position, guess, row of masks, and the token drawn. Slot 1's third guess is wrong.
-DRAWS = (
-    (3, 33, NO_GUESS, 3, 3),
-    (PADDING_SLOT, 0, NO_GUESS, 0, 0),
+# Slot, position, draft token, row of masks, and sampled token. Slot 1's third draft token is wrong.
+SAMPLE_ROWS = (
+    (3, 33, NO_DRAFT, 3, 3),
+    (PADDING_SLOT, 0, NO_DRAFT, 0, 0),
     (1, 13, 1, 1, 1),
     (1, 14, 1, 4, 1),
     (1, 15, 0, 5, 2),
-    (1, 16, NO_GUESS, 6, 0),
-    (2, 16, NO_GUESS, 2, 1),
+    (1, 16, NO_DRAFT, 6, 0),
+    (2, 16, NO_DRAFT, 2, 1),
 )
 
 
@@ -80,12 +80,12 @@ class SelfCheck:
         # A GPU's tiles and splits come into play only at sizes that would keep a CPU waiting.
         gpu = kernels.device.type == "cuda"
         self._rows, self._outputs, self._context = (1100, 2**15, 4500) if gpu else (9, 80, 70)
-        self._crowds = (4, 16, 64, 256) if gpu else ()
+        self._batch_sizes = (4, 16, 64, 256) if gpu else ()
         self._expert = 512 if gpu else 40
         self._slot_columns = 2**31 if gpu else 2**13
 
-    def linear(self, product: Product) -> None:
-        inputs, like, gated, logits = product
+    def linear(self, matmul: Matmul) -> None:
+        inputs, like, gated, logits = matmul
         kernels, outputs = self._kernels, min(like.outputs, self._outputs)
         matrix = self._matrix_like(like, (1 + gated) * outputs, inputs)
         bias = None if like.bias is None else self._random(matrix.shape[0], scale=0.5)
@@ -98,16 +98,19 @@ class SelfCheck:
                 multiply(rows.to(each.activations), weight, out)
                 results.append(out)
         together, alone, expected, _ = results
-        what = f"a product of {inputs} inputs by {outputs} outputs"
+        what = f"a matmul of {inputs} inputs by {outputs} outputs"
         self._close(what, torch.cat([together, alone]), torch.cat([expected, expected[-1:]]))
         self._same_bits(what, alone, together[-1:])
 
     def norm(self, size: int) -> None:
-        inputs, results = (self._random(3, size), self._random(3, size), self._gain(size)), []
+        inputs, results = (
+            (self._random(3, size), self._random(3, size), self._norm_weight(size)),
+            [],
+        )
         for each in self._kernels, self._reference:
-            residual, delta, gain = (x.to(each.activations, copy=True) for x in inputs)
+            residual, delta, norm_weight = (x.to(each.activations, copy=True) for x in inputs)
             out = self._blank(3, size, each.activations)
-            each.add_rms_norm(residual, delta, gain, 1e-5, out)
+            each.add_rms_norm(residual, delta, norm_weight, 1e-5, out)
             results.append(torch.cat([residual, out]))
         self._close(f"RMSNorm of size {size}", *results)
 
@@ -119,7 +122,7 @@ class SelfCheck:
         stored = [range(long - 21), range(15)]
         mixed = [range(long - 21, long - 1), range(15, 16), range(32), range(1)]
         decode = [range(span.stop, span.stop + 1) for span in mixed]
-        steps = [stored, mixed, decode, *(decode * copies for copies in self._crowds)]
+        steps = [stored, mixed, decode, *(decode * copies for copies in self._batch_sizes)]
         steps += [decode[:1], [range(long - 3, long)]] if self._exact else []
 
         per_sequence = pages_for(max(long, 33))
@@ -127,13 +130,15 @@ class SelfCheck:
         pages = order.view(4, -1).tolist()
         qkvs = [self._random(span.stop, attention.qkv_size) for span in decode]
         if rotation is not None:
-            size, normed = attention.head_size, rotation.q_gain is not None
+            size, normed = attention.head_size, rotation.q_norm is not None
             angles = self._random(max(long, 33), rotation.table.shape[1] // 2, scale=3)
             rotation = replace(rotation, table=torch.cat([angles.cos(), angles.sin()], dim=1))
             if rotation.q_scales is not None:
-                rotation = replace(rotation, q_scales=self._gain(len(angles)).float())
-            if normed:  # Some models' own gains would magnify rounding into a mismatch.
-                rotation = replace(rotation, q_gain=self._gain(size), k_gain=self._gain(size))
+                rotation = replace(rotation, q_scales=self._norm_weight(len(angles)).float())
+            if normed:  # Some models' own norm weights would magnify rounding into a mismatch.
+                rotation = replace(
+                    rotation, q_norm=self._norm_weight(size), k_norm=self._norm_weight(size)
+                )
         attention = replace(attention, scale=min(attention.scale, attention.head_size**-0.5))
 
         def run(each: Kernels) -> list[Tensor]:
@@ -158,7 +163,7 @@ class SelfCheck:
             self._same_bits(what, out[:1], outs[-1][-1:])
 
     def experts(self, routing: Routing, gate_up: Weight, down: Weight) -> None:
-        """The choice, both grouped products and the sum, with experts of few inputs and outputs."""
+        """The choice, both grouped matmuls and the sum, with experts of few inputs and outputs."""
         count, chosen, _ = routing
         hidden, inner = (min(each.all_outputs, self._expert) for each in (down, gate_up))
         shapes = (count, 2 * inner, hidden), (count, hidden, inner)
@@ -212,7 +217,7 @@ class SelfCheck:
             self._close(f"a sigmoid gate of size {width}", *results)
 
     def logits(self, vocabulary: int) -> None:
-        # A few peaks hold all the weight, so that no rounding can decide a draw.
+        # A few peaks hold all the weight, so that no rounding can decide a sample.
         logits = torch.randn(
             len(PARAMETERS), vocabulary, generator=self._generator, device=self._device
         )
@@ -225,11 +230,11 @@ class SelfCheck:
 
         whole, fractional, top = [], [], min(5, vocabulary)
         for each in self._kernels, self._reference:
-            draws = Draws.empty(len(rows), self._device)
+            samples = Samples.empty(len(rows), self._device)
             scores = Scores.empty(len(rows), top, self._device)
-            each.sample(logits, parameters, draws)
+            each.sample(logits, parameters, samples)
             each.score(logits, rows, targets, torch.full_like(rows, top), scores)
-            whole.append(torch.column_stack([draws.tokens, scores.ranks, scores.top_ids]))
+            whole.append(torch.column_stack([samples.tokens, scores.ranks, scores.top_ids]))
             fractional.append(torch.column_stack([scores.logprobs, scores.top_logprobs]))
         if not torch.equal(*whole):
             raise self._mismatch("sampling or ranking picks other tokens than the reference")
@@ -240,7 +245,7 @@ class SelfCheck:
         # The tables take some 500 bytes a column. On a CPU a row is one loop, so a short row that
         # ends as the real one does runs the same code.
         vocabulary = min(vocabulary, self._slot_columns + vocabulary % self._slot_columns)
-        settings, count = _slot_settings(), len(DRAWS)
+        settings, count = _slot_settings(), len(SAMPLE_ROWS)
         slots, logits = len(settings), self._random(count, vocabulary, scale=3)
         tables = SlotTables.empty(slots, slots, count, 3, vocabulary, self._device)
         tables.settings.copy_(torch.from_numpy(settings.view(np.int32)).view_as(tables.settings))
@@ -248,8 +253,8 @@ class SelfCheck:
         tables.masks.random_(-(2**31), 2**31, generator=self._generator)
         tables.counts.random_(6, generator=self._generator).div_(2)
         tables.biases.normal_(generator=self._generator)
-        *columns, tokens = tables.pages.new_tensor(DRAWS).T.contiguous()
-        rows = DrawRows(*columns)
+        *columns, tokens = tables.pages.new_tensor(SAMPLE_ROWS).T.contiguous()
+        rows = SampleRows(*columns)
 
         whole, fractional = [], []
         for each in self._kernels, self._reference:
@@ -257,9 +262,9 @@ class SelfCheck:
             each.process_logits(scored, rows, own, parameters)
             processed = scored.clone()
             # Floors that no logit is near, so that rounding cannot move one across.
-            each.record_draws(scored, rows, own, Draws(tokens, logits.new_full((count,), -1e9)))
+            each.record_samples(scored, rows, own, Samples(tokens, logits.new_full((count,), -1e9)))
             batch = replace(batch_of(each, [], [range(count)], [[0]]), positions=rows.positions)
-            batch.tokens[::2] = LAST_DRAWN
+            batch.tokens[::2] = LAST_SAMPLED
             each.look_up(rows.slots, own, batch)
             whole.append([parameters, own.counts, batch.tokens, batch.locations, scored.isinf()])
             fractional.append(torch.cat([processed, scored]).nan_to_num(math.nan, neginf=-50))
@@ -279,7 +284,7 @@ class SelfCheck:
             return self._random(*shape, scale=shape[-1] ** -0.5)
         return quantised_like(like.matrix, shape, self._generator)
 
-    def _gain(self, size: int) -> Tensor:
+    def _norm_weight(self, size: int) -> Tensor:
         return (1 + self._random(size, scale=0.2)).to(self._kernels.activations)
 
     def _blank(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from tokenspool.worker.kernels.layers import (
     Attention,
     Cache,
-    Product,
+    Matmul,
     Recurrence,
     Rotation,
     Routes,
@@ -56,63 +56,63 @@ class Batch:
 
 @dataclass(frozen=True, slots=True)
 class SlotTables:
-    """A row for each slot. From `settings` on, only for the slots of sequences that draw."""
+    """A row for each slot. From `settings` on, only for the slots of sequences that sample."""
 
     pages: Tensor  # [slots, the most pages of one sequence] int32
-    last_tokens: Tensor  # [slots] int32
+    last_sampled: Tensor  # [slots] int32
     settings: Tensor  # [slots, SETTING_WORDS] int32: the bytes of a `SETTINGS` record
-    masks: Tensor  # [slots + draws, mask_words(vocabulary)] int32; the last rows are for drafts
+    masks: Tensor  # [slots + samples, mask_words(vocabulary)] int32; the last rows are for drafts
     biases: Tensor  # [slots, vocabulary] float32
     # [slots, vocabulary] float32: how often each id was generated, plus 0.5 if the prompt has it
     counts: Tensor
-    raw_logits: Tensor  # [draws, vocabulary] float32: a copy, while the row itself is processed
+    raw_logits: Tensor  # [samples, vocabulary] float32: a copy, while the row itself is processed
 
     @staticmethod
     def empty(
         slots: int,
-        drawing_slots: int,
-        draws: int,
+        sampling_slots: int,
+        samples: int,
         pages: int,
         vocabulary: int,
         device: torch.device,
     ) -> "SlotTables":
-        """For steps of up to `draws` rows that draw. Only the padding slot is ready.
+        """For steps of up to `samples` rows that sample. Only the padding slot is ready.
 
         On a CPU, a row costs no memory until it is used.
         """
         words = partial(torch.zeros, dtype=torch.int32, device=device)
-        settings = np.zeros(drawing_slots, SETTINGS)
+        settings = np.zeros(sampling_slots, SETTINGS)
         settings["temperature"] = SKIP
         floats = partial(torch.empty, dtype=torch.float32, device=device)
         return SlotTables(
             words(slots, pages),
             words(slots),
-            torch.from_numpy(settings.view(np.int32).reshape(drawing_slots, -1)).to(device),
-            words(drawing_slots + draws, mask_words(vocabulary)),
-            *(floats(rows, vocabulary) for rows in (drawing_slots, drawing_slots, draws)),
+            torch.from_numpy(settings.view(np.int32).reshape(sampling_slots, -1)).to(device),
+            words(sampling_slots + samples, mask_words(vocabulary)),
+            *(floats(rows, vocabulary) for rows in (sampling_slots, sampling_slots, samples)),
         )
 
 
-class DrawRows(NamedTuple):
-    """Whose next token each row of logits draws. A row that draws none has the padding slot.
+class SampleRows(NamedTuple):
+    """Whose next token each row of logits samples. A row that samples none has the padding slot.
 
-    A sequence with a draft has several rows, one after the other. Each takes it that the rows
-    before it drew what was guessed, and counts only if they did.
+    A sequence with a draft has several rows, one after the other. Each assumes that the rows
+    before it sampled their draft tokens, and counts only if they did.
     """
 
     slots: Tensor  # [rows] int32
-    positions: Tensor  # [rows] int32: of the token to be drawn
-    guesses: Tensor  # [rows] int32: what the next row takes that token to be, or NO_GUESS
+    positions: Tensor  # [rows] int32: of the token to be sampled
+    draft_tokens: Tensor  # [rows] int32: what the next row takes that token to be, or NO_DRAFT
     masks: Tensor  # [rows] int32: its row of `SlotTables.masks`
 
 
-class Draws(NamedTuple):
+class Samples(NamedTuple):
     tokens: Tensor  # [rows] int32; -1 where the logits hold NaN or have no finite maximum
-    floors: Tensor  # [rows] float32; only logits at or above it could be drawn
+    floors: Tensor  # [rows] float32; only logits at or above it could be sampled
 
     @staticmethod
-    def empty(rows: int, device: torch.device) -> "Draws":
-        return Draws(
+    def empty(rows: int, device: torch.device) -> "Samples":
+        return Samples(
             torch.empty(rows, dtype=torch.int32, device=device),
             torch.empty(rows, dtype=torch.float32, device=device),
         )
@@ -140,7 +140,7 @@ class Kernels(Protocol):
     name: str
     device: torch.device
     dtype: torch.dtype  # Of weights and of the KV cache.
-    activations: torch.dtype  # Of every matrix between kernels, and of norm gains.
+    activations: torch.dtype  # Of every matrix between kernels, and of norm weights.
 
     def pack(self, matrix: Matrix, bias: Tensor | None) -> Weight:
         """Lay out `matrix` [outputs, inputs] for `linear`, and if it is plain, for `embed`.
@@ -153,11 +153,11 @@ class Kernels(Protocol):
 
     def new_cache(self, attention: Attention, pages: int) -> Cache: ...
 
-    def tune(self, products: Iterable[Product], attentions: Iterable[Attention]) -> None:
+    def tune(self, matmuls: Iterable[Matmul], attentions: Iterable[Attention]) -> None:
         """Choose the fastest way to run these shapes on this device, among ways of equal bits."""
 
     def look_up(self, slots: Tensor, tables: SlotTables, batch: Batch) -> None:
-        """Given each row's slot, fill in `batch.locations`, and any token that is `LAST_DRAWN`."""
+        """From each row's slot, fill in `batch.locations` and any token that is `LAST_SAMPLED`."""
 
     def gather(self, x: Tensor, rows: Tensor, out: Tensor) -> None: ...
 
@@ -167,7 +167,7 @@ class Kernels(Protocol):
         """`out` may be float32 whatever the activations are: logits are not rounded."""
 
     def gated_linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        """The two halves of the product, joined by `weight.gate`."""
+        """The two halves of the matmul, joined by `weight.gate`."""
 
     def route(self, scores: Tensor, routing: Routing, out: Routes) -> None:
         """Choose experts by float32 `scores` [rows, experts]. A row with NaN gets NaN shares."""
@@ -175,9 +175,9 @@ class Kernels(Protocol):
     def grouped_linear(
         self, x: Tensor, weight: Weight, routes: Routes, gated: bool, out: Tensor
     ) -> None:
-        """At each place of `out`, the product with the matrix of that place's expert.
+        """At each place of `out`, the matmul with the matrix of that place's expert.
 
-        A gated product comes first, so its `x` has a row for each token. The other's has one for
+        A gated matmul comes first, so its `x` has a row for each token. The other's has one for
         each place.
         """
 
@@ -196,7 +196,7 @@ class Kernels(Protocol):
         """
 
     def add_rms_norm(
-        self, residual: Tensor, delta: Tensor | None, gain: Tensor, eps: float, out: Tensor
+        self, residual: Tensor, delta: Tensor | None, norm_weight: Tensor, eps: float, out: Tensor
     ) -> None:
         """Add `delta` to `residual` in place, and normalise the sum into `out`."""
 
@@ -232,16 +232,16 @@ class Kernels(Protocol):
         """
 
     def process_logits(
-        self, logits: Tensor, rows: DrawRows, tables: SlotTables, parameters: Tensor
+        self, logits: Tensor, rows: SampleRows, tables: SlotTables, parameters: Tensor
     ) -> None:
         """Write each row's `parameters` for `sample`, and apply its bias, penalties and mask.
 
-        Penalties count the guesses before the row too. A row that changes, and is to be scored
+        Penalties count the draft tokens before the row too. A row that changes, and is to be scored
         raw, is first copied to `tables.raw_logits`.
         """
 
-    def sample(self, logits: Tensor, parameters: Tensor, out: Draws) -> None:
-        """Draw a token from each row of float32 `logits`, unless its temperature is `SKIP`.
+    def sample(self, logits: Tensor, parameters: Tensor, out: Samples) -> None:
+        """Sample a token from each row of float32 `logits`, unless its temperature is `SKIP`.
 
         `parameters` [rows, 5] holds temperature, top-k, top-p, min-p and a uniform number below 1.
         Temperature 0 takes the first maximum. Otherwise the three filters each raise the floor,
@@ -249,12 +249,12 @@ class Kernels(Protocol):
         the remaining probabilities, in id order, passes the uniform number.
         """
 
-    def record_draws(
-        self, logits: Tensor, rows: DrawRows, tables: SlotTables, draws: Draws
+    def record_samples(
+        self, logits: Tensor, rows: SampleRows, tables: SlotTables, samples: Samples
     ) -> None:
         """Note each token that counts in its slot, and leave in `logits` what to score it against.
 
-        That is the raw row, or the row over its temperature, with -inf for what could not be drawn.
+        That is the raw row, or the row over its temperature, with -inf for filtered-out tokens.
         """
 
     def score(
@@ -262,7 +262,7 @@ class Kernels(Protocol):
     ) -> None:
         """Log-softmax of `logits[rows[i]]`, read at `targets[i]` and at its `tops[i]` best ids.
 
-        Where `tops[i]` is `SKIP`, nothing is written. A target of -1, a failed draw, counts as 0.
+        Where `tops[i]` is `SKIP`, nothing is written. A target of -1, a failed sample, counts as 0.
         """
 
     def buckets(self, most: int) -> list[int]:

@@ -14,7 +14,7 @@ TAPS = 4
 
 
 class Gate(NamedTuple):
-    """The activation of a gated product: g * sigmoid(slope * g + cubic * g ** 3) * (up + shift).
+    """The activation of a gated matmul: g * sigmoid(slope * g + cubic * g ** 3) * (up + shift).
 
     Before that, g is cut off above `limit`, and up on both sides. The defaults give SiLU.
     """
@@ -37,8 +37,8 @@ class Weight:
     matrix: Matrix
     bias: Tensor | None
     outputs: int
-    gate: Gate = SILU  # For a gated product.
-    scale: float = 1.0  # Multiplies the results of a plain product or an embedding.
+    gate: Gate = SILU  # For a gated matmul.
+    scale: float = 1.0  # Multiplies the results of a plain matmul or an embedding.
     shared_outputs: int = 0  # If ranks share the layer, how many it has; `outputs` are this rank's.
 
     @property
@@ -46,8 +46,8 @@ class Weight:
         return self.shared_outputs or self.outputs
 
 
-class Product(NamedTuple):
-    """One of a model's matrix products."""
+class Matmul(NamedTuple):
+    """One of a model's matmuls."""
 
     inputs: int
     weight: Weight
@@ -118,8 +118,8 @@ class Rotation:
     # [context, width] float32: each position's cosines, then its sines. RoPE turns the first
     # `width` values of a head, and leaves any others as they are.
     table: Tensor
-    q_gain: Tensor | None = None  # [head_size]
-    k_gain: Tensor | None = None
+    q_norm: Tensor | None = None  # [head_size]
+    k_norm: Tensor | None = None
     eps: float = 0.0
     q_scales: Tensor | None = None  # [context] float32: multiplies Q at each position
 
@@ -151,7 +151,7 @@ class Recurrence:
     taps: Tensor = field(compare=False)  # [TAPS, convolved], the oldest position's first
     rates: Tensor = field(compare=False)  # [heads] fading is exp(-rate * softplus(input + offset))
     offsets: Tensor = field(compare=False)  # [heads]
-    gain: Tensor = field(compare=False)  # [value_size] of the RMSNorm of each head's output
+    norm_weight: Tensor = field(compare=False)  # [value_size] of the RMSNorm of each head's output
 
     @property
     def outputs(self) -> int:

@@ -1,6 +1,6 @@
 """Matrices of 8-bit or 4-bit codes, in the one form that every checkpoint's scheme is read into.
 
-A product decodes each weight just before it is used, and activations are never quantised. So the
+A matmul decodes each weight just before it is used, and activations are never quantised. So the
 result is that of the dequantised matrix, to within the dtype's rounding, in less memory.
 """
 

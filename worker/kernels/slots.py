@@ -10,17 +10,17 @@ import numpy as np
 
 # Rows that only pad a step to a captured size belong to this slot. It is never handed out.
 PADDING_SLOT = 0
-# In place of a token that the host has not seen yet: the one that its slot drew last.
-LAST_DRAWN = -1
-# In place of a temperature, or of a number of alternatives: this row wants no draw, or no score.
+# In place of a token that the host has not seen yet: the one that its slot sampled last.
+LAST_SAMPLED = -1
+# In place of a temperature, or of a number of alternatives: this row wants no sample, or no score.
 SKIP = -1
-# In place of a drafted token: no row after this one guesses its draw. A failed draw is -1.
-NO_GUESS = -2
+# In place of a draft token: no later row builds on this one. Not -1, which is a failed sample.
+NO_DRAFT = -2
 
-# Which distribution a drawn token's logprob is taken from.
+# Which distribution a sampled token's logprob is taken from.
 UNSCORED, SCORED_RAW, SCORED_AS_SAMPLED = range(3)
 
-# Every field is one 4-byte word. `Settings` in cpu/draws.c has the same ones, in this order.
+# Every field is one 4-byte word. `Settings` in logits_processors.c has the same, in this order.
 SETTINGS = np.dtype(
     [
         ("temperature", np.float32),
@@ -42,7 +42,7 @@ SETTING_WORDS = SETTINGS.itemsize // 4
 
 
 def uniform(seed: int, position: int) -> float:
-    """The number in [0, 1) that draws the token at a position. Each back end computes the same.
+    """The number in [0, 1) that picks the token at a position. Each back end computes the same.
 
     It is a hash and not a generator's state, so no batch, preemption or takeover can change it.
     Started jobs go on across an upgrade, so these values must never change.

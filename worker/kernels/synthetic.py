@@ -44,7 +44,7 @@ def batch_of(
 
 
 def quantised_like(like: Quantised, shape: Sequence[int], generator: torch.Generator) -> Quantised:
-    """Random weights of the same kind, whose product keeps the size of its input, more or less."""
+    """Random weights of the same kind, scaled so that outputs are about as large as inputs."""
     (*leading, inputs), device = shape, generator.device
 
     def integers(high: int, *size: int) -> torch.Tensor:

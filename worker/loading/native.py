@@ -14,7 +14,7 @@ from tokenspool.worker.kernels.paging import PAGE_TOKENS
 from tokenspool.worker.models.decoder import Decoder
 from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.interface import Model
-from tokenspool.worker.process.tensor_parallel import Followers, limits_for, load_rank
+from tokenspool.worker.process.tensor_parallel import TensorParallelWorkers, limits_for, load_rank
 from tokenspool.worker.text.plan import Planner
 from tokenspool.worker.text.prompts.tokenizer import load_tokenizer
 
@@ -28,9 +28,9 @@ def load_native(
     tokenizer = load_tokenizer(
         checkpoint.folder, settings.trust_remote_code, checkpoint.config.model_type
     )
-    followers = Followers(model, settings)
+    tp_workers = TensorParallelWorkers(model, settings)
     loaded = load_rank(checkpoint, settings, 0)
-    followers.join(loaded)
+    tp_workers.join(loaded)
     if loaded.kernels.device.type == "cpu":  # The cores belong to the kernels.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     sizes = loaded.vocabulary, loaded.context
@@ -38,9 +38,9 @@ def load_native(
         tokenizer, checkpoint.eos_ids, *sizes, response_template, checkpoint.generation_config
     )
     core = EngineCore(loaded, limits := limits_for(loaded, settings))
-    core.runner.followers = followers.pipes
+    core.runner.tp_workers = tp_workers.pipes
     if depth := _draft_depth(loaded, settings):
-        core.speculator = Speculator(measure_cost(core.runner, limits.draws), depth)
+        core.speculator = Speculator(measure_cost(core.runner, limits.sample_rows), depth)
     profile = profile_of(loaded, limits, checkpoint.fingerprint())
     profile = profile._replace(chat_template=bool(tokenizer.chat_template))
     return NativeEngine(core), planner, profile

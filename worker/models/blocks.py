@@ -14,7 +14,7 @@ from tokenspool.worker.kernels.interface import Batch
 from tokenspool.worker.kernels.layers import (
     Attention,
     Cache,
-    Product,
+    Matmul,
     Recurrence,
     Rotation,
     Routing,
@@ -30,7 +30,7 @@ class SelfAttention:
     rotation: Rotation | None
     attention: Attention
     output: Weight
-    gate: Weight | None = None  # The sigmoid of this product multiplies what attention gives.
+    gate: Weight | None = None  # The sigmoid of this matmul multiplies what attention gives.
     # These two are set when the decoder reserves its memory.
     table: int = 0
     cache: Cache | None = None
@@ -39,12 +39,12 @@ class SelfAttention:
     def width(self) -> int:
         return self.attention.heads * self.attention.head_size
 
-    def products(self, hidden: int) -> Iterator[Product]:
+    def matmuls(self, hidden: int) -> Iterator[Matmul]:
         """But for `output`."""
-        return (Product(hidden, each) for each in (self.qkv, self.gate) if each)
+        return (Matmul(hidden, each) for each in (self.qkv, self.gate) if each)
 
     def mix(self, space: Workspace, x: Tensor, batch: Batch, out: Tensor) -> None:
-        """All but the product with `output`."""
+        """All but the matmul with `output`."""
         assert self.cache
         kernels, qkv = space.kernels, space.linear("qkv", x, self.qkv)
         kernels.rotate_and_store(qkv, self.attention, self.rotation, self.cache, batch)
@@ -65,12 +65,12 @@ class DeltaNet:
     def width(self) -> int:
         return self.recurrence.outputs
 
-    def products(self, hidden: int) -> Iterator[Product]:
+    def matmuls(self, hidden: int) -> Iterator[Matmul]:
         """But for `output`."""
-        return (Product(hidden, each) for each in self.inputs)
+        return (Matmul(hidden, each) for each in self.inputs)
 
     def mix(self, space: Workspace, x: Tensor, batch: Batch, out: Tensor) -> None:
-        """All but the product with `output`."""
+        """All but the matmul with `output`."""
         assert self.states
         inputs = space.linear("recurrent inputs", x, *self.inputs)
         space.kernels.recur(inputs, self.recurrence, self.states, batch, out)
@@ -82,11 +82,11 @@ class Dense:
     down: Weight
     gate: Weight | None = None  # One output, whose sigmoid multiplies the block's.
 
-    def products(self, hidden: int) -> Iterator[Product]:
-        yield Product(hidden, self.gate_up, gated=True)
-        yield Product(self.gate_up.all_outputs, self.down)
+    def matmuls(self, hidden: int) -> Iterator[Matmul]:
+        yield Matmul(hidden, self.gate_up, gated=True)
+        yield Matmul(self.gate_up.all_outputs, self.down)
         if self.gate:
-            yield Product(hidden, self.gate)
+            yield Matmul(hidden, self.gate)
 
     def feed(self, space: Workspace, x: Tensor, out: Tensor) -> None:
         kernels, inner = space.kernels, space.matrix("inner", len(x), self.gate_up.all_outputs)
@@ -105,11 +105,11 @@ class Experts:
     down: Weight
     shared: Dense | None = None  # Every token goes through this too.
 
-    def products(self, hidden: int) -> Iterator[Product]:
+    def matmuls(self, hidden: int) -> Iterator[Matmul]:
         """But for the experts' own, which are grouped."""
-        yield Product(hidden, self.router, logits=True)
+        yield Matmul(hidden, self.router, logits=True)
         if self.shared:
-            yield from self.shared.products(hidden)
+            yield from self.shared.matmuls(hidden)
 
     def feed(self, space: Workspace, x: Tensor, out: Tensor) -> None:
         kernels, routing, (tokens, columns) = space.kernels, self.routing, out.shape

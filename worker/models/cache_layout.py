@@ -1,7 +1,7 @@
 """How a model's layers share the KV cache, so that those with a window can give pages back.
 
 A page holds 16 tokens for some of the layers, and a sequence has a page table for each such group
-of layers. All tables draw on one pool, so a page that one gives back can serve any other.
+of layers. All tables take pages from one pool, so a page that one gives back can serve any other.
 
 Most models have one group. Gemma 3, with five windowed layers for each full one, has six.
 """

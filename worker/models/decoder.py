@@ -1,4 +1,4 @@
-"""The fused decoder, which every family fills with its own layers."""
+"""The native decoder, which every family fills with its own layers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tokenspool.worker.kernels.interface import Batch, Kernels
-from tokenspool.worker.kernels.layers import Cache, Product, States, Weight
+from tokenspool.worker.kernels.layers import Cache, Matmul, States, Weight
 from tokenspool.worker.kernels.quantised import kind_of
 from tokenspool.worker.models.blocks import DeltaNet, FeedForward, Mixer, SelfAttention
 from tokenspool.worker.models.cache_layout import cache_layout
@@ -19,13 +19,13 @@ from tokenspool.worker.models.workspace import Workspace
 class Layer:
     """Each block reads an RMSNorm of the residual stream, and adds its output to that stream."""
 
-    mixer_gain: Tensor
+    mixer_norm: Tensor
     mixer: Mixer
-    feed_forward_gain: Tensor
+    feed_forward_norm: Tensor
     feed_forward: FeedForward
     # With these, each block's output goes through an RMSNorm too.
-    mixer_output_gain: Tensor | None = None
-    feed_forward_output_gain: Tensor | None = None
+    mixer_output_norm: Tensor | None = None
+    feed_forward_output_norm: Tensor | None = None
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Decoder:
     kernels: Kernels
     embedding: Weight
     layers: list[Layer]
-    final_gain: Tensor
+    final_norm: Tensor
     head: Weight
     eps: float
     context: int
@@ -46,17 +46,17 @@ class Decoder:
         self.attentions = [each.attention for each in self._attending]
         self.recurrences = [each.recurrence for each in self._recurrent]
         self.layout = cache_layout(self.attentions, self.context)
-        self.vocabulary, self.hidden = self.head.all_outputs, len(self.final_gain)
+        self.vocabulary, self.hidden = self.head.all_outputs, len(self.final_norm)
         self.capturable = True
 
     @property
-    def products(self) -> list[Product]:
+    def matmuls(self) -> list[Matmul]:
         """One of each shape and kind of weight."""
         blocks = [block for layer in self.layers for block in (layer.mixer, layer.feed_forward)]
-        every = [product for block in blocks for product in block.products(self.hidden)]
+        every = [matmul for block in blocks for matmul in block.matmuls(self.hidden)]
         mixers = [layer.mixer for layer in self.layers]
-        every += [Product(each.width * self.ranks.size, each.output) for each in mixers]
-        every.append(Product(self.hidden, self.head, logits=True))
+        every += [Matmul(each.width * self.ranks.size, each.output) for each in mixers]
+        every.append(Matmul(self.hidden, self.head, logits=True))
         by_shape = {
             (each.inputs, each.weight.outputs, kind_of(each.weight.matrix), *each[2:]): each
             for each in every
@@ -83,7 +83,7 @@ class Decoder:
         space.embed(tokens, self.embedding, residual)
         for layer in self.layers:
             mixed = space.matrix("mixed", len(tokens), layer.mixer.width)
-            kernels.add_rms_norm(residual, delta, layer.mixer_gain, self.eps, normed)
+            kernels.add_rms_norm(residual, delta, layer.mixer_norm, self.eps, normed)
             layer.mixer.mix(space, normed, batches[layer.mixer.table], mixed)
             if layer is not self.layers[-1]:
                 delta = self._finish_layer(layer, residual, mixed)
@@ -96,7 +96,7 @@ class Decoder:
         residual = self._rows_of("residual", self.hidden, logit_rows)
         mixed = self._rows_of("mixed", last.mixer.width, logit_rows)
         delta = self._finish_layer(last, residual, mixed)
-        kernels.add_rms_norm(residual, delta, self.final_gain, self.eps, normed)
+        kernels.add_rms_norm(residual, delta, self.final_norm, self.eps, normed)
         with self._wanted.own_columns("logits", self.head, logits) as own:
             kernels.linear(normed, self.head, own)
         return logits
@@ -112,13 +112,13 @@ class Decoder:
         delta = space.matrix("delta", len(residual), self.hidden)
         with space.own_columns("delta", layer.mixer.output, delta) as own:
             self.kernels.linear(space.of_all_ranks("mixed", mixed), layer.mixer.output, own)
-        self._normalise(delta, layer.mixer_output_gain)
-        self.kernels.add_rms_norm(residual, delta, layer.feed_forward_gain, self.eps, normed)
+        self._normalise(delta, layer.mixer_output_norm)
+        self.kernels.add_rms_norm(residual, delta, layer.feed_forward_norm, self.eps, normed)
         with space.own_columns("delta", layer.feed_forward.down, delta) as own:
             layer.feed_forward.feed(space, normed, own)
-        self._normalise(delta, layer.feed_forward_output_gain)
+        self._normalise(delta, layer.feed_forward_output_norm)
         return delta
 
-    def _normalise(self, x: Tensor, gain: Tensor | None) -> None:
-        if gain is not None:
-            self.kernels.add_rms_norm(x, None, gain, self.eps, x)
+    def _normalise(self, x: Tensor, norm_weight: Tensor | None) -> None:
+        if norm_weight is not None:
+            self.kernels.add_rms_norm(x, None, norm_weight, self.eps, x)

@@ -32,29 +32,29 @@ def load_model(
 ) -> Model:
     """With several `ranks`, this one's share, on the device that many places after `device`."""
     where = choose_device(device, ranks.index, ranks.size)
-    fused = family_of(checkpoint.config) is not None
+    native = family_of(checkpoint.config) is not None
     needs = {"--exact": exact, "--tensor-parallel": ranks.size > 1}
     needs["a quantised checkpoint"] = scheme_of(checkpoint.config) is not None
-    if not fused and (need := next(filter(needs.get, needs), None)):
-        raise SetupError(f"{need} needs a model of a fused family; see docs/models.md")
+    if not native and (need := next(filter(needs.get, needs), None)):
+        raise SetupError(f"{need} needs a model of a native family; see docs/models.md")
     if ranks.size > 1:
         threads = max((threads or usable_cores()) // ranks.size, 1)
-    # A transformers class does its own matrix products, which on a CPU are quickest in float32.
-    natural = checkpoint.dtype if fused or where.type == "cuda" else torch.float32
+    # A transformers class does its own matmuls, which on a CPU are quickest in float32.
+    natural = checkpoint.dtype if native or where.type == "cuda" else torch.float32
     kernels = choose_kernels(backend, where, dtype, natural, threads, exact)
-    if not fused:
-        from tokenspool.worker.models.transformers_backend import Adapter  # Slow to import.
+    if not native:
+        from tokenspool.worker.models import transformers_backend  # Slow to import.
 
-        adapter = Adapter(checkpoint, kernels, context)
-        kernels.tune([], adapter.attentions)
-        return checked(adapter, exact)
+        model = transformers_backend.TransformersModel(checkpoint, kernels, context)
+        kernels.tune([], model.attentions)
+        return checked(model, exact)
     tensors: Mapping[str, torch.Tensor] = Tensors(checkpoint.shards, where)
     if checkpoint.lora:
         tensors = Merged(tensors, checkpoint.lora, checkpoint.tied)
     decoder = build_decoder(checkpoint.config, tensors, kernels, context, ranks)
     if kernels.name == "c":
         torch.set_num_threads(1)  # Its idle threads would spin on the cores that ours need.
-    kernels.tune(decoder.products, decoder.attentions)
+    kernels.tune(decoder.matmuls, decoder.attentions)
     return checked(decoder, exact)
 
 
@@ -78,8 +78,8 @@ def _check_blocks(model: Decoder, check: SelfCheck) -> None:
     """Layers of one shape are checked once."""
     blocks = [block for layer in model.layers for block in (layer.mixer, layer.feed_forward)]
     check.norm(model.hidden)
-    for product in model.products:
-        check.linear(product)
+    for matmul in model.matmuls:
+        check.linear(matmul)
     for each in {b.attention: b for b in blocks if isinstance(b, SelfAttention)}.values():
         check.attention(each.attention, each.rotation)
     mixtures = [each for each in blocks if isinstance(each, Experts)]

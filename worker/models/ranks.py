@@ -1,6 +1,6 @@
 """Tensor parallelism: one process's share of a model, and how the shares come together.
 
-Only a product's outputs are ever split: heads, columns or the vocabulary. Each rank computes its
+Only a matmul's outputs are ever split: heads, columns or the vocabulary. Each rank computes its
 own from all the inputs, and then all ranks gather them. No sum is split, so any number of ranks
 gives the same bits.
 """

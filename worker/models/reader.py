@@ -42,7 +42,7 @@ class Reader:
         self.heads: int = self.config.num_attention_heads
         self.head_size: int = getattr(self.config, "head_dim", None) or self.hidden // self.heads
         # A family changes these two before it reads anything.
-        self.gains_from_zero = False  # A norm multiplies by 1 + its weight.
+        self.zero_centred_norms = False  # A norm multiplies by 1 + its weight.
         self.residual_scale = 1.0  # Multiplies every block's output.
         self.rope_table = cache(self._rope_table)
         self._stored, self._scheme, self._tied = stored, scheme_of(config), is_tied(config)
@@ -56,10 +56,10 @@ class Reader:
     def floats(self, name: str, *shape: int) -> Tensor:
         return self.tensor(name, *shape).to(self.kernels.device, torch.float32, copy=True)
 
-    def gain(self, name: str, width: int | None = None) -> Tensor:
+    def norm_weight(self, name: str, width: int | None = None) -> Tensor:
         weight = self.floats(f"{name}.weight", width or self.hidden)
         # In 16 bits, adding the 1 would round away most of the weight.
-        return 1 + weight if self.gains_from_zero else weight.to(self.kernels.activations)
+        return 1 + weight if self.zero_centred_norms else weight.to(self.kernels.activations)
 
     def linear(self, prefix: str, inputs: int, biased: bool = False, **outputs: int) -> Linear:
         """One or more projections of the same input, as a single matrix."""
@@ -97,7 +97,7 @@ class Reader:
     ) -> Rotation:
         if not normed:
             return Rotation(self.rope_table(layer_type))
-        q, k = (self.gain(f"{prefix}.{each}_norm", self.head_size) for each in "qk")
+        q, k = (self.norm_weight(f"{prefix}.{each}_norm", self.head_size) for each in "qk")
         return Rotation(self.rope_table(layer_type), q, k, self.config.rms_norm_eps)
 
     def attention(
@@ -177,7 +177,9 @@ class Reader:
 
     def layer(self, prefix: str, mixer: Mixer, feed_forward: FeedForward) -> Layer:
         """With a norm before each block, under the usual names."""
-        first, second = (self.gain(f"{prefix}.{n}_layernorm") for n in ("input", "post_attention"))
+        first, second = (
+            self.norm_weight(f"{prefix}.{n}_layernorm") for n in ("input", "post_attention")
+        )
         return Layer(first, mixer, second, feed_forward)
 
     def decoder(
@@ -189,8 +191,8 @@ class Reader:
             embedding = replace(embedding, scale=float(embedding_scale))
             head = replace(head, scale=float(logit_scale))
         layers = [layer(i, f"model.layers.{i}") for i in range(self.config.num_hidden_layers)]
-        ending = self.gain("model.norm"), head, self.config.rms_norm_eps
-        return Decoder(self.kernels, embedding, layers, *ending, self.context, self.ranks)
+        output = self.norm_weight("model.norm"), head, self.config.rms_norm_eps
+        return Decoder(self.kernels, embedding, layers, *output, self.context, self.ranks)
 
     def _embedding_and_head(self) -> tuple[Weight, Weight]:
         """As in transformers, the two are tied only if the checkpoint does not tell them apart."""

@@ -46,7 +46,7 @@ class PagedStep:
         return self.caches[cache], self.batches[table]
 
 
-class Adapter:
+class TransformersModel:
     capturable = False
 
     def __init__(

@@ -36,7 +36,7 @@ class Workspace:
         return self._matrices[key][: tokens * each]
 
     def linear(self, name: str, x: Tensor, *weights: Weight) -> Tensor:
-        """The products with several weights are put side by side."""
+        """The matmuls with several weights are put side by side."""
         out = self.matrix(name, len(x), sum(each.outputs for each in weights))
         if len(weights) == 1:
             self.kernels.linear(x, weights[0], out)

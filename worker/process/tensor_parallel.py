@@ -1,4 +1,4 @@
-"""The processes of `--tensor-parallel`. The engine is rank 0, and the others follow its runner.
+"""The processes of `--tensor-parallel`. The engine is rank 0, and the others repeat its steps.
 
 They live and die with it. If one ends, so does the engine, and Linux then kills the rest. If one
 hangs, the engine hangs in its next step, and the worker's watchdog kills it.
@@ -43,7 +43,7 @@ def limits_for(model: Model, settings: EngineSettings) -> Limits:
     return choose_limits(model, *sizes, settings.memory_fraction)
 
 
-class Followers:
+class TensorParallelWorkers:
     def __init__(self, model: str, settings: EngineSettings) -> None:
         """Start them loading. Call this in the main thread, since they end with the thread."""
         self.pipes: list[Connection] = []
@@ -93,7 +93,7 @@ def _end_with(process: "subprocess.Popen[bytes]", index: int) -> None:
 
 
 @torch.inference_mode()
-def _follow(pipe: Connection) -> None:
+def _run_worker(pipe: Connection) -> None:
     name, settings, index = pipe.recv()
     try:
         checkpoint = open_checkpoint(name, settings.revision, settings.trust_remote_code)
@@ -120,5 +120,5 @@ def _follow(pipe: Connection) -> None:
 if __name__ == "__main__":
     die_with_parent()
     with contextlib.suppress(EOFError):
-        _follow(Connection(sys.stdin.fileno()))
+        _run_worker(Connection(sys.stdin.fileno()))
     os._exit(0)

@@ -52,7 +52,7 @@ class Plan:
         sums: dict[tuple[int, ...], float] = {}
         for request, own in [*zip(self.requests, scores, strict=True)][self.scores_prompt :]:
             stem, logprobs = request.prompt[self.prompt.shared :], [each.logprob for each in own]
-            for ending, last in zip(request.endings, logprobs[len(stem) :], strict=True):
+            for ending, last in zip(request.last_tokens, logprobs[len(stem) :], strict=True):
                 sums[*stem, ending] = math.fsum([*logprobs[: len(stem)], last])
         return [sums[tuple(each)] for each in self.prompt.candidates]
 
@@ -201,7 +201,7 @@ def _scoring(
 ) -> Request:
     salt, priority = job.cache_salt or "", assignment.priority
     return Request(
-        tokens, 0, priority=priority, cache_salt=salt, score_from=start, endings=(*endings,)
+        tokens, 0, priority=priority, cache_salt=salt, score_from=start, last_tokens=(*endings,)
     )
 
 

@@ -109,8 +109,8 @@ def test_exact_attention_gives_the_same_bits_in_prefill_and_decode_split_or_not(
 def test_rotated_and_stored_tokens_are_attended_to_as_in_the_reference(
     kernels_for, half, attention, normed
 ):
-    gains = [torch.ones(1)] * 2 if normed else []
-    rotation = Rotation(torch.ones(1, attention.head_size), *gains)
+    norm_weights = [torch.ones(1)] * 2 if normed else []
+    rotation = Rotation(torch.ones(1, attention.head_size), *norm_weights)
     SelfCheck(kernels_for(half)).attention(attention, rotation, context=33)
 
 

@@ -71,10 +71,10 @@ def test_each_kind_of_layer_matches_transformers(kernels_for, family):
     model = decoder_of(peer, kernels_for(exact=True))
     request = Request([5, 9, 2, 7, 1], max_tokens=2, top=0, score_from=1)
     engine = EngineCore(model, Limits(1, 8, 8, 1, states=2), buckets=[])
-    ((tokens, of_prompt, drawn, _),) = outcomes(engine, [request])
+    ((tokens, of_prompt, sampled, _),) = outcomes(engine, [request])
 
     expected = peer(torch.tensor([tokens[:-1]])).logits[0].log_softmax(1)[range(6), tokens[1:]]
-    ours = [each.logprob for each in of_prompt + drawn]
+    ours = [each.logprob for each in of_prompt + sampled]
     assert ours == pytest.approx(expected.tolist(), abs=1e-4)
 
 
@@ -98,10 +98,10 @@ def test_a_transformers_class_with_windows_and_soft_caps_keeps_its_logprobs(devi
     peer.set_attn_implementation("eager")  # The others ignore the cap.
     model = load_model(open_checkpoint(str(tmp_path)), str(device), "float32", "triton")
     request = Request([5, 9, 2, 7, 1, 8], max_tokens=2, top=0, score_from=1)
-    ((tokens, of_prompt, drawn, _),) = outcomes(EngineCore(model, Limits(1, 8, 8, 1)), [request])
+    ((tokens, of_prompt, sampled, _),) = outcomes(EngineCore(model, Limits(1, 8, 8, 1)), [request])
 
     expected = peer(torch.tensor([tokens[:-1]])).logits[0].log_softmax(1)[range(7), tokens[1:]]
-    assert [each.logprob for each in of_prompt + drawn] == pytest.approx(
+    assert [each.logprob for each in of_prompt + sampled] == pytest.approx(
         expected.tolist(), abs=1e-4
     )
 

@@ -7,9 +7,9 @@ import torch
 from tests.matrices import KINDS, quantised
 from tokenspool.worker.kernels.check import SelfCheck
 from tokenspool.worker.kernels.cuda import backend, trials
-from tokenspool.worker.kernels.cuda.product import NARROW, product
+from tokenspool.worker.kernels.cuda.matmul import NARROW, matmul
 from tokenspool.worker.kernels.cuda.tuning import Tuner
-from tokenspool.worker.kernels.layers import Attention, Product, Routing
+from tokenspool.worker.kernels.layers import Attention, Matmul, Routing
 from tokenspool.worker.kernels.quantised import Format, dequantised, expert_of
 
 
@@ -19,16 +19,16 @@ def test_add_and_norm_match_the_reference(kernels_for, dtype, size):
 
 
 def test_norm_with_nothing_to_add_leaves_the_residual_alone(kernels_for, device):
-    residual, gain = torch.randn(3, 72, device=device), torch.randn(72, device=device)
+    residual, norm_weight = torch.randn(3, 72, device=device), torch.randn(72, device=device)
     before, out = residual.clone(), torch.empty_like(residual)
-    kernels_for().add_rms_norm(residual, None, gain, 1e-5, out)
-    torch.testing.assert_close(out, torch.nn.functional.rms_norm(before, (72,), gain, 1e-5))
+    kernels_for().add_rms_norm(residual, None, norm_weight, 1e-5, out)
+    torch.testing.assert_close(out, torch.nn.functional.rms_norm(before, (72,), norm_weight, 1e-5))
     assert torch.equal(residual, before)
 
 
 @pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize(("rows", "outputs"), [(1, 1030), (65, 37), (1100, 20)])
-def test_gated_products_with_a_bias_match_float64(kernels_for, device, dtype, exact, rows, outputs):
+def test_gated_matmuls_with_a_bias_match_float64(kernels_for, device, dtype, exact, rows, outputs):
     kernels = kernels_for(dtype, exact)
     x = torch.randn(rows, 72, device=device).to(dtype)
     weight = kernels.pack_gated(torch.randn(2 * outputs, 72) / 8, torch.randn(2 * outputs))
@@ -54,7 +54,7 @@ def test_logits_are_not_rounded_to_the_weights_type(kernels_for, device, half):
     torch.testing.assert_close(logits.double(), expected, atol=1e-5, rtol=0)
 
 
-def test_an_exact_product_gives_a_row_the_same_bits_in_either_tile(kernels_for, device, half):
+def test_an_exact_matmul_gives_a_row_the_same_bits_in_either_tile(kernels_for, device, half):
     kernels = kernels_for(half, exact=True, processors=2)
     x, weight = (
         torch.randn(150, 200, device=device).to(half),
@@ -88,7 +88,7 @@ def test_quantised_experts_and_act_order_match_the_reference(
     matrix = quantised(format, 16, act_order, 3, 80, 40, device=device)
     check = SelfCheck(kernels, exact=True)
     check.experts(Routing(3, 2), kernels.pack_gated(matrix, None), kernels.pack(matrix, None))
-    check.linear(Product(40, kernels.pack(expert_of(matrix, 0), None)))
+    check.linear(Matmul(40, kernels.pack(expert_of(matrix, 0), None)))
 
 
 def test_tuning_takes_the_fastest_tiles_and_changes_no_bit(
@@ -109,8 +109,8 @@ def test_tuning_takes_the_fastest_tiles_and_changes_no_bit(
 
     untuned, attention = multiply(150), Attention(2, 1, 16, 0.25)
     kernels.tuner = Tuner("a card", measure=lambda launch: (launch(), next(times))[1])
-    kernels.tune([Product(200, weight)], [attention])  # The later an option, the faster.
-    monkeypatch.setattr(backend, "product", lambda *all: tiles.append(all[-1]) or product(*all))
+    kernels.tune([Matmul(200, weight)], [attention])  # The later an option, the faster.
+    monkeypatch.setattr(backend, "matmul", lambda *all: tiles.append(all[-1]) or matmul(*all))
     for rows in 1, 17, 150:
         assert torch.equal(multiply(rows), untuned[:rows])
     assert NARROW != tiles[0] != tiles[1] == tiles[2]

@@ -19,7 +19,7 @@ def ints(values, device):
 
 
 @pytest.mark.parametrize(("size", "grain"), [(50, 1e-6), (50, 1), (17001, 1e-6), (17001, 0.5)])
-def test_draws_and_what_could_be_drawn_match_the_reference(
+def test_samples_and_what_could_be_sampled_match_the_reference(
     kernels_for, reference, device, size, grain
 ):
     """A coarse `grain` makes ties, which stay or go together."""
@@ -33,16 +33,16 @@ def test_draws_and_what_could_be_drawn_match_the_reference(
     logits = ((4 * torch.randn(len(parameters), size) / grain).round() * grain).to(device)
     logits[:, 3::5] = -math.inf
 
-    draws, expected = (
+    samples, expected = (
         sample(kernels_for(), logits, parameters),
         sample(reference, logits, parameters),
     )
-    assert draws.tokens.tolist() == expected.tokens.tolist()
-    kept, wanted = (logits.isfinite() & (logits >= d.floors[:, None]) for d in (draws, expected))
+    assert samples.tokens.tolist() == expected.tokens.tolist()
+    kept, wanted = (logits.isfinite() & (logits >= d.floors[:, None]) for d in (samples, expected))
     assert torch.equal(kept, wanted)
 
 
-def test_the_extreme_uniform_numbers_draw_only_possible_tokens(kernels_for, device):
+def test_the_extreme_uniform_numbers_sample_only_possible_tokens(kernels_for, device):
     logits = torch.full((2, 20000), -math.inf, device=device)
     logits[:, [9000, 9001, 12000]] = logits.new_tensor([0.1, 0.7, 0.3])
     parameters = logits.new_tensor([(1, 0, 1, 0, 0), (1, 0, 1, 0, 1 - 2**-24)])

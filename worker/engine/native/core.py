@@ -26,7 +26,7 @@ NOT_FINITE = Fault("engine_failed", "the model's logits for this job are not fin
 TOO_LARGE = Fault("out_of_memory", "the device ran out of memory on this job alone")
 
 # Seconds that a step with nothing to run waits for a slow mask, before its caller has a turn.
-MASK_PATIENCE = 0.005
+MASK_TIMEOUT = 0.005
 
 
 class EngineCore:
@@ -50,7 +50,7 @@ class EngineCore:
         self.prompt_tokens = self.generated_tokens = 0  # Computed so far, for metrics.
         self.drafted_tokens = self.accepted_tokens = 0
         self.speculator: Speculator | None = None
-        self._draws, self._collected_at = limits.draws, 0.0
+        self._samples, self._collected_at = limits.sample_rows, 0.0
         self._overlap = gpu if overlap is None else overlap
         self._room = pool.longest
         self._in_flight: tuple[Scheduled, PendingOutcome] | None = None
@@ -82,7 +82,7 @@ class EngineCore:
                 self._constrained.discard(sequence)
                 self._masker.forget(sequence)
             if self.speculator:
-                self.speculator.guesser.forget(sequence)
+                self.speculator.proposer.forget(sequence)
             self._changed[sequence] = None
 
     @torch.inference_mode()
@@ -94,8 +94,8 @@ class EngineCore:
         if not (scheduled and self._overlap) or scheduled.drafted_tokens:
             self._collect()
         if self._masker.pending:
-            patience = 0 if scheduled or self._changed else MASK_PATIENCE
-            self._accept_masks(self._masker.collect(patience=patience))
+            timeout = 0 if scheduled or self._changed else MASK_TIMEOUT
+            self._accept_masks(self._masker.collect(timeout=timeout))
         changed, self._changed = self._changed, {}
         return list(changed)
 
@@ -108,7 +108,7 @@ class EngineCore:
         self._collect()  # A draft goes on from the last token, so that has to be here.
         # In processor time, or one pause of the whole process would use up all the credit.
         waiting_since = self._collected_at if self._overlap else time.thread_time()
-        scheduled = scheduler.schedule(speculator.draft(scheduler.room_for_drafts(), self._draws))
+        scheduled = scheduler.schedule(speculator.draft(scheduler.room_for_drafts(), self._samples))
         if scheduled:
             speculator.charge(time.thread_time() - waiting_since)
         return scheduled
@@ -118,12 +118,12 @@ class EngineCore:
         try:
             self.runner.forward(scheduled.step)
             self._collect()
-            masks = self._masks_for(scheduled.drawing) if self._constrained else None
+            masks = self._masks_for(scheduled.sampling) if self._constrained else None
             self._in_flight = scheduled, self.runner.sample(scheduled.step, masks)
             self.prompt_tokens += scheduled.prompt_tokens
         except (MemoryError, RuntimeError) as error:
             # A rank that has left a step halfway cannot get back in time with the others.
-            if not _is_out_of_memory(error) or self.runner.followers:
+            if not _is_out_of_memory(error) or self.runner.tp_workers:
                 raise
             uncomputed = scheduled.pages_written(self.scheduler.pool.tables)
             self._collect()
@@ -132,11 +132,11 @@ class EngineCore:
             if len(scheduled.sequences) == 1:
                 self.finish(scheduled.sequences[0], TOO_LARGE)
 
-    def _masks_for(self, drawing: list[Sequence]) -> Masks | None:
+    def _masks_for(self, sampling: list[Sequence]) -> Masks | None:
         """One is still pending only if its sequence was preempted, and so did not sit out."""
         if self._masker.pending:
-            self._accept_masks(self._masker.collect(needed=drawing))
-        return constraint_masks([*self._constrained.intersection(drawing)])
+            self._accept_masks(self._masker.collect(needed=sampling))
+        return constraint_masks([*self._constrained.intersection(sampling)])
 
     def _collect(self) -> None:
         if self._in_flight is None:
@@ -147,7 +147,7 @@ class EngineCore:
         self._accept_prompt_scores(scheduled.scoring, outcome)
         if scheduled.drafted_tokens:
             self._accept_drafts(scheduled, outcome)
-        to_check = self._accept_tokens(scheduled.drawing, outcome)
+        to_check = self._accept_tokens(scheduled.sampling, outcome)
         if self._constrained:
             self._advance_constraints([each for each in to_check if each in self._constrained])
 
@@ -155,7 +155,7 @@ class EngineCore:
         """Of the tokens that a sequence gains, all but the last were in its draft."""
         assert self.speculator
         tokens = iter(outcome.tokens.tolist())
-        for sequence, count in zip(scheduled.drawing, outcome.counts.tolist(), strict=True):
+        for sequence, count in zip(scheduled.sampling, outcome.counts.tolist(), strict=True):
             *right, _ = islice(tokens, count)
             if right:
                 self.scheduler.accept_draft(sequence, len(right))
@@ -177,13 +177,13 @@ class EngineCore:
                 if len(sequence.prompt_scores) == request.scores_owed and not request.max_tokens:
                     self.finish(sequence)
 
-    def _accept_tokens(self, drawing: list[Sequence], outcome: Outcome) -> dict[Sequence, None]:
+    def _accept_tokens(self, sampling: list[Sequence], outcome: Outcome) -> dict[Sequence, None]:
         """This is all the Python that most tokens cost. Returns the sequences that need more."""
         tokens, to_check, accepted = outcome.tokens.tolist(), dict[Sequence, None](), 0
         scores = outcome.token_scores and iter(read_scores(outcome.token_scores))
-        if len(tokens) > len(drawing):
-            drawing = [*chain.from_iterable(map(repeat, drawing, outcome.counts.tolist()))]
-        for sequence, token in zip(drawing, tokens, strict=True):
+        if len(tokens) > len(sampling):
+            sampling = [*chain.from_iterable(map(repeat, sampling, outcome.counts.tolist()))]
+        for sequence, token in zip(sampling, tokens, strict=True):
             score = next(scores) if scores and sequence.request.top is not None else None
             if token < 0:
                 self.finish(sequence, NOT_FINITE)
@@ -223,7 +223,7 @@ class EngineCore:
                 self.finish(sequence)
             elif problem:
                 self.finish(sequence, Fault("invalid_job", problem))
-            else:  # A slow one may draw with this mask, and then sits out until it has the next.
+            else:  # A slow one may sample with this mask, and then sits out until it has the next.
                 slow = self._masker.is_slow(sequence)
                 self.scheduler.decode_until(sequence, length if slow else None)
 

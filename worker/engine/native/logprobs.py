@@ -8,7 +8,7 @@ from tokenspool.worker.kernels.slots import SKIP
 
 
 def read_scores(arrays: Logprobs) -> list[Score]:
-    """Of the rows that were scored. Alternatives that could never be drawn are left out."""
+    """Of the rows that were scored. Alternatives that could never be sampled are left out."""
     if (skipped := arrays.tops == SKIP).any():
         arrays = arrays.rows(~skipped)
     logprobs = np.where(arrays.logprobs == -np.inf, IMPOSSIBLE, arrays.logprobs).tolist()

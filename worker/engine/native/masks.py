@@ -50,10 +50,10 @@ class Masker:
                 advanced[sequence] = self._charge(sequence, *_advance_alone(sequence))
         return advanced
 
-    def collect(self, needed: Collection[Sequence] = (), patience: float = 0) -> Advanced:
-        """The pending ones that are done. Waits for all of `needed`, and `patience` for any."""
-        if patience:
-            wait(self.pending.values(), patience, FIRST_COMPLETED)
+    def collect(self, needed: Collection[Sequence] = (), timeout: float = 0) -> Advanced:
+        """The pending ones that are done. Waits for all of `needed`, and `timeout` for any."""
+        if timeout:
+            wait(self.pending.values(), timeout, FIRST_COMPLETED)
         done = [each for each, mask in self.pending.items() if mask.done() or each in needed]
         return {each: self._charge(each, *self.pending.pop(each).result()) for each in done}
 

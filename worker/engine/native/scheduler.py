@@ -32,8 +32,8 @@ class Scheduler:
     A sequence is urgent while one of a lower priority runs. It takes that one's slot and pages if
     it needs them, and its prompt goes first in a step.
 
-    Most running sequences are decoding: each step runs the token that the last one drew. They are
-    kept in arrays, by slot, and Python looks at one only when it reaches the end of a page.
+    Most running sequences are decoding: each step runs the token that the last one sampled. They
+    are kept in arrays, by slot, and Python looks at one only when it reaches the end of a page.
     """
 
     def __init__(self, pool: PagePool, limits: Limits, vocabulary: int) -> None:
@@ -47,10 +47,10 @@ class Scheduler:
         self._limits, self._vocabulary = limits, vocabulary
         self._prefilling: dict[Sequence, None] = {}  # Those with tokens that the host must send.
         self._preempted: set[Sequence] = set()  # While this step was being scheduled.
-        self._free_drawing_slots = [*reversed(limits.drawing_slots)]
+        self._free_sampling_slots = [*reversed(limits.sampling_slots)]
         self._free_scoring_slots = [*reversed(limits.scoring_slots)]
 
-        slots = limits.drawing_slots.stop
+        slots = limits.sampling_slots.stop
         self._decoding = np.full(slots, None, object)  # The sequence in each slot, if it is.
         self._positions = np.zeros(slots, np.int32)  # Of the next token to run,
         self._ends = np.zeros(slots, np.int32)  # and of the first that may not.
@@ -69,7 +69,7 @@ class Scheduler:
         first = self.waiting.first
         return first is not None and (self.starved or not self._free_slots(first))
 
-    def pausable_tokens(self) -> list[int]:
+    def preemptible_tokens(self) -> list[int]:
         """For each priority: the tokens that lower ones have pages for, or are waiting with."""
         tokens = [0 for _ in PRIORITIES]
         for each in self.running:
@@ -137,7 +137,7 @@ class Scheduler:
         sequence.slot = PADDING_SLOT
 
     def _clear_the_way(self, step: StepBuilder) -> list[tuple[int, int]]:
-        """Pause what keeps urgent sequences from this step. Returns their priorities and tokens."""
+        """Preempt what is in urgent sequences' way. Returns their priorities and tokens."""
         if (lowest := self._lowest_priority()) == HIGH:
             return []
         urgent = [
@@ -151,14 +151,14 @@ class Scheduler:
         # Decodes are scheduled first, so those at the end of a page will each take a free one.
         pages = np.count_nonzero(self._positions[self._runnable()] % PAGE_TOKENS == 0)
         pages *= self.pool.tables
-        slots: Counter[bool] = Counter()  # That are spoken for, by whether they draw.
+        slots: Counter[bool] = Counter()  # Those spoken for, by whether they sample.
         youngest_first = reversed(self.running)
         victims = sorted(youngest_first, key=_priority)
         for sequence in [*takewhile(lambda each: each.priority > lowest, self.waiting)]:
             ahead = sum(tokens for priority, tokens in urgent if priority >= sequence.priority)
-            slots[_draws(sequence)] += 1
-            if ahead >= step.tokens or not self._pause_for(
-                sequence, victims, slots[_draws(sequence)], int(pages)
+            slots[_generates(sequence)] += 1
+            if ahead >= step.tokens or not self._preempt_for(
+                sequence, victims, slots[_generates(sequence)], int(pages)
             ):
                 break
             more_pages, tokens = self.pool.demand(sequence)
@@ -166,7 +166,7 @@ class Scheduler:
             urgent.append((sequence.priority, tokens))
         return urgent
 
-    def _pause_for(
+    def _preempt_for(
         self, sequence: Sequence, victims: list[Sequence], slots: int, pages: int
     ) -> bool:
         """Free this many slots, and the sequence's pages on top of `pages`. False if we cannot."""
@@ -176,9 +176,11 @@ class Scheduler:
 
         lower = [v for v in victims if v.priority < sequence.priority and v in self.running]
         if lacking_pages() - pages > sum(map(self.pool.held_by, lower)):
-            return False  # Sequences that it may not pause are in its way, so the others go on.
+            return False  # Sequences that it may not preempt are in its way, so the others go on.
         if len(self._free_slots(sequence)) < slots:
-            if not (alike := next((v for v in lower if _draws(v) == _draws(sequence)), None)):
+            if not (
+                alike := next((v for v in lower if _generates(v) == _generates(sequence)), None)
+            ):
                 return False
             lower.remove(alike)
             self._preempt(alike)
@@ -213,7 +215,7 @@ class Scheduler:
         return np.sort(np.concatenate(chosen))
 
     def _add_drafts(self, drafts: dict[Sequence, Draft], step: StepBuilder) -> None:
-        """As much of each as there are free pages for. A guess never preempts a sequence."""
+        """As much of each as there are free pages for. A draft never preempts a sequence."""
         fitting = {}
         for sequence, (tokens, masks) in drafts.items():
             length, held = len(sequence.tokens), len(sequence.pages)
@@ -223,7 +225,7 @@ class Scheduler:
             if self.pool.states:
                 room = self.pool.states.lend_for_draft(sequence, room)
             fitting[sequence] = Draft(tokens[:room], masks[:room])
-        step.add_drafts(fitting, first_mask=self._limits.drawing_slots.stop)
+        step.add_drafts(fitting, first_mask=self._limits.sampling_slots.stop)
 
     def _add_prompts(self, step: StepBuilder) -> None:
         begun = sorted(self._prefilling, key=_priority, reverse=True)
@@ -263,7 +265,7 @@ class Scheduler:
         return np.flatnonzero(self._positions < self._ends).astype(np.int32)
 
     def _admit(self, sequence: Sequence, step: StepBuilder) -> bool:
-        # One that was preempted just now may have a token in flight, which it would draw again.
+        # One that was preempted just now may have a token in flight, which it would sample again.
         if sequence in self._preempted or not self._free_slots(sequence):
             return False
         if (sequence.alone_until and step.sequences) or not self.pool.admit(sequence):
@@ -327,9 +329,9 @@ class Scheduler:
         return int(self._positions[sequence.slot]) if decoding else sequence.computed
 
     def _free_slots(self, sequence: Sequence) -> list[int]:
-        return self._free_drawing_slots if _draws(sequence) else self._free_scoring_slots
+        return self._free_sampling_slots if _generates(sequence) else self._free_scoring_slots
 
 
-def _draws(sequence: Sequence) -> bool:
+def _generates(sequence: Sequence) -> bool:
     """Otherwise it only scores, and takes a slot of the other kind."""
     return sequence.request.max_tokens > 0

@@ -34,7 +34,7 @@ class Sequence:
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        # The device may have drawn one more by now.
+        # The device may have sampled one more by now.
         self.tokens = [*request.prompt, *request.resumed]
         self.taken = len(self.tokens)  # The text layer has those before this position.
         # Until it has this many tokens, or one of these, a new one needs only to be appended.
@@ -57,7 +57,7 @@ class Sequence:
         self._hashes = [hashlib.sha512(salt).digest() if salt else b""]
 
         self.scores: list[Score] = []  # Of the generated tokens that have not been taken.
-        self.prompt_scores: list[Score] = []  # From `score_from` on, then one per ending.
+        self.prompt_scores: list[Score] = []  # From `score_from` on, then those of `last_tokens`.
         self.finished = False
         self.fault: Fault | None = None
 

@@ -15,7 +15,7 @@ from tokenspool.worker.kernels.ragged import Ints
 
 Floats = npt.NDArray[np.float32]
 
-# A job has one sequence that draws, but it may have a thousand short ones that score candidates.
+# A job has one sequence that samples, but it may have a thousand short ones that score candidates.
 SCORING_SLOTS = 256
 # The most drafted tokens in one step, of all its sequences together.
 DRAFT_ROWS = 256
@@ -30,18 +30,18 @@ class Limits:
     states: int = 0  # For a model with recurrent layers.
 
     @property
-    def drawing_slots(self) -> range:
+    def sampling_slots(self) -> range:
         """They follow the padding slot. Only these have rows as wide as the vocabulary."""
         return range(1, 1 + self.max_jobs)
 
     @property
-    def draws(self) -> int:
-        """The most rows that draw in one step."""
+    def sample_rows(self) -> int:
+        """The most rows that sample in one step."""
         return min(self.max_jobs + DRAFT_ROWS, self.logit_rows)
 
     @property
     def scoring_slots(self) -> range:
-        first = self.drawing_slots.stop
+        first = self.sampling_slots.stop
         return range(first, first + max(self.max_jobs, SCORING_SLOTS))
 
 
@@ -54,14 +54,14 @@ class Cells(NamedTuple):
 
 
 class Masks(NamedTuple):
-    """Which tokens may be drawn, as `tokens.Mask` describes."""
+    """Which tokens may be sampled, as `tokens.Mask` describes."""
 
     rows: Ints  # Of the table of masks. Each slot's is its own number, and drafts' come after.
     words: Ints  # [rows, words]
 
 
 class Admissions(NamedTuple):
-    """The sequences that start to draw with this step. Nothing here is ever sent again."""
+    """The sequences that start to sample with this step. Nothing here is ever sent again."""
 
     slots: Ints
     settings: npt.NDArray[np.void]  # [slots] of `slots.SETTINGS`
@@ -73,7 +73,7 @@ class Admissions(NamedTuple):
 
 
 class Targets(NamedTuple):
-    """Given tokens to score: those of a prompt, or the endings of candidates."""
+    """Given tokens to score: those of a prompt, or the last tokens of candidates."""
 
     rows: Ints  # [targets] indices into `Step.scored_rows`
     tokens: Ints  # [targets]
@@ -94,13 +94,13 @@ class Step:
     slots: Ints  # [spans]
     positions: Ints  # [spans] of each one's first token
     lengths: Ints  # [spans]
-    tokens: Ints  # [rows], with LAST_DRAWN for one that only the device knows yet
+    tokens: Ints  # [rows], with LAST_SAMPLED for one that only the device knows yet
 
-    # A span draws from the row of its sequence's last token. Any rows after that hold a draft, a
-    # guess at the tokens to come, and draw too: each counts if the draft was right up to there.
-    # Each one's row, then the fields of the kernels' `DrawRows`: slot, position, guess and mask.
-    draws: Ints  # [5, draws]
-    draw_counts: Ints  # [spans that draw]
+    # A span samples from the row of its sequence's last token. Any rows after that hold draft
+    # tokens, and sample too: each such sample counts if the draft was right up to there.
+    # A column has the row, then the kernels' `SampleRows`: slot, position, draft token and mask.
+    samples: Ints  # [5, samples]
+    sample_counts: Ints  # [spans that sample]
     draft_masks: Masks | None
     scored_rows: Ints  # The other rows whose logits are needed.
     targets: Targets | None
@@ -127,7 +127,7 @@ class Logprobs(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    counts: Ints  # [spans that draw] how many tokens each has gained: one, or more with a draft
+    counts: Ints  # [spans that sample] how many tokens each has gained: one, or more with a draft
     tokens: Ints  # Theirs, end to end; -1 where the logits were not finite.
     token_scores: Logprobs | None  # [tokens]
     target_scores: Logprobs | None  # [targets]

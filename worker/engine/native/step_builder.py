@@ -11,16 +11,16 @@ from tokenspool.worker.engine.native.slot_settings import admissions_of, masks_o
 from tokenspool.worker.engine.native.step import Cells, Step, Targets
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
 from tokenspool.worker.kernels.ragged import Ints, first_of_each, places_within
-from tokenspool.worker.kernels.slots import LAST_DRAWN, NO_GUESS
+from tokenspool.worker.kernels.slots import LAST_SAMPLED, NO_DRAFT
 
 NO_COLUMNS = np.empty((5, 0), np.int32)
 
 
 class Draft(NamedTuple):
-    """A guess at the tokens that follow a sequence's last."""
+    """Tokens that are proposed to follow a sequence's last, for one step to check."""
 
     tokens: list[int]
-    masks: list[Ints]  # Under a constraint, what may be drawn after each of them.
+    masks: list[Ints]  # Under a constraint, what may be sampled after each of them.
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,7 @@ class Scheduled:
 
     step: Step
     sequences: list[Sequence]  # One for each span.
-    drawing: list[Sequence]  # One for each of `step.draw_counts`.
+    sampling: list[Sequence]  # One for each of `step.sample_counts`.
     scoring: list[tuple[Sequence, int]]  # Each with its number of `step.targets`.
     prompt_tokens: int
     drafted_tokens: int
@@ -47,14 +47,14 @@ class StepBuilder:
         self.tokens, self.logit_rows = tokens, logit_rows  # What is left of the two budgets.
         self.sequences: list[Sequence] = []
         self._vocabulary = vocabulary
-        # The decodes' part of `_spans` and `_draws`, in columns, and of `_tokens`.
-        self._decodes, self._decode_draws = NO_COLUMNS[:3], NO_COLUMNS
+        # The decodes' part of `_spans` and `_samples`, in columns, and of `_tokens`.
+        self._decodes, self._decode_samples = NO_COLUMNS[:3], NO_COLUMNS
         self._decode_tokens: Ints = NO_COLUMNS[0]
         self._draft_masks: dict[int, Ints] = {}
         self._spans: list[tuple[int, int, int]] = []  # Slot, position and length.
         self._tokens: list[int] = []
-        self._drawing: list[Sequence] = []
-        self._draws: list[tuple[int, int, int, int, int]] = []
+        self._sampling: list[Sequence] = []
+        self._samples: list[tuple[int, int, int, int, int]] = []
         self._scoring: list[tuple[Sequence, int]] = []
         self._scored_rows: list[int] = []
         self._targets: tuple[list[int], list[int], list[int]] = [], [], []
@@ -83,14 +83,14 @@ class StepBuilder:
         self._copies.append((source, target))
 
     def add_decodes(self, sequences: list[Sequence], slots: Ints, positions: Ints) -> None:
-        """Each runs the token that it drew last, and draws the next. They come before any span."""
+        """Each runs its last sampled token, and samples the next. Call this before `add_span`."""
         count = len(slots)
         self._decodes = np.array([slots, positions, np.ones(count)], np.int32)
-        draws = [np.arange(count), slots, positions + 1, np.full(count, NO_GUESS), slots]
-        self._decode_draws = np.array(draws, np.int32)
-        self._decode_tokens = np.full(count, LAST_DRAWN, np.int32)
+        samples = [np.arange(count), slots, positions + 1, np.full(count, NO_DRAFT), slots]
+        self._decode_samples = np.array(samples, np.int32)
+        self._decode_tokens = np.full(count, LAST_SAMPLED, np.int32)
         self.sequences += sequences
-        self._drawing += sequences
+        self._sampling += sequences
         self.tokens -= count
         self.logit_rows -= count
 
@@ -98,15 +98,15 @@ class StepBuilder:
         """Lengthen the decodes, before any span is added. Masks take rows from `first_mask` on."""
         lengths = self._decodes[2]
         lengths += [len(drafts[each].tokens) if each in drafts else 0 for each in self.sequences]
-        self._decode_draws = np.repeat(self._decode_draws, lengths, axis=1)
+        self._decode_samples = np.repeat(self._decode_samples, lengths, axis=1)
         self._decode_tokens = np.repeat(self._decode_tokens, lengths)
-        rows, _, positions, guesses, masks = self._decode_draws
+        rows, _, positions, draft_tokens, masks = self._decode_samples
         rows[:] = np.arange(len(rows))
         positions += places_within(lengths)
         for sequence, first in zip(self.sequences, first_of_each(lengths).tolist(), strict=True):
             if draft := drafts.get(sequence):
                 last = first + len(draft.tokens)
-                guesses[first:last] = self._decode_tokens[first + 1 : last + 1] = draft.tokens
+                draft_tokens[first:last] = self._decode_tokens[first + 1 : last + 1] = draft.tokens
                 for row, mask in enumerate(draft.masks, first + 1):
                     masks[row] = first_mask + row
                     self._draft_masks[first_mask + row] = mask
@@ -122,24 +122,24 @@ class StepBuilder:
         self._tokens += tokens[start:end]
         self._prompt_tokens += max(min(end, len(request.prompt)) - start, 0)
 
-        # Row i scores token i + 1, and the last row of all draws a token or scores the endings.
+        # Row i scores token i + 1. The final row samples a token, or scores `last_tokens`.
         closes, first = end == len(tokens), max(sequence.first_logit_row, start)
         scored = range(row_of_position_0 + first, row_of_position_0 + end - closes)
-        endings = closes and not request.max_tokens
-        if scored or endings:
-            self._score(sequence, scored, tokens[first + 1 : end + 1], endings)
+        scores_last = closes and not request.max_tokens
+        if scored or scores_last:
+            self._score(sequence, scored, tokens[first + 1 : end + 1], scores_last)
         if closes and request.max_tokens:
-            self._drawing.append(sequence)
-            self._draws.append((scored.stop, sequence.slot, end, NO_GUESS, sequence.slot))
+            self._sampling.append(sequence)
+            self._samples.append((scored.stop, sequence.slot, end, NO_DRAFT, sequence.slot))
         self.tokens -= end - start
         self.logit_rows -= len(scored) + closes
 
-    def _score(self, sequence: Sequence, rows: range, tokens: list[int], endings: bool) -> None:
+    def _score(self, sequence: Sequence, rows: range, tokens: list[int], scores_last: bool) -> None:
         indices = [*range(len(self._scored_rows), len(self._scored_rows) + len(rows))]
         self._scored_rows += rows
-        if endings:
-            indices += [len(self._scored_rows)] * len(sequence.request.endings)
-            tokens = [*tokens, *sequence.request.endings]
+        if scores_last:
+            indices += [len(self._scored_rows)] * len(sequence.request.last_tokens)
+            tokens = [*tokens, *sequence.request.last_tokens]
             self._scored_rows.append(rows.stop)
         tops = [sequence.request.prompt_top] * len(tokens)
         for column, more in zip(self._targets, (indices, tokens, tops), strict=True):
@@ -153,8 +153,8 @@ class StepBuilder:
             positions=spans[1],
             lengths=spans[2],
             tokens=_joined(self._decode_tokens, self._tokens),
-            draws=_joined(self._decode_draws, self._draws),
-            draw_counts=_joined(self._decodes[2], [1] * len(self._draws)),
+            samples=_joined(self._decode_samples, self._samples),
+            sample_counts=_joined(self._decodes[2], [1] * len(self._samples)),
             draft_masks=masks_of(self._draft_masks),
             scored_rows=np.array(self._scored_rows, np.int32),
             targets=Targets(*np.array(self._targets, np.int32)) if self._targets[0] else None,
@@ -164,7 +164,7 @@ class StepBuilder:
             states=states.plan(self.sequences, spans[1], spans[2]) if states else None,
         )
         counts = self._prompt_tokens, len(self._decode_tokens) - self._decodes.shape[1]
-        return Scheduled(step, self.sequences, self._drawing, self._scoring, *counts)
+        return Scheduled(step, self.sequences, self._sampling, self._scoring, *counts)
 
 
 def _joined(of_decodes: Ints, of_spans: list[Any]) -> Ints:

@@ -78,7 +78,7 @@ class Alternative(Answer):
     logprob: Logprob
 
 
-class Drawn(Alternative):
+class Sampled(Alternative):
     top_logprobs: list[Alternative]
 
     @property
@@ -97,7 +97,7 @@ class Reply(Answer):
     tokens: list[TokenId]
     tokens_predicted: int  # So far, those that it has kept back included.
     stop: bool
-    completion_probabilities: list[Drawn] = Field(default_factory=list)
+    completion_probabilities: list[Sampled] = Field(default_factory=list)
     prompt_progress: PromptProgress | None = None
     cached: int | None = Field(default=None, ge=0, alias="timings/cache_n")
 
@@ -112,7 +112,7 @@ class Chances(Answer):
 
 
 class Filtered(Answer):
-    """One token, and the tokens that were left to draw it from."""
+    """One token, and the tokens that were left to sample it from."""
 
     tokens: list[TokenId] = Field(min_length=1, max_length=1)
     completion_probabilities: list[Chances] = Field(default_factory=list)
@@ -149,7 +149,7 @@ class LlamaCpp:
 
     async def capabilities(self) -> Capabilities:
         lacks = {
-            "logprobs_mode": "it cannot tell the distribution that every token was drawn from",
+            "logprobs_mode": "it cannot tell the distribution that every token was sampled from",
             "cache_salt": "any request may reuse what its slots have cached",
         }
         return Capabilities("llama.cpp", lacks)
@@ -168,7 +168,7 @@ class LlamaCpp:
             banned = [*completion.stop_ids]
             completion = completion._replace(max_tokens=completion.min_tokens, banned=banned)
         if completion.max_tokens == 1:
-            yield await self._draw_one(completion)
+            yield await self._sample_one(completion)
             return
 
         tokens, last = [*completion.prompt], None
@@ -192,19 +192,19 @@ class LlamaCpp:
 
         rest = completion._replace(prompt=tokens, max_tokens=1)
         if withheld:
-            yield await self._draw_withheld(rest)
+            yield await self._sample_withheld(rest)
         else:
-            yield Output(last.tokens, await self._score_drawn(rest, last.tokens))
+            yield Output(last.tokens, await self._score_sampled(rest, last.tokens))
 
     async def score_next(self, prompt: list[int], tokens: list[int], how: Scoring) -> list[Score]:
-        """It tells the logprob of the token that it is forced to draw, and of the likeliest."""
+        """It tells the logprob of the token that it is forced to sample, and of the likeliest."""
         forced = next(each for each in (*tokens, *prompt[::-1], 0) if each not in self._withheld)
         for length in (*LIST_LENGTHS, self._vocabulary):
             reply = await self._ask(
                 Completion(prompt, 1, allowed=[forced], top=max(length, how.top))
             )
-            for drawn in reply.completion_probabilities:
-                known = drawn.distribution
+            for sampled in reply.completion_probabilities:
+                known = sampled.distribution
                 scores = [*filter(None, (known.score(t, how.top, how.ranks) for t in tokens))]
                 if len(scores) == len(tokens):
                     return scores
@@ -217,40 +217,40 @@ class LlamaCpp:
         for position in range(start, len(prompt)):
             yield await self.score_next(prompt[:position], [prompt[position]], how)
 
-    async def _draw_one(self, completion: Completion) -> Output:
+    async def _sample_one(self, completion: Completion) -> Output:
         """An answer that is not streamed has the id of any token."""
         reply = await self._ask(completion)
         if (scores := _scores(reply, completion)) is None:
-            scores = await self._score_drawn(completion, reply.tokens)
+            scores = await self._score_sampled(completion, reply.tokens)
         return Output(reply.tokens, scores, reply.cached)
 
-    async def _draw_withheld(self, completion: Completion) -> Output:
-        """All that we know of the token that it drew is that it is one of those that it withholds.
+    async def _sample_withheld(self, completion: Completion) -> Output:
+        """All that we know of the sampled token is that it is one of those that it withholds.
 
-        So we draw again from among those, which leaves each token's probability as it was.
+        So we sample again from among those, which leaves each token's probability as it was.
         """
         sampling = completion.sampling._replace(seed=completion.sampling.seed ^ 1)
         completion = completion._replace(sampling=sampling)
         is_filtered = sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0
         if not (sampling.temperature and is_filtered):
             allowed = [*self._withheld.difference(completion.banned)]
-            return await self._draw_one(completion._replace(allowed=allowed))
-        # The filters must see all tokens, so this draw is free. If it comes out as another kind of
-        # token, the server tells what it chose from, and we choose ourselves.
+            return await self._sample_one(completion._replace(allowed=allowed))
+        # The filters must see all tokens, so this sample has no mask. If it comes out as another
+        # kind of token, the server tells what it chose from, and we choose ourselves.
         body = self._body(completion) | {"post_sampling_probs": True, "n_probs": self._vocabulary}
         reply = await self._http.json(ROUTE, Filtered, body)
         chances = {
             each.id: each.prob
-            for drawn in reply.completion_probabilities
-            for each in drawn.top_probs
+            for sampled in reply.completion_probabilities
+            for each in sampled.top_probs
             if each.id in self._withheld and each.prob
         }
         tokens = reply.tokens
         if chances:
             tokens = random.Random(sampling.seed).choices([*chances], [*chances.values()])
-        return Output(tokens, await self._score_drawn(completion, tokens))
+        return Output(tokens, await self._score_sampled(completion, tokens))
 
-    async def _score_drawn(self, completion: Completion, tokens: list[int]) -> list[Score]:
+    async def _score_sampled(self, completion: Completion, tokens: list[int]) -> list[Score]:
         if completion.top is None:
             return []
         how = Scoring(completion.top, completion.ranks, completion.priority)
@@ -317,7 +317,9 @@ def _scores(reply: Reply, completion: Completion) -> list[Score] | None:
     if completion.top is None:
         return []
     pairs = zip(reply.tokens, reply.completion_probabilities, strict=False)
-    scores = (drawn.distribution.score(t, completion.top, completion.ranks) for t, drawn in pairs)
+    scores = (
+        sampled.distribution.score(t, completion.top, completion.ranks) for t, sampled in pairs
+    )
     told = [*filter(None, scores)]
     return told if len(told) == len(reply.tokens) else None
 

@@ -15,7 +15,7 @@ def corrected(
 ) -> tuple[Sampling, set[int]]:
     """For a completion that goes on after `prompt` and `output`.
 
-    Also returns the tokens after which that completion has to end. Once one of them is drawn, the
+    Also returns the tokens after which that completion has to end. Once one of them is sampled, the
     server and we agree that it is present, so the bias that made up for presence is wrong.
     """
     if not (sampling.presence_penalty or sampling.frequency_penalty):

@@ -2,8 +2,8 @@
 
 No server can resume a grammar in mid-output, so the grammar stays here. The server generates
 freely, and we check each token. At the first one that is forbidden we abort, have that position
-drawn again under the mask, and go on. A free draw that is allowed is as likely as it would be under
-the mask, so this samples what a server with the grammar would.
+sampled again under the mask, and go on. A free sample that is allowed is as likely as it would be
+under the mask, so the output has the distribution that a server with the grammar would give.
 
 All of its state is in its fields. So `run` may be cancelled at any moment, and called again.
 """
@@ -33,9 +33,9 @@ from tokenspool.worker.tokens import Mask, allows, ids_in
 # under the mask straight away, wherever it allows only a few tokens.
 WARY_CHOICES = 4
 FEW_TOKENS = 1024
-MAX_REDRAWS = 32  # Of one position, each with more tokens banned, if the mask is too long to send.
+MAX_RESAMPLES = 32  # Of one position, each banning more tokens, if the mask is too long to send.
 BUNCH = 16  # Tokens in an event, where none is needed by itself. Each event costs both sides time.
-ENDINGS_AT_ONCE = 128  # Few enough to be scored within `--step-timeout`.
+LAST_TOKENS_AT_ONCE = 128  # Few enough to be scored within `--step-timeout`.
 SLOW_MASK = 0.002  # Seconds. After such a mask, the next is computed in another thread.
 
 
@@ -66,8 +66,8 @@ class RemoteSequence:
     def take(self) -> Progress:
         tokens, self._taken = self.output[self._taken :], len(self.output)
         scores, self._scores = self._scores, []
-        endings = self.finished, self.fault, self.interruption
-        return Progress(tokens, scores, self._prompt_scores, self.cached, *endings)
+        status = self.finished, self.fault, self.interruption
+        return Progress(tokens, scores, self._prompt_scores, self.cached, *status)
 
     async def run(self, server: Server) -> None:
         request = self.request
@@ -100,8 +100,8 @@ class RemoteSequence:
                     scores += part
                     self.heard_at = time.monotonic()
         while left := request.scores_owed - len(scores):
-            endings = request.endings[-left:][:ENDINGS_AT_ONCE]
-            scores += await server.score_next(request.prompt, [*endings], how)
+            last_tokens = request.last_tokens[-left:][:LAST_TOKENS_AT_ONCE]
+            scores += await server.score_next(request.prompt, [*last_tokens], how)
             self.heard_at = time.monotonic()
 
     async def _generate_under(self, mask: Mask, server: Server) -> None:
@@ -120,17 +120,17 @@ class RemoteSequence:
         self._wary = max(self._wary - 1, 0)
         one = completion._replace(max_tokens=1, min_tokens=0)
         if len(allowed) > server.max_allowed:
-            if len(self._forbidden) <= MAX_REDRAWS:
+            if len(self._forbidden) <= MAX_RESAMPLES:
                 await self._generate(server, one._replace(banned=self._forbidden))
                 return
             allowed = await self._shortlist(server, one, allowed)
         length = len(self.output)
         await self._generate(server, one._replace(allowed=allowed))
         if len(self.output) == length:
-            raise ServerFailed("drew a token that it was not allowed to")
+            raise ServerFailed("sampled a token that it was not allowed to")
 
     async def _shortlist(self, server: Server, one: Completion, allowed: list[int]) -> list[int]:
-        """One draw from each part of a mask that is too long, for a model that wants none of it.
+        """One sample from each part of a mask that is too long, for a model that wants none of it.
 
         The likeliest allowed token is sure to be among them, so a greedy job gets just that.
         """

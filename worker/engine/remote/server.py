@@ -71,7 +71,7 @@ class Completion(NamedTuple):
     sampling: Sampling = Sampling()
     stop_ids: frozenset[int] = frozenset()
     min_tokens: int = 0
-    # Only with `max_tokens` 1: the tokens that may be drawn, or those that may not.
+    # Only with `max_tokens` 1: the tokens that may be sampled, or those that may not.
     allowed: Sequence[int] = ()
     banned: Sequence[int] = ()
     top: int | None = None  # As in a `Request`.
@@ -90,7 +90,7 @@ class Output(NamedTuple):
 
 
 class Scoring(NamedTuple):
-    """How to score tokens that are given, and not drawn."""
+    """How to score tokens that are given, and not sampled."""
 
     top: int
     ranks: bool

@@ -160,7 +160,7 @@ class Vllm:
             if refusal.parameter != "logprobs":
                 raise
             return False
-        # Logits may be over 0. What it drew from has made that one token certain.
+        # Logits may be over 0. What it sampled from has made that one token certain.
         logprobs = choice.logprobs.top_logprobs[0]
         return max(logprobs.values(), default=0) <= 0 and logprobs.get(f"token_id:{last}", 0) < 0
 
@@ -199,15 +199,15 @@ class Vllm:
         unranked = None
         async with aclosing(choices):
             async for choice, cached in choices:
-                drawn, scores = choice.token_ids, list[Score]()
+                sampled, scores = choice.token_ids, list[Score]()
                 if top is not None:
-                    for token, known in zip(drawn, _distributions(choice, listed), strict=True):
+                    for token, known in zip(sampled, _distributions(choice, listed), strict=True):
                         if not (score := known.score(token, top, completion.ranks)):
-                            unranked, drawn = token, drawn[: len(scores)]
+                            unranked, sampled = token, sampled[: len(scores)]
                             break
                         scores.append(score)
-                    tokens += drawn
-                yield Output(drawn, scores, cached)
+                    tokens += sampled
+                yield Output(sampled, scores, cached)
                 if unranked is not None:
                     break
         if unranked is not None:
@@ -228,7 +228,7 @@ class Vllm:
             forced = how.one_token(prompt)._replace(allowed=[token], top=listed)
             choice, _ = await self._ask(forced)
             if choice.token_ids != [token]:
-                raise ServerFailed("drew another token than the only one that it was allowed")
+                raise ServerFailed("sampled another token than the only one that it was allowed")
             known = next(_distributions(choice, listed))
             return {t: score for t in tokens if (score := known.score(t, how.top, ranks=False))}
 

@@ -22,7 +22,7 @@ typedef struct {
 typedef struct {
     const Cache *cache;
     Context own, next;  // The second is the next task's, which this one starts to fetch.
-    float *queries;     // Room for [TILE_QUERIES][padded_size], laid out as the products need.
+    float *queries;     // Room for [TILE_QUERIES][padded_size], laid out as the matmuls need.
     float *scores;      // [TILE_QUERIES][stride], by position
     float *sums;        // [TILE_QUERIES][padded_size]
     int64_t stride, count;

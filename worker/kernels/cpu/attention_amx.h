@@ -1,4 +1,4 @@
-// Attention's two products with AMX, a page at a time. Queries and weights are rounded to bf16.
+// Attention's two matmuls with AMX, a page at a time. Queries and weights are rounded to bf16.
 //
 // Every query of a tile meets every page of the tile. Where it sees no position its weight is 0,
 // which adds nothing, because cache.h keeps the values finite.

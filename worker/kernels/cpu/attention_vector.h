@@ -1,4 +1,4 @@
-// Attention's two products as chains of multiply-adds, in float32.
+// Attention's two matmuls as chains of multiply-adds, in float32.
 #pragma once
 #include "attention.h"
 

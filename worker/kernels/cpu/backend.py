@@ -11,11 +11,11 @@ from torch import Tensor
 
 from tokenspool.worker.kernels.cpu.build import NATIVE, load_library
 from tokenspool.worker.kernels.cpu.packing import Arena, Packer
-from tokenspool.worker.kernels.interface import Batch, DrawRows, Draws, Scores, SlotTables
+from tokenspool.worker.kernels.interface import Batch, SampleRows, Samples, Scores, SlotTables
 from tokenspool.worker.kernels.layers import (
     Attention,
     Cache,
-    Product,
+    Matmul,
     Recurrence,
     Rotation,
     Routes,
@@ -32,7 +32,7 @@ Argument = Tensor | int | float | None
 KERNELS = (
     *("look_up", "gather", "embed", "linear", "add_rms_norm", "rotate_and_store", "attend"),
     *("route", "grouped_linear", "mix_experts", "sigmoid_gate", "recur"),
-    *("process_logits", "sample", "record_draws", "score"),
+    *("process_logits", "sample", "record_samples", "score"),
 )
 # A larger step takes so long that a call from Python for each kernel adds nothing to speak of.
 LARGEST_RECORDING = 1024
@@ -69,12 +69,12 @@ class CKernels:
             self._arena.allocate((pages, attention.kv_heads, PAGE_TOKENS, padded), self.dtype),
         )
 
-    def tune(self, products: Iterable[Product], attentions: Iterable[Attention]) -> None:
+    def tune(self, matmuls: Iterable[Matmul], attentions: Iterable[Attention]) -> None:
         pass  # The tiles follow from the processor's registers, when the kernels are compiled.
 
     def look_up(self, slots: Tensor, tables: SlotTables, batch: Batch) -> None:
         rows = (slots, batch.positions, batch.tokens, batch.locations, len(slots))
-        self._call("look_up", *rows, tables.last_tokens, tables.pages, tables.pages.shape[1])
+        self._call("look_up", *rows, tables.last_sampled, tables.pages, tables.pages.shape[1])
 
     def gather(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         self._call("gather", x, rows, out, *out.shape)
@@ -84,10 +84,10 @@ class CKernels:
         self._call("embed", tokens, weight.matrix, out, *out.shape, float(weight.scale))
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        self._call("linear", *_product_fields(x, weight, out, gated=False), None)
+        self._call("linear", *_matmul_fields(x, weight, out, gated=False), None)
 
     def gated_linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        self._call("linear", *_product_fields(x, weight, out, gated=True), None)
+        self._call("linear", *_matmul_fields(x, weight, out, gated=True), None)
 
     def route(self, scores: Tensor, routing: Routing, out: Routes) -> None:
         self._call("route", *out, scores, len(scores), *routing)
@@ -96,7 +96,7 @@ class CKernels:
         self, x: Tensor, weight: Weight, routes: Routes, gated: bool, out: Tensor
     ) -> None:
         groups = routes.rows if gated else None, routes.starts, weight.matrix.shape[0]
-        self._call("grouped_linear", *_product_fields(x, weight, out, gated), *groups)
+        self._call("grouped_linear", *_matmul_fields(x, weight, out, gated), *groups)
 
     def mix_experts(self, x: Tensor, routes: Routes, shared: Tensor | None, out: Tensor) -> None:
         self._call("mix_experts", *routes, x, shared, out, *out.shape, routes.places.shape[1])
@@ -109,15 +109,15 @@ class CKernels:
     ) -> None:
         assert batch.states
         layer, where = recurrence, (x, out, *states, batch.starts, *batch.states)
-        weights = layer.taps, layer.rates, layer.offsets, layer.gain
+        weights = layer.taps, layer.rates, layer.offsets, layer.norm_weight
         heads = layer.key_heads, layer.heads, layer.key_size, layer.value_size
         sizes = len(batch.states.sources), *heads, layer.convolved, layer.inputs
         self._call("recur", *where, *weights, *sizes, float(layer.eps))
 
     def add_rms_norm(
-        self, residual: Tensor, delta: Tensor | None, gain: Tensor, eps: float, out: Tensor
+        self, residual: Tensor, delta: Tensor | None, norm_weight: Tensor, eps: float, out: Tensor
     ) -> None:
-        self._call("add_rms_norm", residual, delta, gain, out, *out.shape, float(eps))
+        self._call("add_rms_norm", residual, delta, norm_weight, out, *out.shape, float(eps))
 
     def rotate_and_store(
         self,
@@ -129,7 +129,7 @@ class CKernels:
     ) -> None:
         how: tuple[Argument, ...] = (None, None, None, None, 0, 0.0)
         if rotation is not None:
-            tensors = rotation.table, rotation.q_gain, rotation.k_gain, rotation.q_scales
+            tensors = rotation.table, rotation.q_norm, rotation.k_norm, rotation.q_scales
             how = (*tensors, rotation.table.shape[1], float(rotation.eps))
         rows = (qkv, batch.positions, batch.locations, qkv.shape[0], attention.heads)
         self._call("rotate_and_store", *_cache_fields(cache, attention), *rows, *how)
@@ -151,17 +151,17 @@ class CKernels:
         self._call("attend", *_cache_fields(cache, attention), qkv, out, *where, *sizes, *scores)
 
     def process_logits(
-        self, logits: Tensor, rows: DrawRows, tables: SlotTables, parameters: Tensor
+        self, logits: Tensor, rows: SampleRows, tables: SlotTables, parameters: Tensor
     ) -> None:
-        self._call("process_logits", *_drawing_fields(logits, rows, tables), parameters)
+        self._call("process_logits", *_slot_fields(logits, rows, tables), parameters)
 
-    def sample(self, logits: Tensor, parameters: Tensor, out: Draws) -> None:
+    def sample(self, logits: Tensor, parameters: Tensor, out: Samples) -> None:
         self._call("sample", logits, parameters, *out, *logits.shape)
 
-    def record_draws(
-        self, logits: Tensor, rows: DrawRows, tables: SlotTables, draws: Draws
+    def record_samples(
+        self, logits: Tensor, rows: SampleRows, tables: SlotTables, samples: Samples
     ) -> None:
-        self._call("record_draws", *_drawing_fields(logits, rows, tables), *draws)
+        self._call("record_samples", *_slot_fields(logits, rows, tables), *samples)
 
     def score(
         self, logits: Tensor, rows: Tensor, targets: Tensor, tops: Tensor, out: Scores
@@ -220,7 +220,7 @@ class Recording:
         self._run(self._program, len(self._program))
 
 
-def _product_fields(x: Tensor, weight: Weight, out: Tensor, gated: bool) -> tuple[Argument, ...]:
+def _matmul_fields(x: Tensor, weight: Weight, out: Tensor, gated: bool) -> tuple[Argument, ...]:
     matrix, sizes = weight.matrix, (len(out), x.shape[1], weight.outputs, gated)
     stored: tuple[Argument, ...]
     if isinstance(matrix, Tensor):
@@ -241,6 +241,6 @@ def _cache_fields(cache: Cache, attention: Attention) -> tuple[Argument, ...]:
     return (*cache, attention.kv_heads, attention.head_size, cache.values.shape[-1])
 
 
-def _drawing_fields(logits: Tensor, rows: DrawRows, tables: SlotTables) -> tuple[Argument, ...]:
-    own = tables.last_tokens, tables.settings, tables.masks, tables.biases, tables.counts
+def _slot_fields(logits: Tensor, rows: SampleRows, tables: SlotTables) -> tuple[Argument, ...]:
+    own = tables.last_sampled, tables.settings, tables.masks, tables.biases, tables.counts
     return (logits, *logits.shape, *rows, *own, tables.raw_logits)

@@ -1,5 +1,5 @@
 // One layer's KV cache. A vector of keys runs across tokens and a vector of values across a head,
-// so both of attention's products are plain chains of multiply-adds, with no sum across lanes.
+// so both of attention's matmuls are plain chains of multiply-adds, with no sum across lanes.
 #pragma once
 #include "vector.h"
 

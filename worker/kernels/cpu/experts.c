@@ -1,4 +1,4 @@
-// Choosing each token's experts, and adding up what they give. Their products are in linear.c.
+// Choosing each token's experts, and adding up what they give. Their matmuls are in linear.c.
 #include "pool.h"
 #include "vector.h"
 

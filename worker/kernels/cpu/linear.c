@@ -1,4 +1,4 @@
-// Matrix products. Each output is one chain of multiply-adds over the inputs, first to last.
+// Matmuls. Each output is one chain of multiply-adds over the inputs, first to last.
 //
 // Weights lie in panels of two vectors of outputs: [panel][input][PANEL] words. A bf16 word holds
 // two consecutive inputs, which is what the dot-product instruction takes, and costs one mask
@@ -92,7 +92,7 @@ void linear(const Linear *call) {
     parallel(multiply_block, &plan, blocks_of(&plan));
 }
 
-// The experts' products: one plan for each expert that has rows, and their tasks in one list.
+// The experts' matmuls: one plan for each expert that has rows, and their tasks in one list.
 typedef struct {
     Linear all;
     const int32_t *starts;

@@ -1,4 +1,4 @@
-// What both ways of multiplying share: a product's arguments, its plan, and its last step.
+// What both ways of multiplying share: a matmul's arguments, its plan, and its last step.
 #pragma once
 #include "amx.h"
 #include "pool.h"

@@ -1,4 +1,4 @@
-// Products with AMX. Registers 0 to 3 hold the sums, 4 and 5 the rows, and 6 and 7 the panel.
+// Matmuls with AMX. Registers 0 to 3 hold the sums, 4 and 5 the rows, and 6 and 7 the panel.
 //
 // The rows are the left factor. With weights that are looked up (lookup.h) the two change sides,
 // which turns the rows and the sums on their side, and changes no bit.

@@ -1,4 +1,4 @@
-// Products of 4-bit weights with bf16 dot products, straight from the codes of quantised.h.
+// Matmuls of 4-bit weights with bf16 dot products, straight from the codes of quantised.h.
 //
 // A code's value less its zero is exact in bf16, and one instruction looks up 32 of them. So each
 // group of inputs is summed unscaled, and the group's scale multiplies that sum. No weight is

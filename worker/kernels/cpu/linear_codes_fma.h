@@ -1,4 +1,4 @@
-// Products of 4-bit integers with float32 multiply-adds, straight from the codes of quantised.h.
+// Matmuls of 4-bit integers with float32 multiply-adds, straight from the codes of quantised.h.
 //
 // Decoding a weight in full would take longer than reading a bf16 one. So a code is only masked
 // where it lies in its word, and converted. The rest is done once for many weights:

@@ -1,4 +1,4 @@
-// Products with vector instructions: a tile's sums stay in registers while its inputs go by.
+// Matmuls with vector instructions: a tile's sums stay in registers while its inputs go by.
 #pragma once
 #include "linear.h"
 

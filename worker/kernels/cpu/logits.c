@@ -24,7 +24,7 @@ static int32_t first_equal(const float *logits, int64_t size, float value) {
     return i;
 }
 
-// The support of a draw: the tokens that it can still give, in id order. The arrays end with a
+// The support of a sample: the tokens that it can still give, in id order. The arrays end with a
 // stretch of weightless filler.
 typedef struct {
     float *logits, *weights;
@@ -120,7 +120,7 @@ INLINE float keep_best(Support *support, float best, float temperature, double w
     return float_of(enough);
 }
 
-static int32_t draw(const Support *support, double uniform) {
+static int32_t pick_token(const Support *support, double uniform) {
     double left = uniform * mass(support, -INFINITY, 0);
     int64_t start = 0;
     for (float here; left >= (here = stretch_mass(support, start, -INFINITY, 0)); start += STRETCH)
@@ -173,7 +173,7 @@ static void sample_row(const void *args, int64_t row) {
         floor = fmaxf(floor, best + parameters.temperature * logf(parameters.min_p));
         drop_below(&support, floor);
     }
-    call->tokens[row] = draw(&support, parameters.uniform);
+    call->tokens[row] = pick_token(&support, parameters.uniform);
     call->floors[row] = floor;
 }
 

@@ -1,4 +1,4 @@
-// What logits.c and draws.c share.
+// What logits.c and logits_processors.c share.
 #pragma once
 #include "vector.h"
 

@@ -10,7 +10,7 @@ INLINE float dot(const float *x, const float *y, int64_t size) {
 }
 
 // `out` may be `x`.
-INLINE void rms_norm(const float *x, const float *gain, float eps, int64_t size, float *out) {
+INLINE void rms_norm(const float *x, const float *weight, float eps, int64_t size, float *out) {
     float scale = 1 / sqrtf(dot(x, x, size) / size + eps);
-    for (int64_t i = 0; i < size; i++) out[i] = x[i] * scale * gain[i];
+    for (int64_t i = 0; i < size; i++) out[i] = x[i] * scale * weight[i];
 }

@@ -11,7 +11,7 @@
 typedef struct {
     float *x, *out, *tails, *matrices;
     const int32_t *starts, *sources, *targets;
-    const float *taps, *rates, *offsets, *gain;
+    const float *taps, *rates, *offsets, *norm_weight;
     int64_t sequences, key_heads, heads, key_size, value_size, convolved, inputs;
     double eps;
 } Recur;
@@ -113,7 +113,7 @@ static void run_head(const void *args, int64_t task) {
         if (at < values) advance_columns(&token, values - at, v + at, from + at, to + at, out + at);
         from = to;
 
-        rms_norm(out, call->gain, call->eps, values, out);
+        rms_norm(out, call->norm_weight, call->eps, values, out);
         for (at = 0; at < values; at += LANES) {
             int64_t left = values - at;
             vec gate = load_some(gates + at, left, 0);

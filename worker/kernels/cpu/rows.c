@@ -4,13 +4,13 @@
 #include "pool.h"
 
 #define TASK_ROWS 8
-#define LAST_DRAWN -1
+#define LAST_SAMPLED -1
 
 typedef struct {
     const int32_t *slots, *positions;
     int32_t *tokens, *locations;
     int64_t rows;
-    const int32_t *last_tokens, *pages;
+    const int32_t *last_sampled, *pages;
     int64_t pages_per_slot;
 } LookUp;
 
@@ -19,7 +19,7 @@ void look_up(const LookUp *call) {
         int64_t slot = call->slots[row], position = call->positions[row];
         int32_t page = call->pages[slot * call->pages_per_slot + position / PAGE];
         call->locations[row] = page * PAGE + position % PAGE;
-        if (call->tokens[row] == LAST_DRAWN) call->tokens[row] = call->last_tokens[slot];
+        if (call->tokens[row] == LAST_SAMPLED) call->tokens[row] = call->last_sampled[slot];
     }
 }
 
@@ -37,7 +37,7 @@ void gather(const Gather *call) {
 
 typedef struct {
     float *residual;
-    const float *delta, *gain;
+    const float *delta, *norm_weight;
     float *out;
     int64_t rows, size;
     double eps;
@@ -49,7 +49,7 @@ static void norm_rows(const void *args, int64_t task) {
         float *x = call.residual + row * call.size;
         if (call.delta)
             for (int64_t i = 0; i < call.size; i++) x[i] += call.delta[row * call.size + i];
-        rms_norm(x, call.gain, call.eps, call.size, call.out + row * call.size);
+        rms_norm(x, call.norm_weight, call.eps, call.size, call.out + row * call.size);
     }
 }
 
@@ -82,7 +82,7 @@ typedef struct {
     float *qkv;
     const int32_t *positions, *locations;
     int64_t rows, heads;
-    const float *table, *q_gain, *k_gain, *q_scales;
+    const float *table, *q_norm, *k_norm, *q_scales;
     int64_t turned;  // The width of the table.
     double eps;
 } Store;
@@ -102,8 +102,8 @@ static void store_row(const Store *call, int64_t row) {
     const float *k = q + call->heads * size, *v = k + cache.kv_heads * size;
 
     for (int64_t head = 0; call->table && head < call->heads + cache.kv_heads; head++) {
-        const float *gain = head < call->heads ? call->q_gain : call->k_gain;
-        if (gain) rms_norm(q + head * size, gain, call->eps, size, q + head * size);
+        const float *norm_weight = head < call->heads ? call->q_norm : call->k_norm;
+        if (norm_weight) rms_norm(q + head * size, norm_weight, call->eps, size, q + head * size);
         rotate(q + head * size, call->table + position * call->turned, call->turned / 2);
     }
     if (call->q_scales)

@@ -1,5 +1,5 @@
 // A tile is the sums that a kernel keeps in registers: a few rows, by a few pairs of vectors.
-// The matrix product and both products of attention are this one step, repeated.
+// A linear layer's matmul and both of attention's are this one step, repeated.
 //
 // A tile uses every register, and GCC left to itself reorders the step and then has to spill.
 // The `asm` statements are there to stop it.

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from tokenspool.schemas.errors import SetupError, first_line
 from tokenspool.worker.kernels.cuda.attention import STAGES, attend, plan
-from tokenspool.worker.kernels.cuda.draws import process_logits, record_draws
-from tokenspool.worker.kernels.cuda.experts import grouped_product, mix_experts, route
+from tokenspool.worker.kernels.cuda.experts import grouped_matmul, mix_experts, route
 from tokenspool.worker.kernels.cuda.graphs import Graphs
 from tokenspool.worker.kernels.cuda.logits import sample, score
-from tokenspool.worker.kernels.cuda.product import Tile, product, untuned_tile
+from tokenspool.worker.kernels.cuda.logits_processors import process_logits, record_samples
+from tokenspool.worker.kernels.cuda.matmul import Tile, matmul, untuned_tile
 from tokenspool.worker.kernels.cuda.recurrence import recur
 from tokenspool.worker.kernels.cuda.rows import (
     add_rms_norm,
@@ -26,12 +26,12 @@ from tokenspool.worker.kernels.cuda.trials import best_stages, best_tile
 from tokenspool.worker.kernels.cuda.tuning import Tuner
 from tokenspool.worker.kernels.cuda.work_list import most_words
 from tokenspool.worker.kernels.interface import Batch
-from tokenspool.worker.kernels.layers import Attention, Cache, Product, Routes, Weight
+from tokenspool.worker.kernels.layers import Attention, Cache, Matmul, Routes, Weight
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
 from tokenspool.worker.kernels.quantised import Matrix, kind_of, rearranged
 from tokenspool.worker.kernels.ragged import Ints
 
-# A product takes the tile that won at the next of these numbers of rows.
+# A matmul takes the tile that won at the next of these numbers of rows.
 TUNED_ROWS = (16, 64, 128, 256, 512, 1024, 4096)
 TUNED_OUTPUTS = 2**26  # The most that a trial may write, as it does so twice, in float32.
 
@@ -48,7 +48,7 @@ class TritonKernels:
     recur = staticmethod(recur)
     process_logits = staticmethod(process_logits)
     sample = staticmethod(sample)
-    record_draws = staticmethod(record_draws)
+    record_samples = staticmethod(record_samples)
     score = staticmethod(score)
     plan_size = staticmethod(most_words)
 
@@ -77,10 +77,10 @@ class TritonKernels:
         shape = (2, pages, attention.kv_heads, PAGE_TOKENS, attention.head_size)
         return Cache(*torch.empty(shape, dtype=self.dtype, device=self.device))
 
-    def tune(self, products: Iterable[Product], attentions: Iterable[Attention]) -> None:
+    def tune(self, matmuls: Iterable[Matmul], attentions: Iterable[Attention]) -> None:
         if self.tuner is None:
             return
-        for each in products:
+        for each in matmuls:
             out_dtype = torch.float32 if each.logits else self.dtype
             if self._for_cublas(matrix := each.weight.matrix, out_dtype) is None:
                 self._tiles[matrix.shape, kind_of(matrix)] = {
@@ -106,7 +106,7 @@ class TritonKernels:
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
         if (matrix := self._for_cublas(weight.matrix, out.dtype)) is None:
-            product(x, weight, out, self._tile(x, weight.matrix))
+            matmul(x, weight, out, self._tile(x, weight.matrix))
         elif weight.bias is None:
             out.addmm_(x, matrix.T, beta=0, alpha=weight.scale)
         else:
@@ -123,10 +123,10 @@ class TritonKernels:
     ) -> None:
         if gated:
             both = x.new_empty(out.shape[0], 2 * weight.outputs)
-            grouped_product(x, routes.rows, weight, routes.starts, both, self._exact)
+            grouped_matmul(x, routes.rows, weight, routes.starts, both, self._exact)
             gate(both, weight.gate, out)
         else:
-            grouped_product(x, None, weight, routes.starts, out, self._exact)
+            grouped_matmul(x, None, weight, routes.starts, out, self._exact)
 
     def plan_attention(
         self, attentions: Sequence[Attention], positions: Ints, lengths: Ints, decoding: bool
@@ -162,7 +162,7 @@ class TritonKernels:
         action()
 
     def _for_cublas(self, matrix: Matrix, out_dtype: torch.dtype) -> Tensor | None:
-        """The matrix, unless the product has to be our own."""
+        """The matrix, unless the matmul has to be our own."""
         if self._exact or out_dtype != self.dtype or not isinstance(matrix, Tensor):
             return None
         return matrix

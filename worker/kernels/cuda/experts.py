@@ -1,4 +1,4 @@
-"""Mixtures of experts: the choice, one product for all experts, and the sum of what they give.
+"""Mixtures of experts: the choice, one matmul for all experts, and the sum of what they give.
 
 Only the number of rows shapes a launch. Which expert has how many is data on the device, so the
 host never waits for it, and one graph serves any routing.
@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenspool.worker.kernels.cuda.jit import INFINITY, blocks, jit, power_of_two
-from tokenspool.worker.kernels.cuda.product import DEPTH_BYTES, NARROW, WIDE, Tile, multiply_tile
+from tokenspool.worker.kernels.cuda.matmul import DEPTH_BYTES, NARROW, WIDE, Tile, multiply_tile
 from tokenspool.worker.kernels.cuda.quantised import arguments_for, order_of
 from tokenspool.worker.kernels.layers import Routes, Routing, Weight
 
@@ -29,7 +29,7 @@ def route(scores: Tensor, routing: Routing, out: Routes) -> None:
     )
 
 
-def grouped_product(
+def grouped_matmul(
     x: Tensor, sources: Tensor | None, weight: Weight, starts: Tensor, out: Tensor, exact: bool
 ) -> None:
     """Place i of `out` reads row `sources[i]` of `x`, or else row i."""
@@ -45,7 +45,7 @@ def grouped_product(
         x, sources = (x if sources is None else x[sources]).gather(1, own_order), None
     tensors, kind = arguments_for(weight.matrix, depth := DEPTH_BYTES // x.itemsize)
     most_tiles = places // tile.rows + min(experts, places)  # Each expert's last may be partial.
-    _grouped_product[most_tiles * blocks(outputs, tile.columns),](
+    _grouped_matmul[most_tiles * blocks(outputs, tile.columns),](
         *(x, sources, *tensors, weight.bias, out, starts, weight.scale, inputs, outputs),
         *(experts, power_of_two(experts), tile.rows, tile.columns, depth, *kind),
         num_warps=tile.warps,
@@ -114,7 +114,7 @@ def _sort(
 
 
 @jit()
-def _grouped_product(
+def _grouped_matmul(
     x: tl.tensor,
     sources: tl.tensor,
     matrices: tl.tensor,  # [experts, outputs, inputs], or their codes

@@ -12,7 +12,7 @@ from tokenspool.worker.kernels.paging import PAGE_TOKENS
 # The only globals that a kernel may read are constants of this type.
 PAGE = tl.constexpr(PAGE_TOKENS)
 INFINITY = tl.constexpr(float("inf"))
-LAST_DRAWN, SKIP = tl.constexpr(slots.LAST_DRAWN), tl.constexpr(slots.SKIP)
+LAST_SAMPLED, SKIP = tl.constexpr(slots.LAST_SAMPLED), tl.constexpr(slots.SKIP)
 
 
 def jit(*varying: str) -> Callable[[Callable[..., object]], Any]:

@@ -8,14 +8,14 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenspool.worker.kernels.cuda.jit import INFINITY, SKIP, blocks, jit, power_of_two
-from tokenspool.worker.kernels.interface import Draws, Scores
+from tokenspool.worker.kernels.interface import Samples, Scores
 
 MOST_LANES, WARPS = 8192, 16
 LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 WEIGHTLESS = tl.constexpr(-87.0)  # Under this, exp is not a normal float32.
 
 
-def sample(logits: Tensor, parameters: Tensor, out: Draws) -> None:
+def sample(logits: Tensor, parameters: Tensor, out: Samples) -> None:
     rows, size = logits.shape
     _sample[rows,](logits, parameters, *out, size, lanes_for(size), num_warps=WARPS)
 
@@ -64,7 +64,7 @@ def _sample(
         if min_p > 0:
             floor = tl.minimum(tl.maximum(floor, best + temperature * tl.log(min_p)), best)
         total, _, _ = _weigh(row, floor, best, temperature, False, SIZE, LANES)
-        token = _draw(uniform * total, row, floor, best, temperature, SIZE, LANES)
+        token = _pick_token(uniform * total, row, floor, best, temperature, SIZE, LANES)
     tl.store(tokens + index, tl.where(sound, token, -1))
     tl.store(floors + index, floor)
 
@@ -122,7 +122,7 @@ def _read(row: tl.tensor, ids: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 @jit()
 def _lane_leaders(row: tl.tensor, SIZE: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
-    """Each lane's first maximum and its id, and whether the row can be drawn from."""
+    """Each lane's first maximum and its id, and whether the row can be sampled from."""
     lane = tl.arange(0, LANES)
     leaders, ids = tl.full((LANES,), -INFINITY, tl.float32), lane
     for start in range(0, SIZE, LANES):
@@ -195,7 +195,7 @@ def _floor_for(
 
 
 @jit()
-def _draw(
+def _pick_token(
     point: tl.tensor,
     row: tl.tensor,
     floor: tl.tensor,
@@ -206,7 +206,7 @@ def _draw(
 ) -> tl.tensor:
     """The last possible token with at most `point` of weight before it: first its block, then it.
 
-    Put that way, no rounding can draw an impossible token or run off the end of the row.
+    Put that way, no rounding can sample an impossible token or run off the end of the row.
     """
     lane, chosen = tl.arange(0, LANES), tl.full((), 0, tl.int32)
     passed, left = tl.full((), 0.0, tl.float32), point

@@ -1,4 +1,4 @@
-"""Widening a tile of quantised weights in registers, on its way into a product."""
+"""Widening a tile of quantised weights in registers, on its way into a matmul."""
 
 import math
 

@@ -26,7 +26,16 @@ def recur(x: Tensor, recurrence: Recurrence, states: States, batch: Batch, out: 
         **options,
     )
     _delta_rule[sequences, layer.heads](
-        *(x, states.matrices, out, layer.rates, layer.offsets, layer.gain, layer.eps, *where),
+        *(
+            x,
+            states.matrices,
+            out,
+            layer.rates,
+            layer.offsets,
+            layer.norm_weight,
+            layer.eps,
+            *where,
+        ),
         *(layer.inputs, layer.key_heads, layer.heads, *sizes, *map(power_of_two, sizes)),
         num_warps=8,
         **options,
@@ -82,7 +91,7 @@ def _delta_rule(
     out: tl.tensor,
     rates: tl.tensor,
     offsets: tl.tensor,
-    gain: tl.tensor,
+    norm_weight: tl.tensor,
     eps: tl.float32,
     starts: tl.tensor,
     sources: tl.tensor,
@@ -105,7 +114,7 @@ def _delta_rule(
     source = tl.load(sources + sequence).to(tl.int64)
     matrix = tl.load(cells + source * (HEADS * KEY_SIZE * VALUE_SIZE), is_key & is_value, 0.0)
     rate, offset = tl.load(rates + head), tl.load(offsets + head)
-    gains = tl.load(gain + value, is_value, 0.0)
+    norm_weights = tl.load(norm_weight + value, is_value, 0.0)
 
     # Where this head's inputs lie in a row.
     q_at = head // (HEADS // KEY_HEADS) * KEY_SIZE + key
@@ -124,7 +133,7 @@ def _delta_rule(
         matrix *= tl.exp(-rate * tl.where(fading > 20, fading, tl.log(1 + tl.exp(fading))))
         matrix += k * ((v - tl.sum(matrix * k, 0, keep_dims=True)) * strength)
         read = tl.sum(matrix * q, 0, keep_dims=True) * KEY_SIZE**-0.5
-        normed = read * tl.rsqrt(tl.sum(read * read) / VALUE_SIZE + eps) * gains
+        normed = read * tl.rsqrt(tl.sum(read * read) / VALUE_SIZE + eps) * norm_weights
         tl.store(outputs, normed * gates / (1 + tl.exp(-gates)), is_value)
 
         target = tl.load(targets + row).to(tl.int64)

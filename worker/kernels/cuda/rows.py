@@ -3,7 +3,14 @@
 import triton.language as tl
 from torch import Tensor
 
-from tokenspool.worker.kernels.cuda.jit import INFINITY, LAST_DRAWN, PAGE, blocks, jit, power_of_two
+from tokenspool.worker.kernels.cuda.jit import (
+    INFINITY,
+    LAST_SAMPLED,
+    PAGE,
+    blocks,
+    jit,
+    power_of_two,
+)
 from tokenspool.worker.kernels.interface import Batch, SlotTables
 from tokenspool.worker.kernels.layers import Attention, Cache, Gate, Rotation
 
@@ -14,17 +21,17 @@ def look_up(slots: Tensor, tables: SlotTables, batch: Batch) -> None:
     rows = slots.shape[0]
     _look_up[blocks(rows, LOOK_UP_BLOCK),](
         *(slots, batch.positions, batch.tokens, batch.locations, rows),
-        *(tables.last_tokens, tables.pages, tables.pages.shape[1], LOOK_UP_BLOCK),
+        *(tables.last_sampled, tables.pages, tables.pages.shape[1], LOOK_UP_BLOCK),
     )
 
 
 def add_rms_norm(
-    residual: Tensor, delta: Tensor | None, gain: Tensor, eps: float, out: Tensor
+    residual: Tensor, delta: Tensor | None, norm_weight: Tensor, eps: float, out: Tensor
 ) -> None:
     rows, size = residual.shape
     width = power_of_two(size)
     warps = min(max(width // 256, 1), 8)
-    _add_rms_norm[rows,](residual, delta, gain, out, eps, size, width, num_warps=warps)
+    _add_rms_norm[rows,](residual, delta, norm_weight, out, eps, size, width, num_warps=warps)
 
 
 def gate(both: Tensor, how: Gate, out: Tensor) -> None:
@@ -43,7 +50,7 @@ def rotate_and_store(
 ) -> None:
     how: tuple[Tensor | float | None, ...] = (None, None, None, None, 0.0, 0)
     if rotation is not None:
-        tensors = rotation.table, rotation.q_gain, rotation.k_gain, rotation.q_scales
+        tensors = rotation.table, rotation.q_norm, rotation.k_norm, rotation.q_scales
         how = (*tensors, rotation.eps, rotation.table.shape[1])
     shape = attention.heads, attention.kv_heads, attention.head_size
     _rotate_and_store[qkv.shape[0],](
@@ -58,7 +65,7 @@ def _look_up(
     tokens: tl.tensor,
     locations: tl.tensor,
     rows: tl.int32,
-    last_tokens: tl.tensor,
+    last_sampled: tl.tensor,
     pages: tl.tensor,
     pages_per_slot: tl.int32,
     BLOCK: tl.constexpr,
@@ -68,15 +75,15 @@ def _look_up(
     slot, position = tl.load(slots + row, inside, 0), tl.load(positions + row, inside, 0)
     page = tl.load(pages + slot * pages_per_slot + position // PAGE)
     tl.store(locations + row, page * PAGE + position % PAGE, inside)
-    unseen = tl.load(tokens + row, inside, 0) == LAST_DRAWN
-    tl.store(tokens + row, tl.load(last_tokens + slot), unseen)
+    unseen = tl.load(tokens + row, inside, 0) == LAST_SAMPLED
+    tl.store(tokens + row, tl.load(last_sampled + slot), unseen)
 
 
 @jit()
 def _add_rms_norm(
     residual: tl.tensor,
     delta: tl.tensor,
-    gain: tl.tensor,
+    norm_weight: tl.tensor,
     out: tl.tensor,
     eps: tl.float32,
     SIZE: tl.constexpr,
@@ -84,12 +91,12 @@ def _add_rms_norm(
 ) -> None:
     column = tl.arange(0, WIDTH)
     at, inside = tl.program_id(0).to(tl.int64) * SIZE + column, column < SIZE
-    gains = tl.load(gain + column, inside, 0.0).to(tl.float32)
+    norm_weights = tl.load(norm_weight + column, inside, 0.0).to(tl.float32)
     row = tl.load(residual + at, inside, 0.0)
     if delta is not None:
         row = (row.to(tl.float32) + tl.load(delta + at, inside, 0.0).to(tl.float32)).to(row.dtype)
     wide = row.to(tl.float32)
-    tl.store(out + at, wide * tl.rsqrt(tl.sum(wide * wide) / SIZE + eps) * gains, inside)
+    tl.store(out + at, wide * tl.rsqrt(tl.sum(wide * wide) / SIZE + eps) * norm_weights, inside)
     if delta is not None:
         tl.store(residual + at, row, inside)
 
@@ -137,8 +144,8 @@ def _rotate_and_store(
     positions: tl.tensor,
     locations: tl.tensor,
     table: tl.tensor,
-    q_gain: tl.tensor,
-    k_gain: tl.tensor,
+    q_norm: tl.tensor,
+    k_norm: tl.tensor,
     q_scales: tl.tensor,
     eps: tl.float32,
     TURNED: tl.constexpr,
@@ -160,8 +167,8 @@ def _rotate_and_store(
     else:
         position = tl.load(positions + token).to(tl.int64)
         angles, k_heads = table + position * TURNED, row + HEADS * SIZE
-        k = _rotated(k_heads, angles, k_gain, eps, TURNED, KV_HEADS, SIZE, KV_ROWS, WIDTH)
-        q = _rotated(row, angles, q_gain, eps, TURNED, HEADS, SIZE, Q_ROWS, WIDTH)
+        k = _rotated(k_heads, angles, k_norm, eps, TURNED, KV_HEADS, SIZE, KV_ROWS, WIDTH)
+        q = _rotated(row, angles, q_norm, eps, TURNED, HEADS, SIZE, Q_ROWS, WIDTH)
         if q_scales is not None:
             q *= tl.load(q_scales + position)
         q_head = tl.arange(0, Q_ROWS)[:, None]
@@ -180,7 +187,7 @@ def _rotate_and_store(
 def _rotated(
     heads: tl.tensor,
     angles: tl.tensor,
-    gain: tl.tensor,
+    norm_weight: tl.tensor,
     eps: tl.float32,
     TURNED: tl.constexpr,
     HEADS: tl.constexpr,
@@ -194,10 +201,10 @@ def _rotated(
     inside = (head < HEADS) & (column < SIZE)
     own = tl.load(heads + head * SIZE + column, inside, 0.0).to(tl.float32)
     other = tl.load(heads + head * SIZE + partner, inside, 0.0).to(tl.float32)
-    if gain is not None:
+    if norm_weight is not None:
         scale = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / SIZE + eps)
-        own *= scale * tl.load(gain + column % SIZE).to(tl.float32)
-        other *= scale * tl.load(gain + partner).to(tl.float32)
+        own *= scale * tl.load(norm_weight + column % SIZE).to(tl.float32)
+        other *= scale * tl.load(norm_weight + partner).to(tl.float32)
     cos, sin = tl.load(angles + angle), tl.load(angles + TURNED // 2 + angle)
     turned = own * cos + other * tl.where(column < TURNED // 2, -sin, sin)
     return turned if TURNED == SIZE else tl.where(column < TURNED, turned, own)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tokenspool.worker.kernels.cuda.attention import STAGES, attend
-from tokenspool.worker.kernels.cuda.product import Tile, product, tiles_for
+from tokenspool.worker.kernels.cuda.matmul import Tile, matmul, tiles_for
 from tokenspool.worker.kernels.cuda.tuning import Tuner
 from tokenspool.worker.kernels.interface import Kernels
 from tokenspool.worker.kernels.layers import Attention, Weight
@@ -23,7 +23,7 @@ def best_tile(
 
     def run(tile: Tile, dtype: torch.dtype) -> Tensor:
         out = x.new_empty(rows, outputs, dtype=dtype)
-        product(x, weight, out, tile)
+        matmul(x, weight, out, tile)
         return out
 
     bias = " and a bias" if weight.bias is not None else ""

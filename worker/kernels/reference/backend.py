@@ -11,14 +11,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenspool.worker.kernels.interface import Batch, SlotTables
-from tokenspool.worker.kernels.layers import Attention, Cache, Product, Rotation, Routes, Weight
+from tokenspool.worker.kernels.layers import Attention, Cache, Matmul, Rotation, Routes, Weight
 from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
 from tokenspool.worker.kernels.quantised import Matrix, dequantised, expert_of
 from tokenspool.worker.kernels.ragged import Ints
 from tokenspool.worker.kernels.reference import experts as reference_experts
 from tokenspool.worker.kernels.reference import recurrence as reference_recurrence
-from tokenspool.worker.kernels.reference import sampling as reference_draws
-from tokenspool.worker.kernels.slots import LAST_DRAWN
+from tokenspool.worker.kernels.reference import sampling as reference_sampling
+from tokenspool.worker.kernels.slots import LAST_SAMPLED
 
 # Attention takes this many queries at a time, which bounds its memory on long prompts.
 QUERY_BLOCK = 64
@@ -31,10 +31,10 @@ class ReferenceKernels:
     route = staticmethod(reference_experts.route)
     mix_experts = staticmethod(reference_experts.mix_experts)
     recur = staticmethod(reference_recurrence.recur)
-    process_logits = staticmethod(reference_draws.process_logits)
-    sample = staticmethod(reference_draws.sample)
-    record_draws = staticmethod(reference_draws.record_draws)
-    score = staticmethod(reference_draws.score)
+    process_logits = staticmethod(reference_sampling.process_logits)
+    sample = staticmethod(reference_sampling.sample)
+    record_samples = staticmethod(reference_sampling.record_samples)
+    score = staticmethod(reference_sampling.score)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -53,14 +53,14 @@ class ReferenceKernels:
         shape = (2, pages * PAGE_TOKENS, attention.kv_heads, attention.head_size)
         return Cache(*torch.empty(shape, dtype=self.dtype, device=self.device))
 
-    def tune(self, products: Iterable[Product], attentions: Iterable[Attention]) -> None:
+    def tune(self, matmuls: Iterable[Matmul], attentions: Iterable[Attention]) -> None:
         pass
 
     def look_up(self, slots: Tensor, tables: SlotTables, batch: Batch) -> None:
         pages = tables.pages[slots, batch.positions // PAGE_TOKENS]
         batch.locations.copy_(pages * PAGE_TOKENS + batch.positions % PAGE_TOKENS)
-        drawn = tables.last_tokens[slots]
-        batch.tokens.copy_(torch.where(batch.tokens == LAST_DRAWN, drawn, batch.tokens))
+        sampled = tables.last_sampled[slots]
+        batch.tokens.copy_(torch.where(batch.tokens == LAST_SAMPLED, sampled, batch.tokens))
 
     def gather(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         torch.index_select(x, 0, rows, out=out)
@@ -69,10 +69,10 @@ class ReferenceKernels:
         out.copy_(dequantised(weight.matrix).index_select(0, tokens).float() * weight.scale)
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        out.copy_(self._product(x, weight) * weight.scale)
+        out.copy_(self._matmul(x, weight) * weight.scale)
 
     def gated_linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        gate, up = self._product(x, weight).chunk(2, dim=-1)
+        gate, up = self._matmul(x, weight).chunk(2, dim=-1)
         slope, cubic, limit, shift = weight.gate
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + shift
         out.copy_(gate * torch.sigmoid(slope * gate + cubic * gate**3) * up)
@@ -87,18 +87,18 @@ class ReferenceKernels:
                 own = replace(weight, matrix=expert_of(weight.matrix, expert), bias=bias)
                 multiply(by_place[start:end], own, out[start:end])
 
-    def _product(self, x: Tensor, weight: Weight) -> Tensor:
+    def _matmul(self, x: Tensor, weight: Weight) -> Tensor:
         return functional.linear(x, dequantised(weight.matrix).to(self.dtype).float(), weight.bias)
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> None:
         x *= gates.sigmoid()
 
     def add_rms_norm(
-        self, residual: Tensor, delta: Tensor | None, gain: Tensor, eps: float, out: Tensor
+        self, residual: Tensor, delta: Tensor | None, norm_weight: Tensor, eps: float, out: Tensor
     ) -> None:
         if delta is not None:
             residual += delta
-        out.copy_(_rms_norm(residual, gain, eps))
+        out.copy_(_rms_norm(residual, norm_weight, eps))
 
     def rotate_and_store(
         self,
@@ -111,9 +111,9 @@ class ReferenceKernels:
         q, k, v = _split(qkv, attention)
         if rotation is not None:
             cos, sin = rotation.table[batch.positions, None].chunk(2, dim=-1)  # [tokens, 1, half]
-            for heads, gain in (q, rotation.q_gain), (k, rotation.k_gain):
-                if gain is not None:
-                    heads.copy_(_rms_norm(heads, gain, rotation.eps))
+            for heads, norm_weight in (q, rotation.q_norm), (k, rotation.k_norm):
+                if norm_weight is not None:
+                    heads.copy_(_rms_norm(heads, norm_weight, rotation.eps))
                 turned = heads[..., : rotation.table.shape[1]]
                 low, high = turned.chunk(2, dim=-1)
                 turned.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
@@ -169,8 +169,8 @@ class ReferenceKernels:
         return replay
 
 
-def _rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    return functional.rms_norm(x, gain.shape, gain.float(), eps)
+def _rms_norm(x: Tensor, norm_weight: Tensor, eps: float) -> Tensor:
+    return functional.rms_norm(x, norm_weight.shape, norm_weight.float(), eps)
 
 
 def _split(qkv: Tensor, attention: Attention) -> tuple[Tensor, ...]:

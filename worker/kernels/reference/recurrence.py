@@ -38,5 +38,5 @@ def _advance(
     correction = (v - (matrix * k).sum(1)) * strength.sigmoid()[:, None]
     matrix = matrix + k * correction[:, None]
     read = (matrix * q).sum(1) * layer.key_size**-0.5
-    normed = functional.rms_norm(read, layer.gain.shape, layer.gain, layer.eps)
+    normed = functional.rms_norm(read, layer.norm_weight.shape, layer.norm_weight, layer.eps)
     return window[1 - TAPS :], matrix, normed.flatten() * functional.silu(gates)

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenspool.worker.kernels.interface import DrawRows, Draws, Scores, SlotTables
+from tokenspool.worker.kernels.interface import SampleRows, Samples, Scores, SlotTables
 from tokenspool.worker.kernels.slots import (
-    NO_GUESS,
+    NO_DRAFT,
     SCORED_AS_SAMPLED,
     SCORED_RAW,
     SETTINGS,
@@ -19,7 +19,9 @@ from tokenspool.worker.kernels.slots import (
 )
 
 
-def process_logits(logits: Tensor, rows: DrawRows, tables: SlotTables, parameters: Tensor) -> None:
+def process_logits(
+    logits: Tensor, rows: SampleRows, tables: SlotTables, parameters: Tensor
+) -> None:
     for index, slot, position, own in _each_row(rows, tables):
         seed = own["seed_high"] << 32 | own["seed_low"]
         filters = [own[name] for name in ("temperature", "top_k", "top_p", "min_p")]
@@ -34,7 +36,7 @@ def process_logits(logits: Tensor, rows: DrawRows, tables: SlotTables, parameter
         if own["penalised"]:
             counts = tables.counts[slot].clone()
             for earlier in _earlier_rows(rows, index):
-                counts[rows.guesses[earlier]] += 1
+                counts[rows.draft_tokens[earlier]] += 1
             repetition = row.new_tensor(own["repetition_penalty"])
             weaker = torch.where(row < 0, row * repetition, row / repetition)
             row.copy_(torch.where(counts > 0, weaker, row))
@@ -45,19 +47,20 @@ def process_logits(logits: Tensor, rows: DrawRows, tables: SlotTables, parameter
             row.masked_fill_(mask[ids // 32] >> ids % 32 & 1 == 0, -math.inf)
 
 
-def sample(logits: Tensor, parameters: Tensor, out: Draws) -> None:
+def sample(logits: Tensor, parameters: Tensor, out: Samples) -> None:
     for index, own in enumerate(parameters.tolist()):
         if own[0] != SKIP:
-            out.tokens[index], out.floors[index] = _draw(logits[index], *own)
+            out.tokens[index], out.floors[index] = _sample_row(logits[index], *own)
 
 
-def record_draws(logits: Tensor, rows: DrawRows, tables: SlotTables, draws: Draws) -> None:
+def record_samples(logits: Tensor, rows: SampleRows, tables: SlotTables, samples: Samples) -> None:
     for index, slot, position, own in _each_row(rows, tables):
         if own["temperature"] == SKIP:
             continue
-        row, token = logits[index], max(int(draws.tokens[index]), 0)
-        if all(draws.tokens[each] == rows.guesses[each] for each in _earlier_rows(rows, index)):
-            tables.last_tokens[slot] = token
+        row, token = logits[index], max(int(samples.tokens[index]), 0)
+        earlier = _earlier_rows(rows, index)
+        if all(samples.tokens[each] == rows.draft_tokens[each] for each in earlier):
+            tables.last_sampled[slot] = token
             if own["penalised"]:
                 tables.counts[slot, token] += 1
         if _keeps_raw_logits(own, position):
@@ -67,7 +70,7 @@ def record_draws(logits: Tensor, rows: DrawRows, tables: SlotTables, draws: Draw
         elif own["scoring"] == SCORED_AS_SAMPLED:
             tempered = (row - row.max()) / row.new_tensor(own["temperature"])
             # Below -87, float32 weighs a token as 0.
-            possible = (row >= draws.floors[index]) & (tempered > -87)
+            possible = (row >= samples.floors[index]) & (tempered > -87)
             row.copy_(tempered.masked_fill_(~possible, -math.inf))
 
 
@@ -86,7 +89,9 @@ def score(logits: Tensor, rows: Tensor, targets: Tensor, tops: Tensor, out: Scor
             out.top_ids[index, :top], out.top_logprobs[index, :top] = best, logprobs[best]
 
 
-def _each_row(rows: DrawRows, tables: SlotTables) -> Iterator[tuple[int, int, int, dict[str, Any]]]:
+def _each_row(
+    rows: SampleRows, tables: SlotTables
+) -> Iterator[tuple[int, int, int, dict[str, Any]]]:
     """Its index, slot, position and settings."""
     records = np.ravel(tables.settings[rows.slots].cpu().numpy().view(SETTINGS)).tolist()
     places = zip(rows.slots.tolist(), rows.positions.tolist(), records, strict=True)
@@ -94,10 +99,10 @@ def _each_row(rows: DrawRows, tables: SlotTables) -> Iterator[tuple[int, int, in
         yield index, slot, position, dict(zip(SETTINGS.names or (), record, strict=True))
 
 
-def _earlier_rows(rows: DrawRows, index: int) -> range:
-    """Those whose guesses this row builds on."""
+def _earlier_rows(rows: SampleRows, index: int) -> range:
+    """The rows before this one whose draft tokens it builds on."""
     first = index
-    while first and rows.guesses[first - 1] != NO_GUESS:
+    while first and rows.draft_tokens[first - 1] != NO_DRAFT:
         first -= 1
     return range(first, index)
 
@@ -107,7 +112,7 @@ def _keeps_raw_logits(own: dict[str, Any], position: int) -> bool:
     return bool(changes and own["scoring"] == SCORED_RAW)
 
 
-def _draw(
+def _sample_row(
     logits: Tensor, temperature: float, top_k: float, top_p: float, min_p: float, point: float
 ) -> tuple[int, float]:
     best = logits.max().item()

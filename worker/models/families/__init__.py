@@ -1,4 +1,4 @@
-"""The registry of fused families: every module here that has a `FAMILY`."""
+"""The registry of native families: every module here that has a `FAMILY`."""
 
 import importlib
 import pkgutil
@@ -28,7 +28,7 @@ def families() -> dict[str, Family]:
 def family_of(config: Any) -> Family | None:
     """The family that does all that the configuration asks. With none, transformers may.
 
-    Remote code may reuse a family's name for another architecture, so it is never fused.
+    Remote code may reuse a family's name for another architecture, so it is never native.
     """
     text = config.get_text_config()
     family = families().get(text.model_type)

@@ -12,7 +12,7 @@ NORMS = "input", "pre_feedforward", "post_attention", "post_feedforward"
 
 
 def build(reader: Reader) -> Decoder:
-    config, reader.gains_from_zero = reader.config, True
+    config, reader.zero_centred_norms = reader.config, True
 
     def layer(index: int, name: str) -> Layer:
         prefix = f"{name}.self_attn"
@@ -20,7 +20,9 @@ def build(reader: Reader) -> Decoder:
         rotation = reader.rotation(prefix, normed=True, layer_type=config.layer_types[index])
         mixer = reader.self_attention(prefix, attention, rotation, config.attention_bias)
         dense = reader.dense(f"{name}.mlp", config.intermediate_size, gate=GELU)
-        first, second, *of_outputs = (reader.gain(f"{name}.{each}_layernorm") for each in NORMS)
+        first, second, *of_outputs = (
+            reader.norm_weight(f"{name}.{each}_layernorm") for each in NORMS
+        )
         return Layer(first, mixer, second, dense, *of_outputs)
 
     # transformers rounds this to the weights' type.

@@ -14,7 +14,7 @@ from tokenspool.worker.models.reader import Reader
 
 
 def build(reader: Reader) -> Decoder:
-    config, reader.gains_from_zero = reader.config, True
+    config, reader.zero_centred_norms = reader.config, True
 
     def layer(index: int, name: str) -> Layer:
         mixer = (
@@ -43,7 +43,7 @@ def _delta_net(reader: Reader, prefix: str) -> DeltaNet:
         taps=functional.pad(convolution, [TAPS - taps, 0]).T.contiguous(),
         rates=reader.floats(f"{prefix}.A_log", heads).double().exp().float()[own].clone(),
         offsets=reader.floats(f"{prefix}.dt_bias", heads)[own].clone(),
-        gain=reader.floats(f"{prefix}.norm.weight", value_size),
+        norm_weight=reader.floats(f"{prefix}.norm.weight", value_size),
     )
 
     def projection(name: str, *parts: tuple[int, int]) -> Matrix:
@@ -54,8 +54,8 @@ def _delta_net(reader: Reader, prefix: str) -> DeltaNet:
     large = [projection("qkv", keys, keys, values), projection("z", values)]
     small = [projection(name, (heads, 1)) for name in "ba"]
     # Quantised checkpoints mostly leave the small ones plain.
-    products = [large + small] if can_join(large + small) else [large, small]
-    inputs = [reader.kernels.pack(joined(each), None) for each in products]
+    groups = [large + small] if can_join(large + small) else [large, small]
+    inputs = [reader.kernels.pack(joined(each), None) for each in groups]
     output = reader.block_output(*reader.linear(prefix, heads * value_size, out_proj=reader.hidden))
     return DeltaNet(inputs, recurrence, output)
 

@@ -94,7 +94,7 @@ class Lora:
             sizes = f"{shape} in the adapter, and {tuple(weight.shape)} in its base"
             raise SetupError(f"{module} has shape {sizes}, {self.base!r}")
         scale = alpha / (math.sqrt(rank) if self._settings.get("use_rslora") else rank)
-        # In float64, the product's order of sums, which depends on the threads, rounds away.
+        # In float64, the matmul's order of sums, which depends on the threads, rounds away.
         return weight.double().addmm_(b.double(), a.double(), alpha=scale).float()
 
     def _setting(self, module: str, name: str, kind: str) -> float:

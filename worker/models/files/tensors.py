@@ -17,7 +17,7 @@ _HARMLESS_NAMES = (
     # Tables that older versions of transformers saved, and that follow from the configuration.
     r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$",
     r"(attn|attention)\.(masked_)?bias$",
-    # Heads that read the model's output: a critic from training, or a guess at further tokens.
+    # Heads that read the model's output: a critic from training, or a multi-token predictor.
     r"(v_head|value_head|mtp)\.",
     # The encoders of what is not text.
     r"(visual|vision_tower|vision_model|audio_tower|multi_modal_projector)\.",

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tokenspool.worker.engine.native.device.transfer import upload_into
 from tokenspool.worker.engine.native.step import Limits, Step
-from tokenspool.worker.kernels.interface import Batch, DrawRows, StateRows
+from tokenspool.worker.kernels.interface import Batch, SampleRows, StateRows
 from tokenspool.worker.kernels.ragged import Ints, places_within
 from tokenspool.worker.kernels.slots import SKIP
 from tokenspool.worker.models.interface import Model
@@ -78,26 +78,29 @@ class ForwardInputs:
 
 
 class LogitInputs:
-    """The rows that need logits: those that draw, then those that score, then padding."""
+    """The rows that need logits: those that sample, then those that score, then padding."""
 
     def __init__(self, logit_rows: int, device: torch.device) -> None:
         self._buffer = torch.zeros(6 * logit_rows, dtype=torch.int32, device=device)
 
     def write(self, step: Step, size: int, tops: Ints) -> Ints:
-        """Given the alternatives that each slot wants, returns those of each draw."""
-        draws = step.draws.shape[1]
+        """Given the alternatives that each slot wants, returns those of each sample."""
+        samples = step.samples.shape[1]
         host = np.zeros((6, size), np.int32)
-        own_tops: Ints = tops[step.draws[1]]
-        host[:5, :draws], host[5, :draws] = step.draws, own_tops
-        if draws < size:
-            host[0, draws : draws + len(step.scored_rows)], host[5, draws:] = step.scored_rows, SKIP
+        own_tops: Ints = tops[step.samples[1]]
+        host[:5, :samples], host[5, :samples] = step.samples, own_tops
+        if samples < size:
+            host[0, samples : samples + len(step.scored_rows)], host[5, samples:] = (
+                step.scored_rows,
+                SKIP,
+            )
         upload_into(self._buffer, host.ravel())
         return own_tops
 
     def clear(self) -> None:
         self._buffer.zero_()
 
-    def read(self, size: int) -> tuple[Tensor, DrawRows, Tensor]:
-        """Their rows in the batch, whose token each draws, and with how many alternatives."""
-        rows, *drawing, tops = self._buffer[: 6 * size].view(6, size)
-        return rows, DrawRows(*drawing), tops
+    def read(self, size: int) -> tuple[Tensor, SampleRows, Tensor]:
+        """Their rows in the batch, whose token each samples, and with how many alternatives."""
+        rows, *sampling, tops = self._buffer[: 6 * size].view(6, size)
+        return rows, SampleRows(*sampling), tops

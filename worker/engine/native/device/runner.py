@@ -1,7 +1,7 @@
 """The device's side of a step. It is given arrays, and knows a sequence only as a slot.
 
 A step is two replays. The first runs the layers, and is captured for each number of tokens. The
-second goes from the last attention to the drawn tokens, and is captured for each number of logit
+second goes from the last attention to the sampled tokens, and is captured for each number of logit
 rows. Between the two, the host has time to compute the masks of constrained jobs.
 """
 
@@ -33,9 +33,9 @@ class Runner:
         """A step is padded to the next of `buckets`. One past the last runs kernel by kernel."""
         self.steps = 0
         self.replayed_steps = 0  # Those that called no model code, not even to capture.
-        self.followers: list[Connection] = []  # The other ranks' runners repeat each call.
+        self.tp_workers: list[Connection] = []  # The other ranks' runners repeat each call.
         self.model, self._limits, self._buckets = model, limits, buckets
-        kernels, drawing_slots = model.kernels, limits.drawing_slots.stop
+        kernels, sampling_slots = model.kernels, limits.sampling_slots.stop
         windows = model.layout.windows
         self._pages = limits.pages * len(windows) + 1  # With the scratch page.
         model.reserve(self._pages, limits.step_tokens, limits.logit_rows, limits.states + 1)
@@ -43,10 +43,10 @@ class Runner:
         if not all(windows):
             longest = min(longest, limits.pages * len(windows))
         slots = limits.scoring_slots.stop
-        rows = slots, drawing_slots, limits.draws
+        rows = slots, sampling_slots, limits.sample_rows
         self._tables = SlotTables.empty(*rows, 0, model.vocabulary, kernels.device)
         self._page_tables = self._tables.pages.new_zeros(len(windows), slots, longest)
-        self._tops = np.zeros(drawing_slots, np.int32)  # The host needs these to size a download.
+        self._tops = np.zeros(sampling_slots, np.int32)  # The host needs these to size a download.
         self._inputs = ForwardInputs(model, limits, self._page_tables)
         self._logit_inputs = LogitInputs(limits.logit_rows, kernels.device)
         self._sampler = Sampler(kernels, self._tables, limits.logit_rows)
@@ -76,11 +76,11 @@ class Runner:
 
     def forward(self, step: Step) -> None:
         """The first half of a step. `sample` must follow."""
-        self._tell_followers("forward", step)
+        self._broadcast("forward", step)
         limits, rows = self._limits, len(step.tokens)
         decoding = rows == len(step.slots) <= limits.max_jobs
         shape = ForwardShape(self._padded(rows, limits.step_tokens), decoding)
-        wanted = step.draws.shape[1] + len(step.scored_rows)
+        wanted = step.samples.shape[1] + len(step.scored_rows)
         self._logit_rows = size = wanted and self._padded(wanted, limits.logit_rows)
         self.steps += 1
         if self._buckets and rows <= self._buckets[-1]:
@@ -88,34 +88,34 @@ class Runner:
 
         self._write_slots(step)
         self._inputs.write(step, shape)
-        self._draw_tops = self._logit_inputs.write(step, size, self._tops)
+        self._sample_tops = self._logit_inputs.write(step, size, self._tops)
         if replay := self._forward_replays.get(shape):
             replay()
         else:
             self._run_forward(shape, size)
 
     def sample(self, step: Step, masks: Masks | None) -> PendingOutcome:
-        self._tell_followers("sample", masks)
+        self._broadcast("sample", masks)
         if masks:
             slot_writes.write_masks(self._tables, masks)
         if not (size := self._logit_rows):
-            return self._sampler.finish(step, None, self._draw_tops)
+            return self._sampler.finish(step, None, self._sample_tops)
         if replay := self._sampling_replays.get(size):
             replay()
-            return self._sampler.finish(step, self._logits[size], self._draw_tops)
-        return self._sampler.finish(step, self._run_sampling(size), self._draw_tops)
+            return self._sampler.finish(step, self._logits[size], self._sample_tops)
+        return self._sampler.finish(step, self._run_sampling(size), self._sample_tops)
 
     def not_finite(self, pages: list[int]) -> list[int]:
         """Those of `pages` that hold an infinity or a NaN in some layer."""
-        self._tell_followers("not_finite", pages)
+        self._broadcast("not_finite", pages)
         halves = [half.view(self._pages, -1) for cache in self.model.caches for half in cache]
         finite = torch.stack([half[pages].isfinite().all(1) for half in halves]).all(0)
         by_rank = self.model.ranks.of_all(finite.tolist())
         return [page for page, *sound in zip(pages, *by_rank, strict=True) if not all(sound)]
 
-    def _tell_followers(self, call: str, argument: object) -> None:
-        for follower in self.followers:
-            follower.send((call, argument))
+    def _broadcast(self, call: str, argument: object) -> None:
+        for worker in self.tp_workers:
+            worker.send((call, argument))
 
     def _write_slots(self, step: Step) -> None:
         if step.admissions:
@@ -157,7 +157,7 @@ class Runner:
         self.model.forward(batches, self._logit_inputs.read(size)[0])
 
     def _run_sampling(self, size: int) -> Tensor:
-        rows, drawing, tops = self._logit_inputs.read(size)
+        rows, sampling, tops = self._logit_inputs.read(size)
         logits = self.model.logits(rows)
-        self._sampler.draw(logits, drawing, tops)
+        self._sampler.sample(logits, sampling, tops)
         return logits

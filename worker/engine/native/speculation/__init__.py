@@ -1,1 +1,1 @@
-"""Drafts: guesses at the tokens to come, which one step can check together."""
+"""Speculative decoding: draft tokens are proposed from n-grams, and one step checks them all."""

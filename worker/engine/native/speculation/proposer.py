@@ -1,7 +1,7 @@
-"""A guess at a sequence's next token, with the chance that it is right.
+"""Proposing a sequence's next draft token, with the chance that it is right.
 
-Chances are measured, not assumed. Each guess is compared with the token that then comes, whether
-or not a step spent a row on it, so bad guesses stop being drafted and good ones start again.
+Chances are measured, not assumed. Each proposal is compared with the token that then comes, whether
+or not a step spent a row on it, so bad proposals stop being drafted and good ones start again.
 """
 
 from collections import defaultdict
@@ -19,17 +19,17 @@ from tokenspool.worker.engine.native.speculation.ngrams import (
 )
 
 LONGEST_SEARCH = 2**15  # Tokens of a sequence's own context.
-MOST_TO_LEARN = 64  # Of the tokens that a sequence generated while nobody was guessing.
-MEMORY = 64  # A hit rate is of about this many of the latest guesses of its kind.
+MOST_TO_LEARN = 64  # Of the tokens that a sequence generated while speculation was off.
+MEMORY = 64  # A hit rate is of about this many of the latest proposals of its kind.
 
 
-class Guess(NamedTuple):
+class Proposal(NamedTuple):
     token: int
     chance: float
 
 
 class Kind(NamedTuple):
-    """Guesses of one kind are about as often right."""
+    """Proposals of one kind share a hit rate, since they are right about equally often."""
 
     length: int
     votes: int
@@ -40,11 +40,11 @@ class Kind(NamedTuple):
 @dataclass(slots=True)
 class HitRate:
     value: float = 0.4
-    guesses: int = 1
+    proposals: int = 1
 
     def add(self, hit: bool) -> None:
-        self.guesses = min(self.guesses + 1, MEMORY)
-        self.value += (hit - self.value) / self.guesses
+        self.proposals = min(self.proposals + 1, MEMORY)
+        self.value += (hit - self.value) / self.proposals
 
 
 @dataclass(slots=True)
@@ -52,31 +52,31 @@ class History:
     length: int  # Of the sequence, when it was last seen.
     context: str  # Its last tokens at that time.
     salt: str
-    # What was guessed from there, each after a draft, and the rate that its outcome counts toward.
-    open_guesses: list[tuple[list[int], int, HitRate]] = field(default_factory=list)
+    # Proposals yet to be judged: the draft before each, its token, and the rate that it counts in.
+    open_proposals: list[tuple[list[int], int, HitRate]] = field(default_factory=list)
 
 
-class Guesser:
+class Proposer:
     def __init__(self) -> None:
         self._outputs = RecentOutputs()
         self._rates: dict[Kind, HitRate] = defaultdict(HitRate)
         self._histories: dict[Sequence, History] = {}
 
-    def guess(
+    def propose(
         self, sequence: Sequence, draft: list[int], allows: Callable[[int], bool]
-    ) -> Guess | None:
-        """At the token that follows the sequence's own, and then `draft`."""
+    ) -> Proposal | None:
+        """The likeliest token to come after the sequence's own tokens and then `draft`."""
         history = self._catch_up(sequence)
         context = history.context + as_string(draft)
         found = match_in_context(context), self._outputs.match(context, history.salt)
         matches: list[Match] = [each for each in found if each and allows(each.token)]
         seconded = len(matches) == 2 and matches[0].token == matches[1].token
-        sampled, guesses = sequence.request.sampling.temperature > 0, []
+        sampled, proposals = sequence.request.sampling.temperature > 0, []
         for token, length, votes in matches:
             rate = self._rates[Kind(length, votes, seconded, sampled)]
-            history.open_guesses.append(([*draft], token, rate))
-            guesses.append(Guess(token, rate.value))
-        return max(guesses, key=lambda each: each.chance, default=None)
+            history.open_proposals.append(([*draft], token, rate))
+            proposals.append(Proposal(token, rate.value))
+        return max(proposals, key=lambda each: each.chance, default=None)
 
     def forget(self, sequence: Sequence) -> None:
         if sequence in self._histories:
@@ -92,7 +92,7 @@ class Guesser:
             history = History(len(prompt), as_string(prompt[-LONGEST_SEARCH:]), salt)
             self._histories[sequence] = history
         if gained := tokens[history.length :]:
-            for draft, token, rate in history.open_guesses:
+            for draft, token, rate in history.open_proposals:
                 if len(gained) > len(draft) and gained[: len(draft)] == draft:
                     rate.add(gained[len(draft)] == token)
             context = (history.context + as_string(gained))[-LONGEST_SEARCH:]

@@ -1,7 +1,7 @@
-"""How much of each sequence's guess the next step should check.
+"""How many draft tokens of each sequence the next step should check.
 
-A draw depends only on the logits, the seed and the position, and a row's logits do not depend on
-the batch. So a draft's rows draw exactly what later steps would have, up to its first wrong token.
+A sample depends only on the logits, the seed and the position, and a row's logits do not depend on
+the batch. So a draft's rows sample just what later steps would have, up to its first wrong token.
 Nothing that is decided here can change an output, only how soon it comes.
 """
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from tokenspool.worker.engine.native.sequence import Sequence
 from tokenspool.worker.engine.native.speculation.cost import StepCost
-from tokenspool.worker.engine.native.speculation.proposer import Guess, Guesser
+from tokenspool.worker.engine.native.speculation.proposer import Proposal, Proposer
 from tokenspool.worker.engine.native.step import DRAFT_ROWS
 from tokenspool.worker.engine.native.step_builder import Draft
 from tokenspool.worker.kernels.ragged import Ints
@@ -25,12 +25,12 @@ ALLOWANCE, MOST_CREDIT = 0.01, 4
 class Speculator:
     """Drafting runs on credit. It earns the time that it saves, and pays for the time it takes.
 
-    With none left it waits for its allowance, so the worst guesses slow the engine by that much.
+    With none left it waits for its allowance, so the worst proposals slow the engine by that much.
     """
 
-    def __init__(self, cost: StepCost, depth: int, guesser: Guesser | None = None) -> None:
+    def __init__(self, cost: StepCost, depth: int, proposer: Proposer | None = None) -> None:
         """`depth` is the longest draft."""
-        self.guesser = guesser or Guesser()
+        self.proposer = proposer or Proposer()
         self._cost, self._depth = cost, depth
         self._credit = cost.least  # Seconds.
 
@@ -49,12 +49,12 @@ class Speculator:
         for sequence, most in room.items():
             draft, chance = DraftBuilder(sequence), 1.0
             while len(draft.tokens) < min(most, self._depth) and rows < most_rows:
-                if not (guess := draft.guess(self.guesser)):
+                if not (proposal := draft.propose(self.proposer)):
                     break
-                chance *= guess.chance
+                chance *= proposal.chance
                 # A row must bring tokens at least as fast as the step would without it.
                 worth_a_row = max(self._cost.row * tokens / self._cost.of(rows), LEAST_CHANCE)
-                if chance < worth_a_row or not draft.extend(guess.token):
+                if chance < worth_a_row or not draft.extend(proposal.token):
                     break
                 rows, tokens = rows + 1, tokens + chance
             if draft.tokens:
@@ -79,16 +79,16 @@ class DraftBuilder:
         self.masks: list[Ints] = []
         self._sequence, self._constraint = sequence, sequence.request.constraint
 
-    def guess(self, guesser: Guesser) -> Guess | None:
+    def propose(self, proposer: Proposer) -> Proposal | None:
         if not self._constraint:
-            return guesser.guess(self._sequence, self.tokens, lambda token: True)
+            return proposer.propose(self._sequence, self.tokens, lambda token: True)
         allowed = self._constraint.allowed
         if (forced := _only_token(allowed)) is not None:
-            return Guess(forced, 1.0)
-        return guesser.guess(self._sequence, self.tokens, partial(_allows, allowed))
+            return Proposal(forced, 1.0)
+        return proposer.propose(self._sequence, self.tokens, partial(_allows, allowed))
 
     def extend(self, token: int) -> bool:
-        """Unless no token could be drawn after it."""
+        """Append a token. Returns False, and does not, if no token could follow it."""
         sequence = self._sequence
         if token in sequence.stop_ids:
             return False

@@ -1,8 +1,8 @@
-// What a slot's settings do to a row of logits before its draw, and what the draw does to the slot.
+// What happens around sampling: a slot's bias, penalties and mask before, its records after.
 #include "logits.h"
 #include "pool.h"
 
-#define NO_GUESS -2
+#define NO_DRAFT -2
 
 enum Scoring { UNSCORED, SCORED_RAW, SCORED_AS_SAMPLED };
 
@@ -17,13 +17,13 @@ typedef struct {
 typedef struct {
     float *logits;
     int64_t rows, size;
-    const int32_t *slots, *positions, *guesses, *mask_rows;
-    int32_t *last_tokens;
+    const int32_t *slots, *positions, *draft_tokens, *mask_rows;
+    int32_t *last_sampled;
     const Settings *settings;
     const uint32_t *masks;
     const float *biases;
     float *counts, *raw_logits;
-} Drawing;
+} SlotRows;
 
 INLINE uint64_t rotate_right(uint64_t x, int bits) { return x >> bits | x << (64 - bits); }
 
@@ -60,17 +60,17 @@ static int keeps_raw_logits(const Settings *own, int64_t position) {
     return changes && own->scoring == SCORED_RAW;
 }
 
-// Whether the row builds on a guess at what the row before it draws.
-static int is_drafted(const Drawing *call, int64_t row) {
-    return row && call->guesses[row - 1] != NO_GUESS;
+// Whether the row's input is a draft token, which the row before it has yet to confirm.
+static int is_drafted(const SlotRows *call, int64_t row) {
+    return row && call->draft_tokens[row - 1] != NO_DRAFT;
 }
 
-// The slot's counts, as they will be if the guesses before this row are right.
-static const float *counts_at(const Drawing *call, int64_t row) {
+// The slot's counts, as they will be if the draft tokens before this row are right.
+static const float *counts_at(const SlotRows *call, int64_t row) {
     const float *counts = call->counts + call->slots[row] * call->size;
     if (!is_drafted(call, row)) return counts;
     float *more = memcpy(scratch(TASK_SCRATCH, 4 * call->size), counts, 4 * call->size);
-    for (; is_drafted(call, row); row--) more[call->guesses[row - 1]] += 1;
+    for (; is_drafted(call, row); row--) more[call->draft_tokens[row - 1]] += 1;
     return more;
 }
 
@@ -98,12 +98,12 @@ static void apply_mask(float *logits, const uint32_t *mask, int64_t size) {
 }
 
 typedef struct {
-    Drawing drawing;
+    SlotRows sampling;
     Parameters *parameters;
 } Process;
 
 static void process_row(const void *args, int64_t row) {
-    const Drawing *call = args;
+    const SlotRows *call = args;
     int64_t size = call->size, slot = call->slots[row], position = call->positions[row];
     const Settings *own = call->settings + slot;
     uint64_t seed = (uint64_t)own->seed_high << 32 | own->seed_low;
@@ -121,9 +121,9 @@ static void process_row(const void *args, int64_t row) {
         apply_mask(logits, call->masks + call->mask_rows[row] * CEIL_DIV(size, 32), size);
 }
 
-void process_logits(const Process *call) { parallel(process_row, call, call->drawing.rows); }
+void process_logits(const Process *call) { parallel(process_row, call, call->sampling.rows); }
 
-// Turn a row into the logits of the distribution that `token` was drawn from.
+// Turn a row into the logits of the distribution that `token` was sampled from.
 static void temper(float *logits, int64_t size, float temperature, float floor, int64_t token) {
     if (temperature == 0) {
         for (int64_t id = 0; id < size; id++) logits[id] = id == token ? 0 : -INFINITY;
@@ -138,37 +138,37 @@ static void temper(float *logits, int64_t size, float temperature, float floor, 
 }
 
 typedef struct {
-    Drawing drawing;
+    SlotRows sampling;
     const int32_t *tokens;
     const float *floors;
 } Record;
 
-// Note the draws of one sequence, from its first row up to the first that was not as guessed.
-static void note_draws(const Record *draws, int64_t row) {
-    const Drawing *call = &draws->drawing;
+// Note the samples of one sequence, from its first row up to the first that differs from the draft.
+static void note_samples(const Record *samples, int64_t row) {
+    const SlotRows *call = &samples->sampling;
     int64_t slot = call->slots[row];
     for (;; row++) {
-        // The next step may be under way before the host learns that a draw failed, so the token
+        // The next step may be under way before the host learns that a sample failed, so the token
         // that it finds here must be valid.
-        int64_t token = call->last_tokens[slot] = MAX(draws->tokens[row], 0);
+        int64_t token = call->last_sampled[slot] = MAX(samples->tokens[row], 0);
         if (call->settings[slot].penalised) call->counts[slot * call->size + token] += 1;
-        if (draws->tokens[row] != call->guesses[row]) return;
+        if (samples->tokens[row] != call->draft_tokens[row]) return;
     }
 }
 
 static void record_row(const void *args, int64_t row) {
-    const Drawing *call = args;
-    const Record *draws = args;
-    int64_t size = call->size, token = MAX(draws->tokens[row], 0);
+    const SlotRows *call = args;
+    const Record *samples = args;
+    int64_t size = call->size, token = MAX(samples->tokens[row], 0);
     const Settings *own = call->settings + call->slots[row];
     if (own->temperature == SKIP) return;
-    if (!is_drafted(call, row)) note_draws(draws, row);
+    if (!is_drafted(call, row)) note_samples(samples, row);
 
     float *logits = call->logits + row * size;
     if (keeps_raw_logits(own, call->positions[row]))
         memcpy(logits, call->raw_logits + row * size, 4 * size);
     else if (own->scoring == SCORED_AS_SAMPLED)
-        temper(logits, size, own->temperature, draws->floors[row], token);
+        temper(logits, size, own->temperature, samples->floors[row], token);
 }
 
-void record_draws(const Record *call) { parallel(record_row, call, call->drawing.rows); }
+void record_samples(const Record *call) { parallel(record_row, call, call->sampling.rows); }

@@ -1,4 +1,4 @@
-"""What a slot's settings do to a row of logits before its draw, and what the draw does to the slot.
+"""What happens around sampling: a slot's bias, penalties and mask before, its records after.
 
 Each row has one program, which ends at once unless the row's settings ask for something.
 """
@@ -10,7 +10,7 @@ from tokenspool.worker.kernels import slots
 from tokenspool.worker.kernels.cuda.jit import INFINITY, SKIP, blocks, jit
 from tokenspool.worker.kernels.cuda.logits import WARPS, WEIGHTLESS, lanes_for
 from tokenspool.worker.kernels.cuda.uniform import uniform
-from tokenspool.worker.kernels.interface import DrawRows, Draws, SlotTables
+from tokenspool.worker.kernels.interface import SampleRows, Samples, SlotTables
 
 HASHED_AT_ONCE = 8  # Rows, of four words each: one warp.
 
@@ -24,11 +24,13 @@ TEMPERATURE, SEED, SCORING = _word("temperature"), _word("seed_low"), _word("sco
 REPETITION, PRESENCE = _word("repetition_penalty"), _word("presence_penalty")
 FREQUENCY, PENALISED = _word("frequency_penalty"), _word("penalised")
 BIASED, MASKED_UNTIL = _word("biased"), _word("masked_until")
-NO_GUESS = tl.constexpr(slots.NO_GUESS)
+NO_DRAFT = tl.constexpr(slots.NO_DRAFT)
 SCORED_RAW, SCORED_AS_SAMPLED = map(tl.constexpr, (slots.SCORED_RAW, slots.SCORED_AS_SAMPLED))
 
 
-def process_logits(logits: Tensor, rows: DrawRows, tables: SlotTables, parameters: Tensor) -> None:
+def process_logits(
+    logits: Tensor, rows: SampleRows, tables: SlotTables, parameters: Tensor
+) -> None:
     count, size = logits.shape
     _parameters[blocks(count, HASHED_AT_ONCE),](
         rows.slots, rows.positions, tables.settings, parameters, count, HASHED_AT_ONCE, num_warps=1
@@ -41,13 +43,13 @@ def process_logits(logits: Tensor, rows: DrawRows, tables: SlotTables, parameter
     )
 
 
-def record_draws(logits: Tensor, rows: DrawRows, tables: SlotTables, draws: Draws) -> None:
+def record_samples(logits: Tensor, rows: SampleRows, tables: SlotTables, samples: Samples) -> None:
     count, size = logits.shape
     _record[count,](
-        *(logits, rows.slots, rows.positions, rows.guesses, *draws),
+        *(logits, rows.slots, rows.positions, rows.draft_tokens, *samples),
         *(
             tables.settings,
-            tables.last_tokens,
+            tables.last_sampled,
             tables.counts,
             tables.raw_logits,
             size,
@@ -77,12 +79,12 @@ def _parameters(
     tl.store(parameters + row * 5 + 4, tl.where(sampled, points, 0.0))
 
 
-@jit("slots", "positions", "guesses", "mask_rows")
+@jit("slots", "positions", "draft_tokens", "mask_rows")
 def _process(
     logits: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
-    guesses: tl.tensor,
+    draft_tokens: tl.tensor,
     mask_rows: tl.tensor,
     settings: tl.tensor,
     masks: tl.tensor,
@@ -111,9 +113,9 @@ def _process(
         some += tl.load(biases + at, inside & biased, 0.0)
         count = tl.load(counts + at, inside & penalised, 0.0)
         earlier = index
-        while penalised & _is_drafted(guesses, earlier):
+        while penalised & _is_drafted(draft_tokens, earlier):
             earlier -= 1
-            count += tl.where(ids == tl.load(guesses + earlier), 1.0, 0.0)
+            count += tl.where(ids == tl.load(draft_tokens + earlier), 1.0, 0.0)
         weaker = tl.where(some < 0, some * repetition, tl.div_rn(some, repetition))
         some = tl.where(count > 0, weaker, some)
         some -= frequency * tl.floor(count) + tl.where(count >= 1, presence, 0.0)
@@ -121,16 +123,16 @@ def _process(
         tl.store(row + ids, tl.where((words >> ids % 32 & 1) != 0, some, -INFINITY), inside)
 
 
-@jit("slots", "positions", "guesses")
+@jit("slots", "positions", "draft_tokens")
 def _record(
     logits: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
-    guesses: tl.tensor,
+    draft_tokens: tl.tensor,
     tokens: tl.tensor,
     floors: tl.tensor,
     settings: tl.tensor,
-    last_tokens: tl.tensor,
+    last_sampled: tl.tensor,
     counts: tl.tensor,
     raw_logits: tl.tensor,
     SIZE: tl.constexpr,
@@ -144,16 +146,16 @@ def _record(
         return
     token = tl.maximum(tl.load(tokens + index), 0)
     biased, penalised, masked = _changes(own, tl.load(positions + index))
-    # A sequence's first row notes its draws, up to the first that was not as guessed.
-    noting, later = not _is_drafted(guesses, index), index
+    # A sequence's first row notes its samples, up to the first that differs from the draft.
+    noting, later = not _is_drafted(draft_tokens, index), index
     while noting:
-        drawn = tl.load(tokens + later)
-        # The next step may be under way before the host learns that a draw failed.
-        valid = tl.maximum(drawn, 0)
-        tl.store(last_tokens + slot, valid)
+        sampled = tl.load(tokens + later)
+        # The next step may be under way before the host learns that a sample failed.
+        valid = tl.maximum(sampled, 0)
+        tl.store(last_sampled + slot, valid)
         # With a load and a store, a slow thread could read what a fast one has stored.
         tl.atomic_add(counts + slot * SIZE + valid, 1.0, penalised, sem="relaxed")
-        noting = drawn == tl.load(guesses + later)
+        noting = sampled == tl.load(draft_tokens + later)
         later += 1
 
     if (biased | penalised | masked) & (scoring == SCORED_RAW):
@@ -170,10 +172,10 @@ def _record(
             ids = start + lane
             some = tl.load(row + ids, ids < SIZE, -INFINITY)
             tempered = tl.div_rn(some - best, tl.where(temperature > 0, temperature, 1.0))
-            drawable = (some >= floor) & (tempered > WEIGHTLESS)
+            possible = (some >= floor) & (tempered > WEIGHTLESS)
             if temperature == 0:
-                drawable = ids == token
-            tl.store(row + ids, tl.where(drawable, tempered, -INFINITY), ids < SIZE)
+                possible = ids == token
+            tl.store(row + ids, tl.where(possible, tempered, -INFINITY), ids < SIZE)
 
 
 @jit()
@@ -182,9 +184,9 @@ def _float_at(word: tl.tensor) -> tl.tensor:
 
 
 @jit()
-def _is_drafted(guesses: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """Whether the row builds on a guess at what the row before it draws."""
-    return tl.load(guesses + index - 1, index > 0, NO_GUESS) != NO_GUESS
+def _is_drafted(draft_tokens: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """Whether the row's input is a draft token, which the row before it has yet to confirm."""
+    return tl.load(draft_tokens + index - 1, index > 0, NO_DRAFT) != NO_DRAFT
 
 
 @jit()

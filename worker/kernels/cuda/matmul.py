@@ -1,4 +1,4 @@
-"""A matrix product in which a row's bits do not depend on the rows beside it.
+"""A matmul in which a row's bits do not depend on the rows beside it.
 
 cuBLAS picks its method by the number of rows, and splits the sums when there are few. Here every
 sum runs from first input to last in steps of one size, whichever tile it is in.
@@ -47,12 +47,12 @@ def untuned_tile(x: Tensor, outputs: int, processors: int) -> Tile:
     return WIDE if rows > NARROW.rows and x.itemsize == 2 and fills else NARROW
 
 
-def product(x: Tensor, weight: Weight, out: Tensor, tile: Tile) -> None:
+def matmul(x: Tensor, weight: Weight, out: Tensor, tile: Tile) -> None:
     (rows, inputs), outputs = x.shape, out.shape[1]
     if (order := order_of(weight.matrix)) is not None:
         x = x.index_select(1, order)
     tensors, kind = arguments_for(weight.matrix, depth := DEPTH_BYTES // x.itemsize)
-    _product[blocks(rows, tile.rows) * blocks(outputs, tile.columns),](
+    _matmul[blocks(rows, tile.rows) * blocks(outputs, tile.columns),](
         *(x, *tensors, weight.bias, out, weight.scale, rows, inputs, outputs),
         *(tile.rows, tile.columns, depth, *kind),
         num_warps=tile.warps,
@@ -61,7 +61,7 @@ def product(x: Tensor, weight: Weight, out: Tensor, tile: Tile) -> None:
 
 
 @jit("rows")
-def _product(
+def _matmul(
     x: tl.tensor,  # [rows, inputs]
     matrix: tl.tensor,  # [outputs, inputs], or its codes
     scales: tl.tensor,
