@@ -1,6 +1,6 @@
 // What one core can do at best, with the instructions that the kernels use.
-#include "amx.h"
-#include "tile.h"
+#include "common/amx.h"
+#include "common/tile.h"
 
 #if AMX
 // Independent chains of products of registers. Returns the floating-point operations done.

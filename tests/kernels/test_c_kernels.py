@@ -264,7 +264,7 @@ def test_broken_logits_are_reported_for_their_own_row_only(kernels, fault):
 def test_the_avx512_builds_compile_without_a_warning(tmp_path, target):
     defines = f"-DBF16={int(target != 'skylake-avx512')}", "-DAMX_PERMITTED=1"
     flags = [*build.FLAGS, "-O1", f"-march={target}", *defines, "-Wall", "-Werror"]
-    command = ["cc", *flags, "-shared", *build.SOURCES.glob("*.c"), "-o", tmp_path / "kernels.so"]
+    command = ["cc", *flags, "-shared", *build.SOURCES.rglob("*.c"), "-o", tmp_path / "kernels.so"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
 

@@ -33,7 +33,7 @@ def load_library(bf16: bool, target: Sequence[str] = NATIVE) -> ctypes.CDLL:
     # turned on. So a cache folder that moves to another machine never yields a build that crashes.
     key = hashlib.sha256(shlex.join(compiler).encode())
     key.update(_run([*compiler, "-dM", "-E", "-x", "c", os.devnull]).encode())
-    for source in sorted(SOURCES.glob("*.[ch]")):
+    for source in sorted(SOURCES.rglob("*.[ch]")):
         key.update(source.read_bytes())
 
     cache = cache_folder()
@@ -43,7 +43,7 @@ def load_library(bf16: bool, target: Sequence[str] = NATIVE) -> ctypes.CDLL:
             cache.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=cache) as folder:
                 built = Path(folder, library.name)
-                units = sorted(map(str, SOURCES.glob("*.c")))
+                units = sorted(map(str, SOURCES.rglob("*.c")))
                 _run([*compiler, "-shared", *units, "-lm", "-o", str(built)])
                 built.replace(library)
         return ctypes.CDLL(str(library))

@@ -1,6 +1,6 @@
 // Choosing each token's experts, and adding up what they give. Their matmuls are in linear.c.
-#include "pool.h"
-#include "vector.h"
+#include "common/pool.h"
+#include "common/vector.h"
 
 #define TASK_ROWS 8
 

@@ -2,8 +2,8 @@
 //
 // A task goes through one sequence's rows in order, and each row takes the same steps whether its
 // state came from the row before or from memory. So it does not matter where a step ends.
-#include "norm.h"
-#include "pool.h"
+#include "common/norm.h"
+#include "common/pool.h"
 
 #define TAPS 4
 #define TASK_COLUMNS 512  // Of the convolution.

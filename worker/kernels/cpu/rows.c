@@ -1,7 +1,7 @@
 // Kernels that work on one token's row at a time: look-ups, norms, gates, RoPE and the KV write.
-#include "cache.h"
-#include "norm.h"
-#include "pool.h"
+#include "attention/cache.h"
+#include "common/norm.h"
+#include "common/pool.h"
 
 #define TASK_ROWS 8
 #define LAST_SAMPLED -1

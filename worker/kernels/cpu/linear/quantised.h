@@ -4,7 +4,7 @@
 // output. Scales and zeros lie as [panel][group][PANEL]. A widened panel stays in the L2 cache
 // while the rows use it, so memory is read only for the codes.
 #pragma once
-#include "tile.h"
+#include "../common/tile.h"
 
 #define PANEL (2 * LANES)
 

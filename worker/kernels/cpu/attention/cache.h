@@ -1,7 +1,7 @@
 // One layer's KV cache. A vector of keys runs across tokens and a vector of values across a head,
 // so both of attention's matmuls are plain chains of multiply-adds, with no sum across lanes.
 #pragma once
-#include "vector.h"
+#include "../common/vector.h"
 
 #define PAGE 16
 

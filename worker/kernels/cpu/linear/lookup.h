@@ -4,7 +4,7 @@
 // then looks up 32 of them. So a widened step lies as [PANEL outputs][AMX_DEPTH inputs], and its
 // codes as [PANEL / 4][AMX_DEPTH] 16-bit words, each with one input of four outputs.
 #pragma once
-#include "amx.h"
+#include "../common/amx.h"
 #include "quantised.h"
 
 // packing.py lays the codes out by the same rule.

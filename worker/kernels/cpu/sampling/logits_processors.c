@@ -1,6 +1,6 @@
 // What happens around sampling: a slot's bias, penalties and mask before, its records after.
 #include "logits.h"
-#include "pool.h"
+#include "../common/pool.h"
 
 #define NO_DRAFT -2
 

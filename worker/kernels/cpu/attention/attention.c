@@ -4,7 +4,7 @@
 // tiles: all their scores, then a softmax each, then the sum of values in position order.
 #include "attention.h"
 
-#include "pool.h"
+#include "../common/pool.h"
 #if AMX
 #include "attention_amx.h"
 #else

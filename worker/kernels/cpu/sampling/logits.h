@@ -1,6 +1,6 @@
 // What logits.c and logits_processors.c share.
 #pragma once
-#include "vector.h"
+#include "../common/vector.h"
 
 #define SKIP -1
 

@@ -1,7 +1,7 @@
 // What both ways of multiplying share: a matmul's arguments, its plan, and its last step.
 #pragma once
-#include "amx.h"
-#include "pool.h"
+#include "../common/amx.h"
+#include "../common/pool.h"
 #include "quantised.h"
 
 // A task takes a group of panels, and the outputs are padded to whole groups.

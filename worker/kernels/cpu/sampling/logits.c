@@ -1,6 +1,6 @@
 // Sampling and log-softmax, a row of logits to a task. Nothing here sorts a row.
 #include "logits.h"
-#include "pool.h"
+#include "../common/pool.h"
 
 // Sums run in float32 within a stretch, and in float64 across stretches.
 #define STRETCH 256

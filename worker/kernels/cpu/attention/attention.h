@@ -1,8 +1,8 @@
 // A tile of attention: some queries of one sequence and one KV head, and where their pages lie.
 #pragma once
-#include "amx.h"
+#include "../common/amx.h"
 #include "cache.h"
-#include "tile.h"
+#include "../common/tile.h"
 
 #if AMX
 #define TILE_QUERIES AMX_ROWS
