@@ -155,7 +155,7 @@ def multiply_quantised(kernels, format, group):
         x, out = (empty(2 * rows, width, dtype=kernels.dtype) for width in (2048, 768))
         kernels.linear(x, kernels.pack(expert_of(matrix, 0), None), out)
         routes = Routes.empty(rows, Routing(8, 2), META)
-        kernels.grouped_linear(x, kernels.pack(matrix, None), routes, False, out)
+        kernels.grouped_linear(x, kernels.pack(matrix, None), routes, out)
 
 
 def crowd(size):

@@ -16,7 +16,7 @@ from tokenspool.worker.kernels.check import SelfCheck
 from tokenspool.worker.kernels.choose import choose_kernels
 from tokenspool.worker.kernels.cpu import build
 from tokenspool.worker.kernels.cpu.backend import CKernels
-from tokenspool.worker.kernels.layers import Attention, Matmul, Rotation, Routing
+from tokenspool.worker.kernels.layers import SILU, Attention, Matmul, Rotation, Routing
 from tokenspool.worker.kernels.paging import pages_for
 from tokenspool.worker.kernels.quantised import Format, dequantised, expert_of
 from tokenspool.worker.kernels.reference.backend import ReferenceKernels
@@ -62,9 +62,9 @@ def ints(values):
 
 
 def matmul(kernels, x, matrix, bias, gated):
-    weight = (kernels.pack_gated if gated else kernels.pack)(matrix, bias)
+    weight = kernels.pack(matrix, bias, SILU if gated else None)
     out = torch.empty(len(x), weight.outputs)
-    (kernels.gated_linear if gated else kernels.linear)(x, weight, out)
+    kernels.linear(x, weight, out)
     return out
 
 
@@ -107,7 +107,7 @@ def test_quantised_weights_give_the_result_of_dequantised_ones_at_any_height(
 @pytest.mark.parametrize(("format", "act_order"), KINDS)
 def test_quantised_experts_and_act_order_match_the_reference(kernels, format, act_order):
     check, matrix = SelfCheck(kernels, exact=True), quantised(format, 16, act_order, 3, 80, 40)
-    check.experts(Routing(3, 2), kernels.pack_gated(matrix, None), kernels.pack(matrix, None))
+    check.experts(Routing(3, 2), kernels.pack(matrix, None, SILU), kernels.pack(matrix, None))
     check.linear(Matmul(40, kernels.pack(expert_of(matrix, 0), None)))
 
 
@@ -115,7 +115,7 @@ def test_quantised_experts_and_act_order_match_the_reference(kernels, format, ac
 def test_experts_with_groups_of_32_match_the_reference(kernels, format, act_order):
     """With AMX, their 4-bit codes have a layout of their own."""
     check, matrix = SelfCheck(kernels, exact=True), quantised(format, 32, act_order, 3, 128, 64)
-    check.experts(Routing(3, 2), kernels.pack_gated(matrix, None), kernels.pack(matrix, None))
+    check.experts(Routing(3, 2), kernels.pack(matrix, None, SILU), kernels.pack(matrix, None))
 
 
 def test_embedding_reads_rows_back_out_of_the_panels(kernels):

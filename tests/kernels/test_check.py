@@ -27,6 +27,10 @@ def skips_the_last_column(sound, self, x, weight, out):
     out[:, -1] = before
 
 
+def gates_wrongly(sound, self, x, weight, out):
+    sound(self, x, replace(weight, gate=weight.gate and weight.gate._replace(shift=1.0)), out)
+
+
 def forgets_the_bias(sound, self, x, weight, out):
     sound(self, x, replace(weight, bias=None), out)
 
@@ -74,7 +78,7 @@ def reads_the_next_page(sound, self, slots, tables, batch):
     [
         ("linear", skips_the_last_column, "a matmul of 64 inputs"),
         ("linear", forgets_the_bias, "a matmul of 64 inputs"),
-        ("gated_linear", skips_the_last_column, "a matmul of 64 inputs"),
+        ("linear", gates_wrongly, "a matmul of 64 inputs"),
         ("add_rms_norm", forgets_the_norm_weight, "RMSNorm"),
         ("rotate_and_store", forgets_the_key_norm, "attention"),
         ("attend", sees_one_page, "attention"),

@@ -85,17 +85,16 @@ class SelfCheck:
         self._slot_columns = 2**31 if gpu else 2**13
 
     def linear(self, matmul: Matmul) -> None:
-        inputs, like, gated, logits = matmul
+        inputs, like, logits = matmul
         kernels, outputs = self._kernels, min(like.outputs, self._outputs)
-        matrix = self._matrix_like(like, (1 + gated) * outputs, inputs)
+        matrix = self._matrix_like(like, (2 if like.gate else 1) * outputs, inputs)
         bias = None if like.bias is None else self._random(matrix.shape[0], scale=0.5)
         x, results = self._random(self._rows, inputs), []
         for each in kernels, self._reference:
-            weight = _packed_like(like, each, matrix, bias, gated)
-            multiply = each.gated_linear if gated else each.linear
+            weight = _packed_like(like, each, matrix, bias)
             for rows in x, x[-1:].clone():
                 out = self._blank(len(rows), outputs, torch.float32 if logits else each.activations)
-                multiply(rows.to(each.activations), weight, out)
+                each.linear(rows.to(each.activations), weight, out)
                 results.append(out)
         together, alone, expected, _ = results
         what = f"a matmul of {inputs} inputs by {outputs} outputs"
@@ -176,10 +175,10 @@ class SelfCheck:
             routes = Routes.empty(len(own), routing, self._device)
             each.route(scores[rows].clone(), routing, routes)
             last = own
-            for index, (like, width) in enumerate([(gate_up, inner), (down, hidden)]):
-                weight = _packed_like(like, each, matrices[index], biases[index], not index)
-                out = self._blank(len(own) * chosen, width, kind)
-                each.grouped_linear(last, weight, routes, not index, out)
+            for like, matrix, bias in zip((gate_up, down), matrices, biases, strict=True):
+                weight = _packed_like(like, each, matrix, bias)
+                out = self._blank(len(own) * chosen, weight.outputs, kind)
+                each.grouped_linear(last, weight, routes, out)
                 last = out
             each.mix_experts(last, routes, own, out := self._blank(len(own), hidden, kind))
             return out
@@ -305,11 +304,8 @@ class SelfCheck:
         return SetupError(f"{where}: {finding}; --backend reference does without them")
 
 
-def _packed_like(
-    like: Weight, kernels: Kernels, matrix: Matrix, bias: Tensor | None, gated: bool
-) -> Weight:
-    packed = (kernels.pack_gated if gated else kernels.pack)(matrix, bias)
-    return replace(packed, gate=like.gate, scale=like.scale)
+def _packed_like(like: Weight, kernels: Kernels, matrix: Matrix, bias: Tensor | None) -> Weight:
+    return replace(kernels.pack(matrix, bias, like.gate), scale=like.scale)
 
 
 def _slot_settings() -> npt.NDArray[np.void]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from tokenspool.worker.kernels.layers import (
     Attention,
     Cache,
+    Gate,
     Matmul,
     Recurrence,
     Rotation,
@@ -94,7 +95,7 @@ class SlotTables:
 
 
 class SampleRows(NamedTuple):
-    """Whose next token each row of logits samples. A row that samples none has the padding slot.
+    """Which sequence each row of logits samples for. Any other row has the padding slot.
 
     A sequence with a draft has several rows, one after the other. Each assumes that the rows
     before it sampled their draft tokens, and counts only if they did.
@@ -135,46 +136,44 @@ class Scores(NamedTuple):
 
 
 class Kernels(Protocol):
-    """Matrices are contiguous, with a row per token. Results go to `out`, which the caller owns."""
+    """Matrices are contiguous, with a row per token. Results go to `out`, which the caller owns.
+
+    A method with a body is the default, for back ends that have no better way.
+    """
 
     name: str
     device: torch.device
     dtype: torch.dtype  # Of weights and of the KV cache.
     activations: torch.dtype  # Of every matrix between kernels, and of norm weights.
 
-    def pack(self, matrix: Matrix, bias: Tensor | None) -> Weight:
+    def pack(self, matrix: Matrix, bias: Tensor | None, gate: Gate | None = None) -> Weight:
         """Lay out `matrix` [outputs, inputs] for `linear`, and if it is plain, for `embed`.
 
+        With a `gate`, the matrix is [2 * outputs, inputs]: the gate projection above the up one.
         Experts' matrices and biases have one more axis in front, and are for `grouped_linear`.
         """
-
-    def pack_gated(self, matrix: Matrix, bias: Tensor | None) -> Weight:
-        """Lay out `matrix` [2 * outputs, inputs], gate above up, for `gated_linear`."""
 
     def new_cache(self, attention: Attention, pages: int) -> Cache: ...
 
     def tune(self, matmuls: Iterable[Matmul], attentions: Iterable[Attention]) -> None:
         """Choose the fastest way to run these shapes on this device, among ways of equal bits."""
+        return
 
     def look_up(self, slots: Tensor, tables: SlotTables, batch: Batch) -> None:
         """From each row's slot, fill in `batch.locations` and any token that is `LAST_SAMPLED`."""
 
-    def gather(self, x: Tensor, rows: Tensor, out: Tensor) -> None: ...
+    def gather(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+        torch.index_select(x, 0, rows, out=out)
 
     def embed(self, tokens: Tensor, weight: Weight, out: Tensor) -> None: ...
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        """`out` may be float32 whatever the activations are: logits are not rounded."""
-
-    def gated_linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        """The two halves of the matmul, joined by `weight.gate`."""
+        """The matmul, and then the weight's gate if it has one. For logits, `out` is float32."""
 
     def route(self, scores: Tensor, routing: Routing, out: Routes) -> None:
         """Choose experts by float32 `scores` [rows, experts]. A row with NaN gets NaN shares."""
 
-    def grouped_linear(
-        self, x: Tensor, weight: Weight, routes: Routes, gated: bool, out: Tensor
-    ) -> None:
+    def grouped_linear(self, x: Tensor, weight: Weight, routes: Routes, out: Tensor) -> None:
         """At each place of `out`, the matmul with the matrix of that place's expert.
 
         A gated matmul comes first, so its `x` has a row for each token. The other's has one for
@@ -218,9 +217,11 @@ class Kernels(Protocol):
         The plan is data, so one captured step can follow a new one each time. A back end that
         shares out its work as it runs gives an empty one.
         """
+        return np.empty(0, np.int32)
 
     def plan_size(self, tokens: int) -> int:
         """The longest plan for a step of this many tokens."""
+        return 0
 
     def attend(
         self, qkv: Tensor, attention: Attention, cache: Cache, batch: Batch, out: Tensor
@@ -267,12 +268,16 @@ class Kernels(Protocol):
 
     def buckets(self, most: int) -> list[int]:
         """The numbers of rows, rising to at most `most`, at which steps are worth capturing."""
+        return []
 
-    def capture(self, step: Callable[[], object]) -> Callable[[], None]:
+    def capture(self, step: Callable[[], object]) -> Callable[[], object]:
         """Return a cheaper way to repeat the kernel calls of `step` on the same buffers.
 
         This calls `step`, and its kernels may run: give it inputs on which they do no harm.
         """
+        step()
+        return step
 
     def in_order(self, action: Callable[[], object]) -> None:
         """Run PyTorch operations between two kernels, so that a captured step repeats them too."""
+        action()

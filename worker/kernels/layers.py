@@ -37,8 +37,8 @@ class Weight:
     matrix: Matrix
     bias: Tensor | None
     outputs: int
-    gate: Gate = SILU  # For a gated matmul.
-    scale: float = 1.0  # Multiplies the results of a plain matmul or an embedding.
+    gate: Gate | None = None  # With one, `matrix` has twice `outputs` rows: gate, and then up.
+    scale: float = 1.0  # Multiplies the results of an embedding, or of a matmul with no gate.
     shared_outputs: int = 0  # If ranks share the layer, how many it has; `outputs` are this rank's.
 
     @property
@@ -51,7 +51,6 @@ class Matmul(NamedTuple):
 
     inputs: int
     weight: Weight
-    gated: bool = False
     logits: bool = False  # Its results are float32, whatever the activations are.
 
 

@@ -40,11 +40,11 @@ class SelfAttention:
         return self.attention.heads * self.attention.head_size
 
     def matmuls(self, hidden: int) -> Iterator[Matmul]:
-        """But for `output`."""
+        """The shapes to tune and check, except the output projection, which the decoder adds."""
         return (Matmul(hidden, each) for each in (self.qkv, self.gate) if each)
 
     def mix(self, space: Workspace, x: Tensor, batch: Batch, out: Tensor) -> None:
-        """All but the matmul with `output`."""
+        """Run attention up to, but not including, the output projection."""
         assert self.cache
         kernels, qkv = space.kernels, space.linear("qkv", x, self.qkv)
         kernels.rotate_and_store(qkv, self.attention, self.rotation, self.cache, batch)
@@ -66,11 +66,11 @@ class DeltaNet:
         return self.recurrence.outputs
 
     def matmuls(self, hidden: int) -> Iterator[Matmul]:
-        """But for `output`."""
+        """The shapes to tune and check, except the output projection, which the decoder adds."""
         return (Matmul(hidden, each) for each in self.inputs)
 
     def mix(self, space: Workspace, x: Tensor, batch: Batch, out: Tensor) -> None:
-        """All but the matmul with `output`."""
+        """Run the recurrence up to, but not including, the output projection."""
         assert self.states
         inputs = space.linear("recurrent inputs", x, *self.inputs)
         space.kernels.recur(inputs, self.recurrence, self.states, batch, out)
@@ -83,7 +83,7 @@ class Dense:
     gate: Weight | None = None  # One output, whose sigmoid multiplies the block's.
 
     def matmuls(self, hidden: int) -> Iterator[Matmul]:
-        yield Matmul(hidden, self.gate_up, gated=True)
+        yield Matmul(hidden, self.gate_up)
         yield Matmul(self.gate_up.all_outputs, self.down)
         if self.gate:
             yield Matmul(hidden, self.gate)
@@ -91,7 +91,7 @@ class Dense:
     def feed(self, space: Workspace, x: Tensor, out: Tensor) -> None:
         kernels, inner = space.kernels, space.matrix("inner", len(x), self.gate_up.all_outputs)
         with space.own_columns("inner", self.gate_up, inner) as own:
-            kernels.gated_linear(x, self.gate_up, own)
+            kernels.linear(x, self.gate_up, own)
         kernels.linear(inner, self.down, out)
         if self.gate:
             kernels.sigmoid_gate(out, space.linear("gates", x, self.gate))
@@ -106,7 +106,7 @@ class Experts:
     shared: Dense | None = None  # Every token goes through this too.
 
     def matmuls(self, hidden: int) -> Iterator[Matmul]:
-        """But for the experts' own, which are grouped."""
+        """The router's and the shared expert's. The others run in `grouped_linear`."""
         yield Matmul(hidden, self.router, logits=True)
         if self.shared:
             yield from self.shared.matmuls(hidden)
@@ -121,8 +121,8 @@ class Experts:
         kernels.linear(x, self.router, scores)
         kernels.route(scores, routing, routes)
         with space.own_columns("inner", self.gate_up, inner, routing.chosen) as own:
-            kernels.grouped_linear(x, self.gate_up, routes, True, own)
-        kernels.grouped_linear(inner, self.down, routes, False, parts)
+            kernels.grouped_linear(x, self.gate_up, routes, own)
+        kernels.grouped_linear(inner, self.down, routes, parts)
         if self.shared:
             self.shared.feed(space, x, shared := space.matrix("shared", tokens, columns))
         kernels.mix_experts(parts, routes, shared, out)

@@ -58,8 +58,8 @@ class Decoder:
         every += [Matmul(each.width * self.ranks.size, each.output) for each in mixers]
         every.append(Matmul(self.hidden, self.head, logits=True))
         by_shape = {
-            (each.inputs, each.weight.outputs, kind_of(each.weight.matrix), *each[2:]): each
-            for each in every
+            (m.inputs, m.weight.outputs, kind_of(m.weight.matrix), not m.weight.gate, m.logits): m
+            for m in every
         }
         return [*by_shape.values()]
 

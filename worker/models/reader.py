@@ -72,13 +72,12 @@ class Reader:
 
     def packed(self, matrix: Matrix, bias: Tensor | None, gate: Gate | None = None) -> Weight:
         """This rank's share of the outputs. With a `gate`, the matrix has gate above up."""
-        halves, pack = (2, self.kernels.pack_gated) if gate else (1, self.kernels.pack)
-        outputs = 0
+        halves, outputs = 2 if gate else 1, 0
         if self.ranks.size > 1:
             outputs, own = matrix.shape[-2] // halves, partial(self.ranks.outputs, halves=halves)
             matrix = rearranged(matrix, partial(own, axis=-2))
             bias = None if bias is None else own(bias, -1)
-        return replace(pack(matrix, bias), gate=gate or SILU, shared_outputs=outputs)
+        return replace(self.kernels.pack(matrix, bias, gate), shared_outputs=outputs)
 
     def own_heads(self, matrix: Matrix, bias: Tensor | None, *parts: tuple[int, int]) -> Linear:
         """This rank's rows, of a matrix whose `parts` are each so many heads of some size."""

@@ -9,7 +9,7 @@ from tokenspool.worker.kernels.check import SelfCheck
 from tokenspool.worker.kernels.cuda import backend, trials
 from tokenspool.worker.kernels.cuda.matmul import NARROW, matmul
 from tokenspool.worker.kernels.cuda.tuning import Tuner
-from tokenspool.worker.kernels.layers import Attention, Matmul, Routing
+from tokenspool.worker.kernels.layers import SILU, Attention, Matmul, Routing
 from tokenspool.worker.kernels.quantised import Format, dequantised, expert_of
 
 
@@ -31,16 +31,16 @@ def test_norm_with_nothing_to_add_leaves_the_residual_alone(kernels_for, device)
 def test_gated_matmuls_with_a_bias_match_float64(kernels_for, device, dtype, exact, rows, outputs):
     kernels = kernels_for(dtype, exact)
     x = torch.randn(rows, 72, device=device).to(dtype)
-    weight = kernels.pack_gated(torch.randn(2 * outputs, 72) / 8, torch.randn(2 * outputs))
+    weight = kernels.pack(torch.randn(2 * outputs, 72) / 8, torch.randn(2 * outputs), SILU)
     both = x.new_full((rows, 2 * outputs), math.nan)
-    kernels.linear(x, weight, both)
+    kernels.linear(x, kernels.pack(weight.matrix, weight.bias), both)
     expected = x.double() @ weight.matrix.double().T + weight.bias
     eps = max(torch.finfo(dtype).eps, 1e-6)  # In float32, the order of a sum counts too.
     close = {"atol": 20 * eps, "rtol": 4 * eps}
     torch.testing.assert_close(both.double(), expected, **close)
 
     out = x.new_full((1, outputs), math.nan)
-    kernels.gated_linear(x[:1], weight, out)
+    kernels.linear(x[:1], weight, out)
     gate, up = expected[:1].chunk(2, dim=1)
     torch.testing.assert_close(out.double(), gate * gate.sigmoid() * up, **close)
 
@@ -87,7 +87,7 @@ def test_quantised_experts_and_act_order_match_the_reference(
     kernels = kernels_for(half, exact=True)
     matrix = quantised(format, 16, act_order, 3, 80, 40, device=device)
     check = SelfCheck(kernels, exact=True)
-    check.experts(Routing(3, 2), kernels.pack_gated(matrix, None), kernels.pack(matrix, None))
+    check.experts(Routing(3, 2), kernels.pack(matrix, None, SILU), kernels.pack(matrix, None))
     check.linear(Matmul(40, kernels.pack(expert_of(matrix, 0), None)))
 
 

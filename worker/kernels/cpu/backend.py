@@ -5,17 +5,24 @@ import struct
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tokenspool.worker.kernels.cpu.build import NATIVE, load_library
 from tokenspool.worker.kernels.cpu.packing import Arena, Packer
-from tokenspool.worker.kernels.interface import Batch, SampleRows, Samples, Scores, SlotTables
+from tokenspool.worker.kernels.interface import (
+    Batch,
+    Kernels,
+    SampleRows,
+    Samples,
+    Scores,
+    SlotTables,
+)
 from tokenspool.worker.kernels.layers import (
+    SILU,
     Attention,
     Cache,
-    Matmul,
+    Gate,
     Recurrence,
     Rotation,
     Routes,
@@ -24,8 +31,7 @@ from tokenspool.worker.kernels.layers import (
     Weight,
 )
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
-from tokenspool.worker.kernels.quantised import Format
-from tokenspool.worker.kernels.ragged import Ints
+from tokenspool.worker.kernels.quantised import Format, Matrix
 
 Argument = Tensor | int | float | None
 
@@ -38,7 +44,7 @@ KERNELS = (
 LARGEST_RECORDING = 1024
 
 
-class CKernels:
+class CKernels(Kernels):
     """Each call's arguments are in the order of the fields of its struct in the C source."""
 
     name = "c"
@@ -58,9 +64,11 @@ class CKernels:
         )
         self.by_codes = {format for format in Format if formats >> format & 1}
         self._arena = Arena()
-        packer = Packer(self._arena, dtype, self._lanes, group, strip)
-        self.pack, self.pack_gated = packer.pack, packer.pack_gated
+        self._packer = Packer(self._arena, dtype, self._lanes, group, strip)
         self._recording: Recording | None = None
+
+    def pack(self, matrix: Matrix, bias: Tensor | None, gate: Gate | None = None) -> Weight:
+        return self._packer.pack(matrix, bias, gate)
 
     def new_cache(self, attention: Attention, pages: int) -> Cache:
         padded = attention.head_size + -attention.head_size % (2 * self._lanes)
@@ -68,9 +76,6 @@ class CKernels:
             self._arena.allocate((pages, attention.kv_heads, padded, PAGE_TOKENS), self.dtype),
             self._arena.allocate((pages, attention.kv_heads, PAGE_TOKENS, padded), self.dtype),
         )
-
-    def tune(self, matmuls: Iterable[Matmul], attentions: Iterable[Attention]) -> None:
-        pass  # The tiles follow from the processor's registers, when the kernels are compiled.
 
     def look_up(self, slots: Tensor, tables: SlotTables, batch: Batch) -> None:
         rows = (slots, batch.positions, batch.tokens, batch.locations, len(slots))
@@ -84,19 +89,14 @@ class CKernels:
         self._call("embed", tokens, weight.matrix, out, *out.shape, float(weight.scale))
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        self._call("linear", *_matmul_fields(x, weight, out, gated=False), None)
-
-    def gated_linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        self._call("linear", *_matmul_fields(x, weight, out, gated=True), None)
+        self._call("linear", *_matmul_fields(x, weight, out), None)
 
     def route(self, scores: Tensor, routing: Routing, out: Routes) -> None:
         self._call("route", *out, scores, len(scores), *routing)
 
-    def grouped_linear(
-        self, x: Tensor, weight: Weight, routes: Routes, gated: bool, out: Tensor
-    ) -> None:
-        groups = routes.rows if gated else None, routes.starts, weight.matrix.shape[0]
-        self._call("grouped_linear", *_matmul_fields(x, weight, out, gated), *groups)
+    def grouped_linear(self, x: Tensor, weight: Weight, routes: Routes, out: Tensor) -> None:
+        groups = routes.rows if weight.gate else None, routes.starts, weight.matrix.shape[0]
+        self._call("grouped_linear", *_matmul_fields(x, weight, out), *groups)
 
     def mix_experts(self, x: Tensor, routes: Routes, shared: Tensor | None, out: Tensor) -> None:
         self._call("mix_experts", *routes, x, shared, out, *out.shape, routes.places.shape[1])
@@ -133,14 +133,6 @@ class CKernels:
             how = (*tensors, rotation.table.shape[1], float(rotation.eps))
         rows = (qkv, batch.positions, batch.locations, qkv.shape[0], attention.heads)
         self._call("rotate_and_store", *_cache_fields(cache, attention), *rows, *how)
-
-    def plan_attention(
-        self, attentions: Sequence[Attention], positions: Ints, lengths: Ints, decoding: bool
-    ) -> Ints:
-        return np.empty(0, np.int32)
-
-    def plan_size(self, tokens: int) -> int:
-        return 0
 
     def attend(
         self, qkv: Tensor, attention: Attention, cache: Cache, batch: Batch, out: Tensor
@@ -220,21 +212,16 @@ class Recording:
         self._run(self._program, len(self._program))
 
 
-def _matmul_fields(x: Tensor, weight: Weight, out: Tensor, gated: bool) -> tuple[Argument, ...]:
-    matrix, sizes = weight.matrix, (len(out), x.shape[1], weight.outputs, gated)
+def _matmul_fields(x: Tensor, weight: Weight, out: Tensor) -> tuple[Argument, ...]:
+    matrix, sizes = weight.matrix, (len(out), x.shape[1], weight.outputs, weight.gate is not None)
     stored: tuple[Argument, ...]
     if isinstance(matrix, Tensor):
         stored = matrix, 0, 0, None, None, None
     else:
-        stored = (
-            matrix.codes,
-            matrix.format,
-            matrix.group,
-            matrix.scales,
-            matrix.zeros,
-            matrix.order,
-        )
-    return (x, *stored, weight.bias, out, *sizes, *map(float, (*weight.gate, weight.scale)))
+        kind = matrix.format, matrix.group
+        stored = matrix.codes, *kind, matrix.scales, matrix.zeros, matrix.order
+    factors = map(float, (*(weight.gate or SILU), weight.scale))
+    return (x, *stored, weight.bias, out, *sizes, *factors)
 
 
 def _cache_fields(cache: Cache, attention: Attention) -> tuple[Argument, ...]:

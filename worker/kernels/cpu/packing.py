@@ -5,12 +5,13 @@ import math
 import mmap
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenspool.worker.kernels.layers import Weight
+from tokenspool.worker.kernels.layers import Gate, Weight
 from tokenspool.worker.kernels.quantised import Matrix, Quantised, rearranged
 
 ARENA_BYTES = 2**28
@@ -45,8 +46,11 @@ class Packer:
         self._arena, self._dtype = arena, dtype
         self._lanes, self._group, self._strip = lanes, group, strip
 
-    def pack(self, matrix: Matrix, bias: Tensor | None) -> Weight:
-        outputs = matrix.shape[-2]
+    def pack(self, matrix: Matrix, bias: Tensor | None, gate: Gate | None) -> Weight:
+        outputs = matrix.shape[-2] // (2 if gate else 1)
+        if gate:
+            alternate = partial(self._alternate, axis=len(matrix.shape) - 2)
+            matrix, bias = rearranged(matrix, alternate), None if bias is None else alternate(bias)
         if isinstance(matrix, Tensor):
             matrix = self._panels(_pad(matrix, -1, self._strip), self._dtype, self._dtype.itemsize)
         else:
@@ -59,18 +63,13 @@ class Packer:
             matrix = replace(matrix, codes=codes, scales=scales, zeros=zeros)
         if bias is not None:
             bias = _pad(bias.float(), -1, self._group).contiguous()
-        return Weight(matrix, bias, outputs)
+        return Weight(matrix, bias, outputs, gate)
 
-    def pack_gated(self, matrix: Matrix, bias: Tensor | None) -> Weight:
-        axis = len(matrix.shape) - 2
-
-        def alternate(both: Tensor) -> Tensor:
-            halves = [_pad(half, axis, self._lanes) for half in both.chunk(2, axis)]
-            vectors = [half.unflatten(axis, (-1, self._lanes)) for half in halves]
-            return torch.stack(vectors, axis + 1).flatten(axis, axis + 2)
-
-        packed = self.pack(rearranged(matrix, alternate), None if bias is None else alternate(bias))
-        return replace(packed, outputs=matrix.shape[axis] // 2)
+    def _alternate(self, both: Tensor, axis: int) -> Tensor:
+        """From all gates and then all ups, to a vector of each in turn, as a gated panel has."""
+        halves = [_pad(half, axis, self._lanes) for half in both.chunk(2, axis)]
+        vectors = [half.unflatten(axis, (-1, self._lanes)) for half in halves]
+        return torch.stack(vectors, axis + 1).flatten(axis, axis + 2)
 
     def _panels(self, rows: Tensor, dtype: torch.dtype, itemsize: int = 4) -> Tensor:
         """Items of `itemsize` stay together in 32-bit words."""
@@ -80,7 +79,7 @@ class Packer:
         return self._arena.allocate(panels.shape, dtype).copy_(panels)
 
     def _is_looked_up(self, matrix: Quantised) -> bool:
-        """The rule of lookup.h."""
+        """Whether lookup.h widens this matrix. The C side applies the same rule."""
         whole_steps = math.gcd(matrix.group, matrix.shape[-1]) % AMX_DEPTH == 0
         return self._strip == AMX_DEPTH and matrix.format.per_byte == 2 and whole_steps
 

@@ -1,7 +1,6 @@
 """Python's side of the Triton kernels. Nothing here waits for the device."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import replace
 
 import torch
 import triton
@@ -17,7 +16,7 @@ from tokenspool.worker.kernels.cuda.matmul import Tile, matmul, untuned_tile
 from tokenspool.worker.kernels.cuda.recurrence import recur
 from tokenspool.worker.kernels.cuda.rows import (
     add_rms_norm,
-    gate,
+    apply_gate,
     look_up,
     rotate_and_store,
     sigmoid_gate,
@@ -25,8 +24,8 @@ from tokenspool.worker.kernels.cuda.rows import (
 from tokenspool.worker.kernels.cuda.trials import best_stages, best_tile
 from tokenspool.worker.kernels.cuda.tuning import Tuner
 from tokenspool.worker.kernels.cuda.work_list import most_words
-from tokenspool.worker.kernels.interface import Batch
-from tokenspool.worker.kernels.layers import Attention, Cache, Matmul, Routes, Weight
+from tokenspool.worker.kernels.interface import Batch, Kernels
+from tokenspool.worker.kernels.layers import Attention, Cache, Gate, Matmul, Routes, Weight
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
 from tokenspool.worker.kernels.quantised import Matrix, kind_of, rearranged
 from tokenspool.worker.kernels.ragged import Ints
@@ -36,7 +35,7 @@ TUNED_ROWS = (16, 64, 128, 256, 512, 1024, 4096)
 TUNED_OUTPUTS = 2**26  # The most that a trial may write, as it does so twice, in float32.
 
 
-class TritonKernels:
+class TritonKernels(Kernels):
     name = "triton"
 
     look_up = staticmethod(look_up)
@@ -64,14 +63,12 @@ class TritonKernels:
         self._stages: dict[tuple[Attention, bool], int] = {}  # The flag is `Batch.decoding`.
         torch.set_float32_matmul_precision("highest")  # Some containers turn TF32 on.
 
-    def pack(self, matrix: Matrix, bias: Tensor | None) -> Weight:
+    def pack(self, matrix: Matrix, bias: Tensor | None, gate: Gate | None = None) -> Weight:
         if isinstance(matrix, Tensor):
             matrix = matrix.to(self.device, self.dtype)
         bias = None if bias is None else bias.to(self.device, self.dtype).contiguous()
-        return Weight(rearranged(matrix, Tensor.contiguous), bias, matrix.shape[-2])
-
-    def pack_gated(self, matrix: Matrix, bias: Tensor | None) -> Weight:
-        return replace(self.pack(matrix, bias), outputs=matrix.shape[-2] // 2)
+        outputs = matrix.shape[-2] // (2 if gate else 1)
+        return Weight(rearranged(matrix, Tensor.contiguous), bias, outputs, gate)
 
     def new_cache(self, attention: Attention, pages: int) -> Cache:
         shape = (2, pages, attention.kv_heads, PAGE_TOKENS, attention.head_size)
@@ -95,9 +92,6 @@ class TritonKernels:
                 self._stages[attention, decoding] = stages
         self.tuner.save()
 
-    def gather(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
-        torch.index_select(x, 0, rows, out=out)
-
     def embed(self, tokens: Tensor, weight: Weight, out: Tensor) -> None:
         assert isinstance(weight.matrix, Tensor)
         self.gather(weight.matrix, tokens, out)
@@ -105,26 +99,21 @@ class TritonKernels:
             out *= weight.scale
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        if (matrix := self._for_cublas(weight.matrix, out.dtype)) is None:
-            matmul(x, weight, out, self._tile(x, weight.matrix))
+        y = x.new_empty(out.shape[0], 2 * weight.outputs) if weight.gate else out
+        if (matrix := self._for_cublas(weight.matrix, y.dtype)) is None:
+            matmul(x, weight, y, self._tile(x, weight.matrix))
         elif weight.bias is None:
-            out.addmm_(x, matrix.T, beta=0, alpha=weight.scale)
+            y.addmm_(x, matrix.T, beta=0, alpha=weight.scale)
         else:
-            scales = {"beta": weight.scale, "alpha": weight.scale}
-            torch.addmm(weight.bias, x, matrix.T, **scales, out=out)
+            torch.addmm(weight.bias, x, matrix.T, beta=weight.scale, alpha=weight.scale, out=y)
+        if weight.gate:
+            apply_gate(y, weight.gate, out)
 
-    def gated_linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        both = x.new_empty(x.shape[0], 2 * weight.outputs)
-        self.linear(x, weight, both)
-        gate(both, weight.gate, out)
-
-    def grouped_linear(
-        self, x: Tensor, weight: Weight, routes: Routes, gated: bool, out: Tensor
-    ) -> None:
-        if gated:
+    def grouped_linear(self, x: Tensor, weight: Weight, routes: Routes, out: Tensor) -> None:
+        if weight.gate:
             both = x.new_empty(out.shape[0], 2 * weight.outputs)
             grouped_matmul(x, routes.rows, weight, routes.starts, both, self._exact)
-            gate(both, weight.gate, out)
+            apply_gate(both, weight.gate, out)
         else:
             grouped_matmul(x, None, weight, routes.starts, out, self._exact)
 
@@ -148,21 +137,11 @@ class TritonKernels:
             sizes.append(sizes[-1] + max(8, 1 << sizes[-1].bit_length() - 4))
         return [size for size in sizes if size < most] + [most]
 
-    def capture(self, step: Callable[[], object]) -> Callable[[], None]:
-        if self._graphs is not None:
-            return self._graphs.capture(step)
-
-        def repeat() -> None:
-            step()
-
-        repeat()  # As any capture does, this shows the caller where the step leaves its result.
-        return repeat
-
-    def in_order(self, action: Callable[[], object]) -> None:
-        action()
+    def capture(self, step: Callable[[], object]) -> Callable[[], object]:
+        return self._graphs.capture(step) if self._graphs else super().capture(step)
 
     def _for_cublas(self, matrix: Matrix, out_dtype: torch.dtype) -> Tensor | None:
-        """The matrix, unless the matmul has to be our own."""
+        """The matrix if cuBLAS may multiply by it, or None if our own kernel has to."""
         if self._exact or out_dtype != self.dtype or not isinstance(matrix, Tensor):
             return None
         return matrix

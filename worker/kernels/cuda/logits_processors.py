@@ -47,14 +47,8 @@ def record_samples(logits: Tensor, rows: SampleRows, tables: SlotTables, samples
     count, size = logits.shape
     _record[count,](
         *(logits, rows.slots, rows.positions, rows.draft_tokens, *samples),
-        *(
-            tables.settings,
-            tables.last_sampled,
-            tables.counts,
-            tables.raw_logits,
-            size,
-            lanes_for(size),
-        ),
+        *(tables.settings, tables.last_sampled, tables.counts, tables.raw_logits),
+        *(size, lanes_for(size)),
         num_warps=WARPS,
     )
 

@@ -34,7 +34,7 @@ def add_rms_norm(
     _add_rms_norm[rows,](residual, delta, norm_weight, out, eps, size, width, num_warps=warps)
 
 
-def gate(both: Tensor, how: Gate, out: Tensor) -> None:
+def apply_gate(both: Tensor, how: Gate, out: Tensor) -> None:
     """Join the gates in the left half of `both` with its right half."""
     rows, size = out.shape
     _gate[rows, blocks(size, GATE_BLOCK)](both, out, *how, size, GATE_BLOCK)

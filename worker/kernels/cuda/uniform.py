@@ -19,9 +19,7 @@ def uniform(seed: tl.tensor, position: tl.tensor, ROWS: tl.constexpr) -> tl.tens
     c = _row(column, 0x6A09E667F3BCC908, 0xBB67AE8584CAA73B, 0x3C6EF372FE94F82B, 0xA54FF53A5F1D36F1)
     b = _row(column, 0x510E527FADE682D1, 0x9B05688C2B3E6C1F, 0x1F83D9ABFB41BD6B, 0x5BE0CD19137E2179)
     a = c ^ _row(column, 0x01010003, 0, 0, 0)  # Depth 1, fan-out 1, no key, a digest of 3 bytes.
-    d = b ^ _row(
-        column, 16, 0, 0xFFFFFFFFFFFFFFFF, 0
-    )  # 16 bytes so far, and this block is the last.
+    d = b ^ _row(column, 16, 0, 0xFFFFFFFFFFFFFFFF, 0)  # 16 bytes so far, in the last block.
     first = a
     for round in range(12):
         seed_at = tl.full((), SEED_AT, tl.int64) >> 4 * round & 15

@@ -1,21 +1,25 @@
 """The kernels in plain PyTorch: slow, runs anywhere, and what the other back ends must match."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenspool.worker.kernels.interface import Batch, SlotTables
-from tokenspool.worker.kernels.layers import Attention, Cache, Matmul, Rotation, Routes, Weight
+from tokenspool.worker.kernels.interface import Batch, Kernels, SlotTables
+from tokenspool.worker.kernels.layers import (
+    Attention,
+    Cache,
+    Gate,
+    Rotation,
+    Routes,
+    Routing,
+    Weight,
+)
 from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
 from tokenspool.worker.kernels.quantised import Matrix, dequantised, expert_of
-from tokenspool.worker.kernels.ragged import Ints
-from tokenspool.worker.kernels.reference import experts as reference_experts
 from tokenspool.worker.kernels.reference import recurrence as reference_recurrence
 from tokenspool.worker.kernels.reference import sampling as reference_sampling
 from tokenspool.worker.kernels.slots import LAST_SAMPLED
@@ -24,12 +28,10 @@ from tokenspool.worker.kernels.slots import LAST_SAMPLED
 QUERY_BLOCK = 64
 
 
-class ReferenceKernels:
+class ReferenceKernels(Kernels):
     name = "reference"
     activations = torch.float32
 
-    route = staticmethod(reference_experts.route)
-    mix_experts = staticmethod(reference_experts.mix_experts)
     recur = staticmethod(reference_recurrence.recur)
     process_logits = staticmethod(reference_sampling.process_logits)
     sample = staticmethod(reference_sampling.sample)
@@ -40,21 +42,15 @@ class ReferenceKernels:
         self.device = device
         self.dtype = dtype
 
-    def pack(self, matrix: Matrix, bias: Tensor | None) -> Weight:
+    def pack(self, matrix: Matrix, bias: Tensor | None, gate: Gate | None = None) -> Weight:
         bias = None if bias is None else bias.to(self.device, self.activations)
         if isinstance(matrix, Tensor):
             matrix = matrix.to(self.device, self.dtype)
-        return Weight(matrix, bias, matrix.shape[-2])
-
-    def pack_gated(self, matrix: Matrix, bias: Tensor | None) -> Weight:
-        return replace(self.pack(matrix, bias), outputs=matrix.shape[-2] // 2)
+        return Weight(matrix, bias, matrix.shape[-2] // (2 if gate else 1), gate)
 
     def new_cache(self, attention: Attention, pages: int) -> Cache:
         shape = (2, pages * PAGE_TOKENS, attention.kv_heads, attention.head_size)
         return Cache(*torch.empty(shape, dtype=self.dtype, device=self.device))
-
-    def tune(self, matmuls: Iterable[Matmul], attentions: Iterable[Attention]) -> None:
-        pass
 
     def look_up(self, slots: Tensor, tables: SlotTables, batch: Batch) -> None:
         pages = tables.pages[slots, batch.positions // PAGE_TOKENS]
@@ -62,33 +58,38 @@ class ReferenceKernels:
         sampled = tables.last_sampled[slots]
         batch.tokens.copy_(torch.where(batch.tokens == LAST_SAMPLED, sampled, batch.tokens))
 
-    def gather(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
-        torch.index_select(x, 0, rows, out=out)
-
     def embed(self, tokens: Tensor, weight: Weight, out: Tensor) -> None:
         out.copy_(dequantised(weight.matrix).index_select(0, tokens).float() * weight.scale)
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        out.copy_(self._matmul(x, weight) * weight.scale)
+        y = functional.linear(x, dequantised(weight.matrix).to(self.dtype).float(), weight.bias)
+        out.copy_(_gated(y, weight.gate) if weight.gate else y * weight.scale)
 
-    def gated_linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        gate, up = self._matmul(x, weight).chunk(2, dim=-1)
-        slope, cubic, limit, shift = weight.gate
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + shift
-        out.copy_(gate * torch.sigmoid(slope * gate + cubic * gate**3) * up)
-
-    def grouped_linear(
-        self, x: Tensor, weight: Weight, routes: Routes, gated: bool, out: Tensor
-    ) -> None:
-        multiply, by_place = (self.gated_linear, x[routes.rows]) if gated else (self.linear, x)
+    def grouped_linear(self, x: Tensor, weight: Weight, routes: Routes, out: Tensor) -> None:
+        by_place = x[routes.rows] if weight.gate else x
         for expert, (start, end) in enumerate(pairwise(routes.starts.tolist())):
             if start < end:
                 bias = None if weight.bias is None else weight.bias[expert]
                 own = replace(weight, matrix=expert_of(weight.matrix, expert), bias=bias)
-                multiply(by_place[start:end], own, out[start:end])
+                self.linear(by_place[start:end], own, out[start:end])
 
-    def _matmul(self, x: Tensor, weight: Weight) -> Tensor:
-        return functional.linear(x, dequantised(weight.matrix).to(self.dtype).float(), weight.bias)
+    def route(self, scores: Tensor, routing: Routing, out: Routes) -> None:
+        experts = scores.argsort(dim=1, descending=True, stable=True)[:, : routing.chosen]
+        out.experts.copy_(experts)
+        if routing.normalised:
+            out.shares.copy_(scores.gather(1, experts).softmax(1))
+        else:
+            out.shares.copy_(scores.softmax(1).gather(1, experts))
+        in_order, choices = experts.flatten().sort(stable=True)
+        out.rows.copy_(choices // routing.chosen)
+        out.places.copy_(choices.argsort().view_as(experts))
+        every = torch.arange(routing.experts + 1, device=scores.device)
+        out.starts.copy_(torch.searchsorted(in_order, every))
+
+    def mix_experts(self, x: Tensor, routes: Routes, shared: Tensor | None, out: Tensor) -> None:
+        out.copy_((x[routes.places] * routes.shares[..., None]).sum(1))
+        if shared is not None:
+            out += shared
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> None:
         x *= gates.sigmoid()
@@ -122,14 +123,6 @@ class ReferenceKernels:
         cache.keys[batch.locations] = k.to(self.dtype)
         cache.values[batch.locations] = v.to(self.dtype)
 
-    def plan_attention(
-        self, attentions: Sequence[Attention], positions: Ints, lengths: Ints, decoding: bool
-    ) -> Ints:
-        return np.empty(0, np.int32)
-
-    def plan_size(self, tokens: int) -> int:
-        return 0
-
     def attend(
         self, qkv: Tensor, attention: Attention, cache: Cache, batch: Batch, out: Tensor
     ) -> None:
@@ -155,18 +148,11 @@ class ReferenceKernels:
                 at = batch.positions[rows] - oldest
                 out[rows] = _attend(q[rows], at, keys, values, attention)
 
-    def buckets(self, most: int) -> list[int]:
-        return []
 
-    def in_order(self, action: Callable[[], object]) -> None:
-        action()
-
-    def capture(self, step: Callable[[], object]) -> Callable[[], None]:
-        def replay() -> None:
-            step()
-
-        replay()
-        return replay
+def _gated(both: Tensor, how: Gate) -> Tensor:
+    gate, up = both.chunk(2, dim=-1)
+    gate, up = gate.clamp(max=how.limit), up.clamp(-how.limit, how.limit) + how.shift
+    return gate * torch.sigmoid(how.slope * gate + how.cubic * gate**3) * up
 
 
 def _rms_norm(x: Tensor, norm_weight: Tensor, eps: float) -> Tensor:

@@ -23,7 +23,7 @@ from tokenspool.worker.kernels.interface import SlotTables
 from tokenspool.worker.kernels.paging import pages_for
 from tokenspool.worker.models.interface import Model
 
-Launch = Callable[[], None]
+Launch = Callable[[], object]
 
 
 class Runner:
