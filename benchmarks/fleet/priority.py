@@ -23,7 +23,7 @@ from support.plain import fcall, published, stream, submit
 from support.scraping import scrape
 from support.stack import Stack, free_port, wait_until
 from tokenspool import Client
-from tokenspool.worker.engine.native.scheduler import YIELDING_STEPS
+from tokenspool.worker.engine.native.priorities import YIELDING_STEPS
 
 SHORT_OF = {"slots": {"max_jobs": 16}, "pages": {"kv_tokens": 3072}}
 LOW_PROMPT, LOW_OUTPUT, HIGH_PROMPT = 64, 200, 128

@@ -68,6 +68,6 @@ class NativeEngine:
             cache_queried_tokens=scheduler.cache_queried_tokens,
             cached_tokens=scheduler.cached_tokens,
             preemptions=scheduler.preemptions,
-            preemptible_tokens=scheduler.preemptible_tokens(),
+            preemptible_tokens=scheduler.policy.preemptible_tokens(),
             starved_priority=next((each.priority for each in waiting), LOW),
         )

@@ -1,36 +1,25 @@
 """Which tokens of which sequences the next step runs."""
 
-from collections import Counter
-from itertools import takewhile
 from math import ceil
-from operator import attrgetter
 
 import numpy as np
 
+from tokenspool.worker.engine.native import priorities
 from tokenspool.worker.engine.native.cache.pages import PagePool
 from tokenspool.worker.engine.native.sequence import Sequence
 from tokenspool.worker.engine.native.step import Limits
 from tokenspool.worker.engine.native.step_builder import Draft, Scheduled, StepBuilder
 from tokenspool.worker.engine.waiting import Waiting
-from tokenspool.worker.handoff import HIGH, PRIORITIES
 from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
 from tokenspool.worker.kernels.ragged import Ints
 from tokenspool.worker.kernels.slots import PADDING_SLOT
-
-_priority = attrgetter("priority")
-
-# A job waits for the step that is under way, and prompts are what makes a step long. So for this
-# many steps after a priority has run, lower ones' prompts fill only this share of a step.
-YIELDING_STEPS, YIELDING_SHARE = 64, 0.25
 
 
 class Scheduler:
     """By priority and then first come, first served, under a budget of tokens and one of logits.
 
-    The second keeps a long scored prompt from ever having all its logits at once.
-
-    A sequence is urgent while one of a lower priority runs. It takes that one's slot and pages if
-    it needs them, and its prompt goes first in a step.
+    The budget of logit rows keeps a long scored prompt from ever having all its logits at once.
+    A step takes the decodes first, then their drafts, and fills up with chunks of prompts.
 
     Most running sequences are decoding: each step runs the token that the last one sampled. They
     are kept in arrays, by slot, and Python looks at one only when it reaches the end of a page.
@@ -42,41 +31,36 @@ class Scheduler:
         self.running: dict[Sequence, None] = {}  # Oldest first.
         self.starved = False  # The first waiting sequence lacks pages.
         self.preemptions = self.cache_queried_tokens = self.cached_tokens = 0  # For metrics.
-        self._running_at = [0 for _ in PRIORITIES]  # How many sequences run at each priority.
-        self._steps_since = [YIELDING_STEPS for _ in PRIORITIES]  # Each priority last ran.
         self._limits, self._vocabulary = limits, vocabulary
         self._prefilling: dict[Sequence, None] = {}  # Those with tokens that the host must send.
         self._preempted: set[Sequence] = set()  # While this step was being scheduled.
-        self._free_sampling_slots = [*reversed(limits.sampling_slots)]
-        self._free_scoring_slots = [*reversed(limits.scoring_slots)]
+        # By `Sequence.generates`: a sequence that only scores needs no row of sampling settings.
+        self._free_slots = {
+            True: [*reversed(limits.sampling_slots)],
+            False: [*reversed(limits.scoring_slots)],
+        }
+        self.policy = priorities.PriorityPolicy(
+            pool, self.waiting, self.running, self._free_slots, self._preempt
+        )
 
         slots = limits.sampling_slots.stop
         self._decoding = np.full(slots, None, object)  # The sequence in each slot, if it is.
         self._positions = np.zeros(slots, np.int32)  # Of the next token to run,
         self._ends = np.zeros(slots, np.int32)  # and of the first that may not.
-        self._priorities = np.zeros(slots, np.int8)
+        self._priorities = np.zeros(slots, np.int32)
 
     @property
     def only_decoding(self) -> bool:
         """Whether the next step is likely to have no prompt in it."""
         if self._prefilling or not (first := self.waiting.first):
             return not self._prefilling
-        return first.priority <= self._lowest_priority() and self.stalled
+        return first.priority <= self.policy.lowest and self.stalled
 
     @property
     def stalled(self) -> bool:
         """Whether the first waiting sequence lacks pages or a slot."""
         first = self.waiting.first
-        return first is not None and (self.starved or not self._free_slots(first))
-
-    def preemptible_tokens(self) -> list[int]:
-        """For each priority: the tokens that lower ones have pages for, or are waiting with."""
-        tokens = [0 for _ in PRIORITIES]
-        for each in self.running:
-            tokens[each.priority] += self.pool.held_by(each) * PAGE_TOKENS // self.pool.tables
-        for each in self.waiting:
-            tokens[each.priority] += len(each.tokens)
-        return [sum(tokens[:priority]) for priority in PRIORITIES]
+        return first is not None and (self.starved or not self._free_slots[first.generates])
 
     def room_for_drafts(self) -> dict[Sequence, int]:
         """The sequences that will decode, each with how many more tokens it could run."""
@@ -85,22 +69,22 @@ class Scheduler:
         return dict(zip(self._decoding[slots].tolist(), room.tolist(), strict=True))
 
     def schedule(self, drafts: dict[Sequence, Draft] | None = None) -> Scheduled | None:
-        """From here on the step counts as computed. If it fails, call `isolate`."""
+        """Choose the next step, which counts as computed at once. If it fails, call `isolate`."""
         step = StepBuilder(self._limits.step_tokens, self._limits.logit_rows, self._vocabulary)
         self._preempted.clear()
         self.starved = False
         if states := self.pool.states:
             states.begin_step()
-        if suspect := next((each for each in self._prefilling if each.alone_until), None):
-            self._prefill(suspect, step)
+        if isolated := next((each for each in self._prefilling if each.alone_until), None):
+            self._prefill(isolated, step)
         else:
-            self._decode(step, self._clear_the_way(step))
+            urgent = self.policy.make_way(self._prefilling, step.tokens, self._decode_pages)
+            self._decode(step, urgent)
             if drafts and not self._preempted:
                 self._add_drafts(drafts, step)
             self._add_prompts(step)
         self.pool.end_step()
-        for priority, running in enumerate(self._running_at):
-            self._steps_since[priority] = 0 if running else self._steps_since[priority] + 1
+        self.policy.end_step()
         return step.build(states) if step.sequences else None
 
     def accept_draft(self, sequence: Sequence, tokens: int) -> None:
@@ -110,7 +94,7 @@ class Scheduler:
             self.pool.states.accept_draft(sequence, tokens)
 
     def decode_until(self, sequence: Sequence, position: int | None) -> None:
-        """It sits out the steps once it has run the tokens before `position`, if there is one."""
+        """Leave the sequence out of steps once it reaches `position`. None lifts the limit."""
         if self._decoding[sequence.slot] is sequence:
             last = sequence.request.max_length - 1
             self._ends[sequence.slot] = last if position is None else min(position, last)
@@ -128,72 +112,28 @@ class Scheduler:
             return
         sequence.computed = self._computed(sequence)
         self.pool.release(sequence)
-        if sequence.request.max_tokens:
+        if sequence.generates:
             self._decoding[slot], self._ends[slot] = None, 0
-        self._free_slots(sequence).append(slot)
+        self._free_slots[sequence.generates].append(slot)
         self._prefilling.pop(sequence, None)
         del self.running[sequence]
-        self._running_at[sequence.priority] -= 1
+        self.policy.count(sequence.priority, -1)
         sequence.slot = PADDING_SLOT
 
-    def _clear_the_way(self, step: StepBuilder) -> list[tuple[int, int]]:
-        """Preempt what is in urgent sequences' way. Returns their priorities and tokens."""
-        if (lowest := self._lowest_priority()) == HIGH:
-            return []
-        urgent = [
-            (each.priority, len(each.tokens) - each.computed)
-            for each in self._prefilling
-            if each.priority > lowest
-        ]
-        if not (first := self.waiting.first) or first.priority <= lowest:
-            return urgent
+    # decode
 
-        # Decodes are scheduled first, so those at the end of a page will each take a free one.
-        pages = np.count_nonzero(self._positions[self._runnable()] % PAGE_TOKENS == 0)
-        pages *= self.pool.tables
-        slots: Counter[bool] = Counter()  # Those spoken for, by whether they sample.
-        youngest_first = reversed(self.running)
-        victims = sorted(youngest_first, key=_priority)
-        for sequence in [*takewhile(lambda each: each.priority > lowest, self.waiting)]:
-            ahead = sum(tokens for priority, tokens in urgent if priority >= sequence.priority)
-            slots[_generates(sequence)] += 1
-            if ahead >= step.tokens or not self._preempt_for(
-                sequence, victims, slots[_generates(sequence)], int(pages)
-            ):
-                break
-            more_pages, tokens = self.pool.demand(sequence)
-            pages += more_pages
-            urgent.append((sequence.priority, tokens))
-        return urgent
+    def _runnable(self) -> Ints:
+        return np.flatnonzero(self._positions < self._ends).astype(np.int32)
 
-    def _preempt_for(
-        self, sequence: Sequence, victims: list[Sequence], slots: int, pages: int
-    ) -> bool:
-        """Free this many slots, and the sequence's pages on top of `pages`. False if we cannot."""
+    def _decode_pages(self) -> int:
+        """How many free pages the next decodes take: those at the end of a page each need more."""
+        at_page_end = self._positions[self._runnable()] % PAGE_TOKENS == 0
+        return int(at_page_end.sum()) * self.pool.tables
 
-        def lacking_pages() -> int:
-            return pages + self.pool.demand(sequence)[0] - self.pool.free
-
-        lower = [v for v in victims if v.priority < sequence.priority and v in self.running]
-        if lacking_pages() - pages > sum(map(self.pool.held_by, lower)):
-            return False  # Sequences that it may not preempt are in its way, so the others go on.
-        if len(self._free_slots(sequence)) < slots:
-            if not (
-                alike := next((v for v in lower if _generates(v) == _generates(sequence)), None)
-            ):
-                return False
-            lower.remove(alike)
-            self._preempt(alike)
-        for victim in lower:
-            if lacking_pages() <= 0:
-                break
-            self._preempt(victim)
-        return True
-
-    def _decode(self, step: StepBuilder, urgent: list[tuple[int, int]]) -> None:
+    def _decode(self, step: StepBuilder, urgent: priorities.Urgent) -> None:
         slots, preemptions = self._runnable(), self.preemptions
         if urgent or len(slots) > step.room:
-            slots = self._within_budget(slots, step, urgent)
+            slots = priorities.within_budget(slots, self._priorities[slots], step, urgent)
         if not len(slots):
             return
         for sequence in self._decoding[slots[self._positions[slots] % PAGE_TOKENS == 0]]:
@@ -204,18 +144,8 @@ class Scheduler:
         step.add_decodes(self._decoding[slots].tolist(), slots, self._positions[slots])
         self._positions[slots] += 1
 
-    def _within_budget(self, slots: Ints, step: StepBuilder, urgent: list[tuple[int, int]]) -> Ints:
-        """Those that may decode: a priority has what the higher ones' decodes and prompts leave."""
-        chosen, tokens, rows = [], step.tokens, step.logit_rows
-        for priority in reversed(PRIORITIES):
-            chosen.append(slots[self._priorities[slots] == priority][: max(min(tokens, rows), 0)])
-            prompts = [length for own, length in urgent if own == priority]
-            tokens -= len(chosen[-1]) + sum(prompts)
-            rows -= len(chosen[-1]) + len(prompts)
-        return np.sort(np.concatenate(chosen))
-
     def _add_drafts(self, drafts: dict[Sequence, Draft], step: StepBuilder) -> None:
-        """As much of each as there are free pages for. A draft never preempts a sequence."""
+        """Add as much of each draft as there are free pages for. A draft never preempts."""
         fitting = {}
         for sequence, (tokens, masks) in drafts.items():
             length, held = len(sequence.tokens), len(sequence.pages)
@@ -227,12 +157,14 @@ class Scheduler:
             fitting[sequence] = Draft(tokens[:room], masks[:room])
         step.add_drafts(fitting, first_mask=self._limits.sampling_slots.stop)
 
+    # prefill
+
     def _add_prompts(self, step: StepBuilder) -> None:
-        begun = sorted(self._prefilling, key=_priority, reverse=True)
-        withheld = step.tokens - ceil(self._limits.step_tokens * YIELDING_SHARE)
+        begun = sorted(self._prefilling, key=priorities.priority_of, reverse=True)
+        withheld = step.tokens - ceil(self._limits.step_tokens * priorities.YIELDING_SHARE)
         admitting = True
         while step.room and (sequence := self._next_prompt(begun, admitting)):
-            if withheld > 0 and self._must_yield(sequence.priority):
+            if withheld > 0 and self.policy.must_yield(sequence.priority):
                 step.tokens, withheld = step.tokens - withheld, 0
                 if step.tokens <= 0:
                     return
@@ -245,36 +177,23 @@ class Scheduler:
                     return
 
     def _next_prompt(self, begun: list[Sequence], admitting: bool) -> Sequence | None:
-        """Within a priority, one that has `begun`, and is taken from there, before a new one."""
+        """Pop the first of `begun`, unless the first waiting sequence has a higher priority."""
         new = self.waiting.first if admitting else None
         if begun and not (new and new.priority > begun[0].priority):
             return begun.pop(0)
         return new
 
-    def _must_yield(self, priority: int) -> bool:
-        return any(
-            self._running_at[higher] or self._steps_since[higher] < YIELDING_STEPS
-            for higher in PRIORITIES[priority + 1 :]
-        )
-
-    def _lowest_priority(self) -> int:
-        """Of the running sequences. With none, nothing is urgent."""
-        return next((each for each in PRIORITIES if self._running_at[each]), HIGH)
-
-    def _runnable(self) -> Ints:
-        return np.flatnonzero(self._positions < self._ends).astype(np.int32)
-
     def _admit(self, sequence: Sequence, step: StepBuilder) -> bool:
         # One that was preempted just now may have a token in flight, which it would sample again.
-        if sequence in self._preempted or not self._free_slots(sequence):
+        if sequence in self._preempted or not self._free_slots[sequence.generates]:
             return False
         if (sequence.alone_until and step.sequences) or not self.pool.admit(sequence):
             self.starved = True
             return False
-        sequence.slot = self._free_slots(sequence).pop()
+        sequence.slot = self._free_slots[sequence.generates].pop()
         self.waiting.remove(sequence)
         self.running[sequence] = self._prefilling[sequence] = None
-        self._running_at[sequence.priority] += 1
+        self.policy.count(sequence.priority, +1)
         if sequence.cached is None:
             sequence.cached = min(sequence.computed, len(sequence.request.prompt))
             self.cached_tokens += sequence.cached
@@ -303,14 +222,16 @@ class Scheduler:
                 self._decoding[slot], self._positions[slot] = sequence, end
                 self._ends[slot], self._priorities[slot] = request.max_length - 1, sequence.priority
 
+    # preemption
+
     def _make_room(self, sequence: Sequence, start: int, end: int, step: StepBuilder) -> bool:
-        """Preempt the youngest of the lowest priority until it has its pages, or is that one."""
+        """Preempt, lowest and youngest first, until it has pages. False if it is preempted too."""
         held = len(sequence.pages)
         while sequence.slot != PADDING_SLOT and not self.pool.grow(sequence, start, end):
             # One that is in this step already has to stay.
             staying = set(step.sequences)
             others = (each for each in reversed(self.running) if each not in staying)
-            self._preempt(min(others, key=_priority))
+            self._preempt(min(others, key=priorities.priority_of))
             self.starved = True
         if sequence.slot == PADDING_SLOT:
             return False
@@ -318,20 +239,12 @@ class Scheduler:
         return True
 
     def _preempt(self, sequence: Sequence) -> None:
-        """It keeps its tokens, and later computes again what the prefix cache has lost by then."""
+        """The sequence keeps its tokens, and later recomputes what the prefix cache has lost."""
         self.remove(sequence)
         self.waiting.appendleft(sequence)
         self._preempted.add(sequence)
         self.preemptions += 1
 
     def _computed(self, sequence: Sequence) -> int:
-        decoding = sequence.request.max_tokens and self._decoding[sequence.slot] is sequence
+        decoding = sequence.generates and self._decoding[sequence.slot] is sequence
         return int(self._positions[sequence.slot]) if decoding else sequence.computed
-
-    def _free_slots(self, sequence: Sequence) -> list[int]:
-        return self._free_sampling_slots if _generates(sequence) else self._free_scoring_slots
-
-
-def _generates(sequence: Sequence) -> bool:
-    """Otherwise it only scores, and takes a slot of the other kind."""
-    return sequence.request.max_tokens > 0

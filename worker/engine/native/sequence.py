@@ -19,6 +19,7 @@ class Sequence:
         "computed",
         "fault",
         "finished",
+        "generates",
         "offered",
         "page_to_copy",
         "pages",
@@ -41,6 +42,7 @@ class Sequence:
         self.check_at, self.stop_ids = 0, request.stop_ids
 
         self.priority = request.priority
+        self.generates = request.max_tokens > 0  # Otherwise it only scores.
         self.slot = PADDING_SLOT  # It has one of its own only while it runs.
         # Tokens whose K and V are in `pages`. While it decodes, the scheduler has a later count.
         self.computed = 0
