@@ -69,16 +69,13 @@ def load_remote(
     _allow_many_connections()
     loop = asyncio.new_event_loop()
     link, checked = loop.run_until_complete(_connect(model, settings, expected, step_timeout))
-    identity, context = (
-        checked.description.identity,
-        settings.context or checked.description.context,
-    )
+    context = settings.context or checked.description.context
     engine = RemoteEngine(loop, link, checked, settings.max_jobs)
     recommended = read_generation_config(folder)
     planner = Planner(
         tokenizer, eos_ids(config, recommended), vocabulary, context, response_template, recommended
     )
-    facts = f"{settings.engine}, {identity}, revision {settings.revision}"
+    facts = f"{settings.engine}, {checked.description.identity}, revision {settings.revision}"
     profile = Profile(
         fingerprint=fingerprint({folder: []}, settings.trust_remote_code, facts),
         dtype="not reported",

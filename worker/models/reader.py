@@ -31,7 +31,7 @@ Linear = tuple[Matrix, Tensor | None]  # A matrix [outputs, inputs], and its bia
 
 
 class Reader:
-    """Names are those of a text model. Only one block's tensors are unpacked at any time."""
+    """Reads tensors by the names that a text-only model gives them, one block at a time."""
 
     def __init__(
         self, config: Any, stored: Stored, kernels: Kernels, context: int, ranks: Ranks
@@ -102,7 +102,7 @@ class Reader:
     def attention(
         self, window: int | None = None, scale: float | None = None, sinks: Tensor | None = None
     ) -> Attention:
-        """Of this rank's heads."""
+        """The shape of a layer's attention, counting only this rank's heads."""
         kv_heads = self.config.num_key_value_heads
         own, own_kv = self.ranks.heads(self.heads), self.ranks.heads(kv_heads, copied=True)
         shape = own.stop - own.start, own_kv.stop - own_kv.start, self.head_size
@@ -144,35 +144,37 @@ class Reader:
         first = self.packed(*gate_up, gate)
         return Experts(self.kernels.pack(*router), routing, first, self.block_output(*down))
 
-    def stacked_experts(
+    def mixture(
         self,
         prefix: str,
-        count: int,
+        routing: Routing,
         inner: int,
         names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
         either_way: bool = False,
-    ) -> tuple[Linear, Linear]:
-        """Gate and up, and down. They are stored stacked already, or one by one under `names`.
+    ) -> Experts:
+        """A router named `gate`, and experts that are stored stacked or one by one under `names`.
 
         With `either_way`, a stack's shape tells whether its matrices are stored transposed.
         """
 
-        def stack(name: str, *shape: int) -> Linear:
+        def stack(name: str, *shape: int) -> Matrix:
             stored = self._stored
             if either_way and (found := stored.peek(name)).shape != shape == found.mT.shape:
                 stored = Transposed(stored)
             quantised = self._scheme(stored, name, shape) if self._scheme else None
-            return quantised or stored.tensor(name, *shape), None
+            return quantised or stored.tensor(name, *shape)
 
-        shapes = (count, 2 * inner, self.hidden), (count, self.hidden, inner)
-        if self.has(f"{prefix}.gate_up_proj"):
-            first = stack(f"{prefix}.gate_up_proj", *shapes[0])
-            return first, stack(f"{prefix}.down_proj", *shapes[1])
-        each = [f"{prefix}.{index}" for index in range(count)]
-        halves, last = dict.fromkeys(names[:2], inner), {names[2]: self.hidden}
-        gate_up = stacked([self.linear(one, self.hidden, False, **halves)[0] for one in each])
-        down = stacked([self.linear(one, inner, False, **last)[0] for one in each])
-        return (gate_up, None), (down, None)
+        count, experts = routing.experts, f"{prefix}.experts"
+        router = self.linear(prefix, self.hidden, gate=count)
+        if self.has(f"{experts}.gate_up_proj"):
+            gate_up = stack(f"{experts}.gate_up_proj", count, 2 * inner, self.hidden)
+            down = stack(f"{experts}.down_proj", count, self.hidden, inner)
+        else:
+            each = [f"{experts}.{index}" for index in range(count)]
+            halves, last = dict.fromkeys(names[:2], inner), {names[2]: self.hidden}
+            gate_up = stacked([self.linear(one, self.hidden, False, **halves)[0] for one in each])
+            down = stacked([self.linear(one, inner, False, **last)[0] for one in each])
+        return self.experts(router, routing, (gate_up, None), (down, None))
 
     def layer(self, prefix: str, mixer: Mixer, feed_forward: FeedForward) -> Layer:
         """With a norm before each block, under the usual names."""

@@ -103,7 +103,7 @@ def _run_worker(pipe: Connection) -> None:
         return
     pipe.send(None)
     connect(model, pipe.recv())
-    runner = Runner.started(model, limits_for(model, settings))
+    runner = Runner(model, limits_for(model, settings))
     wait: Callable[[], object] | None = None
     while True:
         match pipe.recv():

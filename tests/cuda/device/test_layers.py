@@ -6,7 +6,7 @@ import torch
 
 from tests.matrices import KINDS, quantised
 from tokenspool.worker.kernels.check import SelfCheck
-from tokenspool.worker.kernels.cuda import backend, trials
+from tokenspool.worker.kernels.cuda import backend, tuning
 from tokenspool.worker.kernels.cuda.matmul import NARROW, matmul
 from tokenspool.worker.kernels.cuda.tuning import Tuner
 from tokenspool.worker.kernels.layers import SILU, Attention, Matmul, Routing
@@ -96,8 +96,8 @@ def test_tuning_takes_the_fastest_tiles_and_changes_no_bit(
 ):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(backend, "TUNED_ROWS", (16, 128))
-    monkeypatch.setattr(trials, "DECODING_CONTEXTS", 2)
-    monkeypatch.setattr(trials, "CONTEXT", 20)
+    monkeypatch.setattr(tuning, "DECODING_CONTEXTS", 2)
+    monkeypatch.setattr(tuning, "CONTEXT", 20)
     kernels, tiles, times = kernels_for(half, exact=True), [], iter(range(100, 0, -1))
     weight = kernels.pack(torch.randn(70, 200), torch.randn(70))
     x = torch.randn(150, 200, device=device).to(half)

@@ -12,7 +12,6 @@ from tokenspool.worker.engine.native.cache.states import StatePool
 from tokenspool.worker.engine.native.cache.windows import Windows
 from tokenspool.worker.engine.native.device.runner import Runner
 from tokenspool.worker.engine.native.device.sampler import PendingOutcome
-from tokenspool.worker.engine.native.logprobs import read_scores
 from tokenspool.worker.engine.native.masks import Advanced, Masker
 from tokenspool.worker.engine.native.scheduler import Scheduler
 from tokenspool.worker.engine.native.sequence import Sequence
@@ -46,7 +45,7 @@ class EngineCore:
         copying = model.kernels.device.type == "cpu"
         pool = PagePool(limits.pages * windows.tables, windows, states, copying)
         self.scheduler = Scheduler(pool, limits, model.vocabulary)
-        self.runner = Runner.started(model, limits, buckets)
+        self.runner = Runner(model, limits, buckets)
         self.prompt_tokens = self.generated_tokens = 0  # Computed so far, for metrics.
         self.drafted_tokens = self.accepted_tokens = 0
         self.speculator: Speculator | None = None
@@ -68,7 +67,7 @@ class EngineCore:
         if sequence.request.constraint:
             self._constrained.add(sequence)
         if sequence.generated >= sequence.request.max_tokens > 0:
-            self.finish(sequence)  # Its last owner had a longer context.
+            self.finish(sequence)  # The worker that it was taken over from had a longer context.
         self._fail_if_too_long(sequence)
 
     def finish(self, sequence: Sequence, fault: Fault | None = None) -> None:
@@ -133,7 +132,7 @@ class EngineCore:
                 self.finish(scheduled.sequences[0], TOO_LARGE)
 
     def _masks_for(self, sampling: list[Sequence]) -> Masks | None:
-        """One is still pending only if its sequence was preempted, and so did not sit out."""
+        """The constraints' masks. A slow one is awaited here only if its sequence was preempted."""
         if self._masker.pending:
             self._accept_masks(self._masker.collect(needed=sampling))
         return constraint_masks([*self._constrained.intersection(sampling)])
@@ -152,7 +151,7 @@ class EngineCore:
             self._advance_constraints([each for each in to_check if each in self._constrained])
 
     def _accept_drafts(self, scheduled: Scheduled, outcome: Outcome) -> None:
-        """Of the tokens that a sequence gains, all but the last were in its draft."""
+        """Move each sequence past its accepted draft tokens: all its new ones but the last."""
         assert self.speculator
         tokens = iter(outcome.tokens.tolist())
         for sequence, count in zip(scheduled.sampling, outcome.counts.tolist(), strict=True):
@@ -167,7 +166,7 @@ class EngineCore:
         self.accepted_tokens += accepted
 
     def _accept_prompt_scores(self, scoring: list[tuple[Sequence, int]], outcome: Outcome) -> None:
-        scores = iter(read_scores(outcome.target_scores) if outcome.target_scores else ())
+        scores = iter(outcome.target_scores.as_scores() if outcome.target_scores else ())
         for sequence, count in scoring:
             own, request = [*islice(scores, count)], sequence.request
             if any(math.isnan(score.logprob) for score in own):
@@ -178,9 +177,9 @@ class EngineCore:
                     self.finish(sequence)
 
     def _accept_tokens(self, sampling: list[Sequence], outcome: Outcome) -> dict[Sequence, None]:
-        """This is all the Python that most tokens cost. Returns the sequences that need more."""
+        """Append the sampled tokens: the per-token hot path. Returns the sequences it checked."""
         tokens, to_check, accepted = outcome.tokens.tolist(), dict[Sequence, None](), 0
-        scores = outcome.token_scores and iter(read_scores(outcome.token_scores))
+        scores = outcome.token_scores and iter(outcome.token_scores.as_scores())
         if len(tokens) > len(sampling):
             sampling = [*chain.from_iterable(map(repeat, sampling, outcome.counts.tolist()))]
         for sequence, token in zip(sampling, tokens, strict=True):
@@ -228,7 +227,7 @@ class EngineCore:
                 self.scheduler.decode_until(sequence, length if slow else None)
 
     def _fail_if_too_long(self, sequence: Sequence) -> None:
-        """Anything shorter fits once the others are preempted, so no sequence waits for ever."""
+        """Fail a sequence that the whole KV cache cannot hold, or it would wait for ever."""
         if (length := len(sequence.tokens)) > self._room:
             message = f"the job needs room for {length:,} tokens; the KV cache holds {self._room:,}"
             self.finish(sequence, Fault("out_of_memory", message))

@@ -82,7 +82,8 @@ class PriorityPolicy:
 
         # The free pages and slots that are spoken for. Decodes take their pages before any prompt.
         pages, slots = decode_pages(), Counter[bool]()
-        victims = sorted(reversed(self._running), key=priority_of)  # Lowest and youngest first.
+        youngest_first = reversed(self._running)
+        victims = sorted(youngest_first, key=priority_of)
         for sequence in [*takewhile(lambda each: each.priority > lowest, self._waiting)]:
             ahead = sum(tokens for priority, tokens in urgent if priority >= sequence.priority)
             slots[sequence.generates] += 1

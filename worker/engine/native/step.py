@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from tokenspool.worker.engine.interface import IMPOSSIBLE, Score
 from tokenspool.worker.kernels.ragged import Ints
+from tokenspool.worker.kernels.slots import SKIP
 
 Floats = npt.NDArray[np.float32]
 
@@ -26,12 +28,12 @@ class Limits:
     max_jobs: int
     step_tokens: int
     logit_rows: int
-    pages: int  # Of each page table, were every layer to see all of a sequence.
+    pages: int  # For each page table. With sliding windows, the tables pool them.
     states: int = 0  # For a model with recurrent layers.
 
     @property
     def sampling_slots(self) -> range:
-        """They follow the padding slot. Only these have rows as wide as the vocabulary."""
+        """For sequences that generate. Only these have table rows as wide as the vocabulary."""
         return range(1, 1 + self.max_jobs)
 
     @property
@@ -81,7 +83,7 @@ class Targets(NamedTuple):
 
 
 class StateMoves(NamedTuple):
-    """As the kernels' `StateRows`."""
+    """Which recurrent states a step reads and writes: `StateRows`, on the host."""
 
     sources: Ints  # [spans]
     targets: Ints  # [rows]
@@ -112,7 +114,7 @@ class Step:
 
 
 class Logprobs(NamedTuple):
-    """As the kernels' `Scores`. Row i has `tops[i]` alternatives, or nothing if that is SKIP."""
+    """`Scores`, on the host. Row i has `tops[i]` alternatives, or nothing if that is SKIP."""
 
     tops: Ints
     logprobs: Floats
@@ -123,6 +125,17 @@ class Logprobs(NamedTuple):
     def rows(self, which: npt.NDArray[Any]) -> "Logprobs":
         columns: tuple[npt.NDArray[Any], ...] = self
         return Logprobs(*(column[which] for column in columns))
+
+    def as_scores(self) -> list[Score]:
+        """One for each row that was scored, without alternatives that could not be sampled."""
+        skipped = self.tops == SKIP
+        tops, logprobs, ranks, ids, top_logprobs = self.rows(~skipped) if skipped.any() else self
+        finite = np.where(logprobs == -np.inf, IMPOSSIBLE, logprobs).tolist()
+        there = (np.arange(ids.shape[1]) < tops[:, None]) & (top_logprobs > -np.inf)
+        pairs = [*zip(ids[there].tolist(), top_logprobs[there].tolist(), strict=True)]
+        ends = there.sum(axis=1).cumsum().tolist()
+        alternatives = [pairs[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+        return [*map(Score, finite, ranks.tolist(), alternatives)]
 
 
 @dataclass(frozen=True, slots=True)

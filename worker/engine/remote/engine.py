@@ -30,10 +30,10 @@ log = logging.getLogger(__name__)
 # Seconds between questions about the server's health and load. vLLM takes 13 ms over /metrics.
 POLL_SECONDS, SEARCHING_POLL_SECONDS, CALM_POLL_SECONDS = 1, 0.2, 3
 BUSY_ROUNDS = 5
-LONGEST_PAUSE = (
-    4  # Seconds before jobs are tried again, when outages come with none ending between.
-)
+LONGEST_PAUSE = 4  # Seconds before jobs are tried again, in outages with no job ending between.
 PLENTY = 2**40  # Tokens. A server's memory shows only in how many requests it runs.
+# Our job field for each of vLLM's parameters that has another name. llama.cpp names none.
+FIELDS = {"logprobs": "top_logprobs", "prompt_logprobs": "prompt_top_logprobs"}
 
 _priority = attrgetter("priority")
 
@@ -181,14 +181,15 @@ class RemoteEngine:
             await asyncio.sleep(RETRY_SECONDS)
 
     async def _blame_job(self, sequence: RemoteSequence, refusal: Refused) -> None:
-        """Only a server that is the same as before, and takes a test request, is believed."""
+        """Fail the refused job, unless the server has changed or refuses a test request too."""
         try:
             description = (await self._link.check(tokenizer=False)).description
         except SetupError as error:
             raise Outage(str(error)) from None
         if description != self._description:
             raise Outage("has changed")
-        message = self.capabilities.refusal(refusal.parameter, f"{refusal!s:.400}")
+        field = FIELDS.get(refusal.parameter or "", refusal.parameter)
+        message = self.capabilities.refusal(field, f"{refusal!s:.400}")
         sequence.finished, sequence.fault = True, Fault("unsupported", message)
 
     def _on_token(self, sequence: RemoteSequence) -> None:

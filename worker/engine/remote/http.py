@@ -41,6 +41,12 @@ class Answer(BaseModel):
     model_config = ConfigDict(strict=True)
 
 
+class Tokens(Answer):
+    """What both servers answer to /tokenize."""
+
+    tokens: list[int]
+
+
 class Problem(BaseModel):
     """How both servers report an error, under "error" in an answer or in an event."""
 

@@ -93,9 +93,8 @@ class Link:
             except Outage as outage:
                 if process and process.has_ended:
                     raise SetupError(f"{self} {process.last_words()}") from None
-                if isinstance(outage, ServerLoading) or (
-                    process and isinstance(outage, Unreachable)
-                ):
+                starting = process and isinstance(outage, Unreachable)
+                if starting or isinstance(outage, ServerLoading):
                     deadline = time.monotonic() + self.timeout
                 elif time.monotonic() > deadline:
                     raise SetupError(f"{self} {outage}") from None

@@ -16,7 +16,7 @@ from pydantic import Field
 
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.engine.interface import Capabilities, Score
-from tokenspool.worker.engine.remote.http import Answer, Http, Logprob, TokenId
+from tokenspool.worker.engine.remote.http import Answer, Http, Logprob, TokenId, Tokens
 from tokenspool.worker.engine.remote.server import (
     Completion,
     Description,
@@ -63,10 +63,6 @@ class Properties(Answer):
     default_generation_settings: SlotSettings
     total_slots: int = Field(ge=1)
     model_path: str
-
-
-class Tokens(Answer):
-    tokens: list[int]
 
 
 class Text(Answer):

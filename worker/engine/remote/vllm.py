@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field
 
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.engine.interface import Capabilities, Sampling, Score
-from tokenspool.worker.engine.remote.http import Answer, Http, Logprob, TokenId
+from tokenspool.worker.engine.remote.http import Answer, Http, Logprob, TokenId, Tokens
 from tokenspool.worker.engine.remote.server import (
     Completion,
     Description,
@@ -39,8 +39,6 @@ FEW_TOKENS = 8
 
 WAITING, KV_USE = "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc"
 STEPS = "vllm:iteration_tokens_total_count"
-# Our field for each of its parameters that has another name.
-FIELDS = {"logprobs": "top_logprobs", "prompt_logprobs": "prompt_top_logprobs"}
 
 # A key of a JSON object: "token_id:42", or just "42".
 TokenKey = Annotated[TokenId, BeforeValidator(lambda key: int(key.removeprefix("token_id:")))]
@@ -54,10 +52,6 @@ class Model(Answer):
 
 class Models(Answer):
     data: list[Model]
-
-
-class Tokens(Answer):
-    tokens: list[int]
 
 
 class Text(Answer):
@@ -270,22 +264,16 @@ class Vllm:
             body["stream_interval"] = completion.bunch
         events = self._http.events(ROUTE, Reply, body)
         finished = False
-        try:
-            async with aclosing(events):
-                async for replies in events:
-                    for choice in (choice for each in replies for choice in each.choices):
-                        finished = choice.finish_reason is not None
-                        yield choice, None
-        except Refused as refusal:
-            raise _in_our_words(refusal) from None
+        async with aclosing(events):
+            async for replies in events:
+                for choice in (choice for each in replies for choice in each.choices):
+                    finished = choice.finish_reason is not None
+                    yield choice, None
         if not finished:
             raise ServerFailed(f"broke off {ROUTE}")
 
     async def _ask(self, completion: Completion, **more: Any) -> tuple[Choice, int | None]:
-        try:
-            reply = await self._http.json(ROUTE, Reply, self._body(completion) | more)
-        except Refused as refusal:
-            raise _in_our_words(refusal) from None
+        reply = await self._http.json(ROUTE, Reply, self._body(completion) | more)
         if [len(choice.token_ids) for choice in reply.choices] != [1]:
             raise ServerFailed(f"answered {ROUTE} without the one token that was asked for")
         return reply.choices[0], reply.cached
@@ -336,10 +324,6 @@ def _distributions(choice: Choice, listed: int) -> Iterator[Distribution]:
     if lacking or len(positions) != len(choice.token_ids):
         raise ServerFailed(f"answered {ROUTE} without the logprobs that were asked for")
     return (Distribution(each, listed) for each in positions)
-
-
-def _in_our_words(refusal: Refused) -> Refused:
-    return Refused(str(refusal), FIELDS.get(refusal.parameter or "", refusal.parameter))
 
 
 def _short_name(name: str) -> str:

@@ -21,8 +21,7 @@ from tokenspool.worker.kernels.cuda.rows import (
     rotate_and_store,
     sigmoid_gate,
 )
-from tokenspool.worker.kernels.cuda.trials import best_stages, best_tile
-from tokenspool.worker.kernels.cuda.tuning import Tuner
+from tokenspool.worker.kernels.cuda.tuning import Tuner, best_stages, best_tile
 from tokenspool.worker.kernels.cuda.work_list import most_words
 from tokenspool.worker.kernels.interface import Batch, Kernels
 from tokenspool.worker.kernels.layers import Attention, Cache, Gate, Matmul, Routes, Weight

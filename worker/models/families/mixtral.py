@@ -16,10 +16,8 @@ def build(reader: Reader) -> Decoder:
         mixer = reader.self_attention(prefix, attention, reader.rotation(prefix))
         # Published checkpoints have the longer name.
         moe = f"{name}.mlp" if reader.has(f"{name}.mlp.gate.weight") else f"{name}.block_sparse_moe"
-        router = reader.linear(moe, reader.hidden, gate=routing.experts)
-        sizes = routing.experts, config.intermediate_size
-        matrices = reader.stacked_experts(f"{moe}.experts", *sizes, names=("w1", "w3", "w2"))
-        return reader.layer(name, mixer, reader.experts(router, routing, *matrices))
+        experts = reader.mixture(moe, routing, config.intermediate_size, names=("w1", "w3", "w2"))
+        return reader.layer(name, mixer, experts)
 
     return reader.decoder(layer)
 

@@ -79,9 +79,7 @@ def _gated_attention(reader: Reader, prefix: str) -> SelfAttention:
 def _experts(reader: Reader, prefix: str) -> Experts:
     config = reader.config
     routing = Routing(config.num_experts, config.num_experts_per_tok)
-    router = reader.linear(prefix, reader.hidden, gate=routing.experts)
-    sizes = routing.experts, config.moe_intermediate_size
-    experts = reader.experts(router, routing, *reader.stacked_experts(f"{prefix}.experts", *sizes))
+    experts = reader.mixture(prefix, routing, config.moe_intermediate_size)
     shared = reader.dense(f"{prefix}.shared_expert", config.shared_expert_intermediate_size)
     gate = reader.kernels.pack(*reader.linear(prefix, reader.hidden, shared_expert_gate=1))
     return replace(experts, shared=replace(shared, gate=gate))

@@ -1,7 +1,6 @@
 """Qwen3 with a mixture of experts, alone or as the text of Qwen3-VL."""
 
 from tokenspool.worker.kernels.layers import Routing
-from tokenspool.worker.models.blocks import Experts
 from tokenspool.worker.models.decoder import Decoder, Layer
 from tokenspool.worker.models.family import Family
 from tokenspool.worker.models.reader import Reader
@@ -12,19 +11,14 @@ def build(reader: Reader) -> Decoder:
     normalised = visual or config.norm_topk_prob
     routing = Routing(config.num_experts, config.num_experts_per_tok, normalised)
 
-    def experts(prefix: str) -> Experts:
-        router = reader.linear(prefix, reader.hidden, gate=routing.experts)
-        sizes = routing.experts, config.moe_intermediate_size
-        matrices = reader.stacked_experts(f"{prefix}.experts", *sizes, either_way=visual)
-        return reader.experts(router, routing, *matrices)
-
     def layer(index: int, name: str) -> Layer:
         prefix, mlp = f"{name}.self_attn", f"{name}.mlp"
         attention, rotation = reader.attention(config.sliding_window), reader.rotation(prefix, True)
         mixer = reader.self_attention(prefix, attention, rotation, config.attention_bias)
         turn = (index + 1) % config.decoder_sparse_step == 0
         if routing.experts and turn and index not in config.mlp_only_layers:
-            return reader.layer(name, mixer, experts(mlp))
+            experts = reader.mixture(mlp, routing, config.moe_intermediate_size, either_way=visual)
+            return reader.layer(name, mixer, experts)
         return reader.layer(name, mixer, reader.dense(mlp, config.intermediate_size))
 
     return reader.decoder(layer)

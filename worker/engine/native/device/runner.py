@@ -15,9 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenspool.worker.engine.native import slot_writes
+from tokenspool.worker.engine.native.device import slot_writes
 from tokenspool.worker.engine.native.device.inputs import ForwardInputs, ForwardShape, LogitInputs
 from tokenspool.worker.engine.native.device.sampler import PendingOutcome, Sampler
+from tokenspool.worker.engine.native.device.transfer import upload_rows
 from tokenspool.worker.engine.native.step import Limits, Masks, Step
 from tokenspool.worker.kernels.interface import SlotTables
 from tokenspool.worker.kernels.paging import pages_for
@@ -29,8 +30,10 @@ Launch = Callable[[], object]
 class Runner:
     """On a GPU, no method but `not_finite` waits for the device."""
 
-    def __init__(self, model: Model, limits: Limits, buckets: list[int]) -> None:
-        """A step is padded to the next of `buckets`. One past the last runs kernel by kernel."""
+    def __init__(self, model: Model, limits: Limits, buckets: list[int] | None = None) -> None:
+        """A step is padded to the next of `buckets`. A larger one runs kernel by kernel."""
+        if buckets is None:
+            buckets = model.kernels.buckets(limits.step_tokens) if model.capturable else []
         self.steps = 0
         self.replayed_steps = 0  # Those that called no model code, not even to capture.
         self.tp_workers: list[Connection] = []  # The other ranks' runners repeat each call.
@@ -54,20 +57,12 @@ class Runner:
         self._forward_replays: dict[ForwardShape, Launch] = {}
         self._sampling_replays: dict[int, Launch] = {}
         self._logits: dict[int, Tensor] = {}  # Where sampling leaves them, by their number.
-
-    @staticmethod
-    def started(model: Model, limits: Limits, buckets: list[int] | None = None) -> "Runner":
-        """Ready for its first step."""
-        if buckets is None:
-            buckets = model.kernels.buckets(limits.step_tokens) if model.capturable else []
-        runner = Runner(model, limits, buckets)
-        if model.kernels.device.type == "cuda":
-            runner.capture_all()
-        return runner
+        if kernels.device.type == "cuda":
+            self.capture_all()
 
     @torch.inference_mode()
     def capture_all(self) -> None:
-        """Otherwise each shape is captured when it first comes, which on a GPU is slow."""
+        """Capture every shape now. On a GPU, a job should not have to wait for a capture."""
         limits = self._limits
         for bucket in reversed(self._buckets):  # The smaller then fit in the memory of the larger.
             for decoding in {False, bucket <= self._padded(limits.max_jobs, limits.step_tokens)}:
@@ -97,7 +92,7 @@ class Runner:
     def sample(self, step: Step, masks: Masks | None) -> PendingOutcome:
         self._broadcast("sample", masks)
         if masks:
-            slot_writes.write_masks(self._tables, masks)
+            upload_rows(self._tables.masks, *masks)
         if not (size := self._logit_rows):
             return self._sampler.finish(step, None, self._sample_tops)
         if replay := self._sampling_replays.get(size):
@@ -122,7 +117,7 @@ class Runner:
             slot_writes.write_admissions(self._tables, step.admissions)
             self._tops[step.admissions.slots] = step.admissions.tops
         if step.draft_masks:
-            slot_writes.write_masks(self._tables, step.draft_masks)
+            upload_rows(self._tables.masks, *step.draft_masks)
         if step.new_pages:
             slot_writes.write_pages(self._page_tables, step.new_pages)
         if step.page_copies is not None:
@@ -133,7 +128,7 @@ class Runner:
         return min(self._buckets[index], most) if index < len(self._buckets) else rows
 
     def _capture(self, shape: ForwardShape, size: int) -> bool:
-        """Whichever half has no replay yet. Returns whether there was one."""
+        """Capture whichever half of such a step has no replay yet. Returns whether any had none."""
         new_forward = shape not in self._forward_replays
         new_sampling = size > 0 and size not in self._sampling_replays
         if not (new_forward or new_sampling):

@@ -15,6 +15,7 @@ from tokenspool.worker.engine.native.speculation.proposer import Proposal, Propo
 from tokenspool.worker.engine.native.step import DRAFT_ROWS
 from tokenspool.worker.engine.native.step_builder import Draft
 from tokenspool.worker.kernels.ragged import Ints
+from tokenspool.worker.tokens import allows
 
 # `StepCost` leaves out attention, which in a long context is most of what a row costs.
 LEAST_CHANCE = 0.2
@@ -35,7 +36,7 @@ class Speculator:
         self._credit = cost.least  # Seconds.
 
     def can_gain(self, sequences: int) -> bool:
-        """Ask once for each step, with how many sequences it would run."""
+        """Whether drafts may pay off for this many sequences. Each call adds a step's allowance."""
         if sequences >= self._cost.free_rows:
             return False
         least = self._cost.least
@@ -43,7 +44,7 @@ class Speculator:
         return self._credit > 0
 
     def draft(self, room: dict[Sequence, int], most_rows: int) -> dict[Sequence, Draft]:
-        """For a step of the sequences in `room`, each with the longest draft that it could use."""
+        """Drafts for the next step. `room` has its sequences, each with its longest draft."""
         drafts, rows, tokens = {}, len(room), float(len(room))  # The step's, as far as expected.
         most_rows = min(most_rows, rows + DRAFT_ROWS)
         for sequence, most in room.items():
@@ -62,11 +63,11 @@ class Speculator:
         return drafts
 
     def charge(self, seconds: float) -> None:
-        """For time in which the device had to wait for drafts."""
+        """Pay for the time that the device had to wait for drafts."""
         self._credit -= seconds
 
     def settle(self, sequences: int, drafted: int, accepted: int) -> None:
-        """After a step with drafts: what plain steps would have taken, less what this one took."""
+        """Earn what a step with drafts saved: the time of plain steps, less its own."""
         plain = self._cost.of(sequences) * (sequences + accepted) / sequences
         self._credit += plain - self._cost.of(sequences + drafted)
 
@@ -85,7 +86,7 @@ class DraftBuilder:
         allowed = self._constraint.allowed
         if (forced := _only_token(allowed)) is not None:
             return Proposal(forced, 1.0)
-        return proposer.propose(self._sequence, self.tokens, partial(_allows, allowed))
+        return proposer.propose(self._sequence, self.tokens, partial(allows, allowed))
 
     def extend(self, token: int) -> bool:
         """Append a token. Returns False, and does not, if no token could follow it."""
@@ -101,10 +102,6 @@ class DraftBuilder:
             self.masks.append(sequence.request.narrowed(constraint.allowed, generated))
         self.tokens.append(token)
         return True
-
-
-def _allows(mask: Ints, token: int) -> bool:
-    return bool(mask[token // 32] >> token % 32 & 1)
 
 
 def _only_token(mask: Ints) -> int | None:

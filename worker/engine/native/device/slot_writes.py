@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenspool.worker.engine.native.device.transfer import upload, upload_rows
-from tokenspool.worker.engine.native.step import Admissions, Cells, Masks
+from tokenspool.worker.engine.native.step import Admissions, Cells
 from tokenspool.worker.kernels.interface import SlotTables
 from tokenspool.worker.kernels.layers import Cache
 from tokenspool.worker.kernels.ragged import Ints
@@ -22,11 +22,7 @@ def write_admissions(tables: SlotTables, admissions: Admissions) -> None:
             table.index_fill_(0, upload(np.unique(cells.slots).astype(np.int64), table.device), 0)
             write_cells(table, cells)
     if admissions.masks:
-        write_masks(tables, admissions.masks)
-
-
-def write_masks(tables: SlotTables, masks: Masks) -> None:
-    upload_rows(tables.masks, masks.rows, masks.words)
+        upload_rows(tables.masks, *admissions.masks)
 
 
 def write_pages(page_tables: Tensor, cells: Cells) -> None:
@@ -44,7 +40,7 @@ def write_cells(table: Tensor, cells: Cells) -> None:
 
 
 def copy_pages(caches: Iterable[Cache], pages: int, copies: Ints) -> None:
-    """Only on a CPU."""
+    """Copy the K and V of whole pages in every layer. Only a CPU engine asks for this."""
     sources, targets = copies
     for half in chain(*caches):
         rows = half.view(torch.uint8).numpy().reshape(pages, -1)
