@@ -35,7 +35,7 @@ class Constraint(Protocol):
         """
 
     def copy(self) -> Self:
-        """One that can advance through a draft, and leave this one as it is."""
+        """Return a copy that can advance through a draft, and leave this one as it is."""
 
     def skip(self, tokens: list[int]) -> None:
         """Take tokens that a copy has advanced through. `advance_all` must follow."""
@@ -179,4 +179,4 @@ class Engine(Protocol):
     def take(self, id: RequestId) -> Progress: ...
 
     def load(self) -> Load:
-        """Of the requests alone: the text layer adds the jobs that it has yet to plan."""
+        """How busy it is with its requests. The text layer adds the jobs it has yet to plan."""

@@ -71,7 +71,7 @@ def can_join(matrices: Sequence[Matrix]) -> bool:
 
 
 def joined(matrices: Sequence[Matrix]) -> Matrix:
-    """One below the other. Those that are not alike are dequantised."""
+    """Concatenate matrices along their outputs. Those that are not alike are dequantised."""
     if len(matrices) == 1:
         return matrices[0]
     if isinstance(matrices[0], Tensor) or not can_join(matrices):
@@ -100,7 +100,7 @@ def expert_of(matrix: Matrix, index: int) -> Matrix:
 
 
 def dequantised(matrix: Matrix) -> Tensor:
-    """In float32, unless it was not quantised."""
+    """Decode a quantised matrix to float32. A plain one is returned as it is."""
     if isinstance(matrix, Tensor):
         return matrix
 

@@ -133,7 +133,7 @@ def _command(settings: EngineSettings) -> list[str]:
 
 
 def _allow_many_connections() -> None:
-    """Each running job has its own, and the usual soft limit is 1,024 open files."""
+    """Each running job has a connection, and the usual soft limit is 1,024 open files."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):  # macOS calls the hard limit infinite, and refuses that.
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, hard), hard))

@@ -51,7 +51,7 @@ class Decoder:
 
     @property
     def matmuls(self) -> list[Matmul]:
-        """One of each shape and kind of weight."""
+        """One matmul of each shape and kind of weight, for the kernels to tune and check."""
         blocks = [block for layer in self.layers for block in (layer.mixer, layer.feed_forward)]
         every = [matmul for block in blocks for matmul in block.matmuls(self.hidden)]
         mixers = [layer.mixer for layer in self.layers]

@@ -30,7 +30,7 @@ def load_model(
     context: int | None = None,
     ranks: Ranks = ALONE,
 ) -> Model:
-    """With several `ranks`, this one's share, on the device that many places after `device`."""
+    """Load and check a model. With several `ranks`, rank i loads its share on `device` + i."""
     where = choose_device(device, ranks.index, ranks.size)
     native = family_of(checkpoint.config) is not None
     needs = {"--exact": exact, "--tensor-parallel": ranks.size > 1}

@@ -27,7 +27,7 @@ class Ranks:
     group: Any = None  # Of `torch.distributed`; None for all of its processes.
 
     def heads(self, count: int, copied: bool = False) -> slice:
-        """This rank's. If they may be `copied`, several ranks can have the same one."""
+        """Which of `count` heads this rank has. If `copied`, several ranks may have the same."""
         if count % self.size and not (copied and self.size % count == 0):
             what = f"{count} KV heads" if copied else f"{count} heads"
             raise SetupError(f"--tensor-parallel {self.size} does not divide the model's {what}")
@@ -35,7 +35,7 @@ class Ranks:
         return slice(first, first + max(count // self.size, 1))
 
     def outputs(self, tensor: Tensor, axis: int, halves: int = 1) -> Tensor:
-        """This rank's share of each half. The last ranks may have to repeat the last output."""
+        """This rank's outputs: of both `halves` if gated. The last ranks may repeat the last."""
         count, device = tensor.shape[axis] // halves, tensor.device
         each = -(-count // self.size)
         own = (self.index * each + torch.arange(each, device=device)).clamp(max=count - 1)

@@ -71,7 +71,7 @@ class Reader:
         return matrix, torch.cat([self.tensor(f"{n}.bias", size) for n, size in sizes.items()])
 
     def packed(self, matrix: Matrix, bias: Tensor | None, gate: Gate | None = None) -> Weight:
-        """This rank's share of the outputs. With a `gate`, the matrix has gate above up."""
+        """Pack this rank's share of the outputs. With a `gate`, the matrix has gate above up."""
         halves, outputs = 2 if gate else 1, 0
         if self.ranks.size > 1:
             outputs, own = matrix.shape[-2] // halves, partial(self.ranks.outputs, halves=halves)
@@ -177,7 +177,7 @@ class Reader:
         return self.experts(router, routing, (gate_up, None), (down, None))
 
     def layer(self, prefix: str, mixer: Mixer, feed_forward: FeedForward) -> Layer:
-        """With a norm before each block, under the usual names."""
+        """Make a layer, reading the norm before each block under its usual name."""
         first, second = (
             self.norm_weight(f"{prefix}.{n}_layernorm") for n in ("input", "post_attention")
         )

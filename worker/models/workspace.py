@@ -27,7 +27,7 @@ class Workspace:
     def matrix(
         self, name: str, tokens: int, columns: int, each: int = 1, dtype: torch.dtype | None = None
     ) -> Tensor:
-        """With `each` rows for a token."""
+        """The buffer of this name and width, cut to `tokens` times `each` rows."""
         if (key := (name, columns, each)) not in self._matrices:
             dtype, device = dtype or self.kernels.activations, self.kernels.device
             self._matrices[key] = torch.empty(

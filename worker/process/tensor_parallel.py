@@ -38,7 +38,7 @@ def load_rank(checkpoint: Checkpoint, settings: EngineSettings, index: int) -> M
 
 
 def limits_for(model: Model, settings: EngineSettings) -> Limits:
-    """With several ranks, all call this together, and get the same."""
+    """With several ranks, all must call this together, and all get the same limits."""
     sizes = settings.max_jobs, settings.step_tokens, settings.kv_tokens
     return choose_limits(model, *sizes, settings.memory_fraction)
 

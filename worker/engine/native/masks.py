@@ -22,7 +22,7 @@ Advanced = dict[Sequence, str | None]  # For each, why its output cannot go on, 
 
 @dataclass(slots=True)
 class MaskTiming:
-    """Of a sequence whose masks are computed apart from the others', to find what they cost."""
+    """The cost of one sequence's masks, while they are timed apart from the others'."""
 
     masks_to_time: int
     debt: float = 0.0
@@ -86,7 +86,7 @@ def _advance(sequences: list[Sequence]) -> list[str | None]:
 
 
 def _advance_alone(sequence: Sequence) -> tuple[str | None, float]:
-    """With the processor time that it took, which a busy host does not lengthen."""
+    """Also returns the processor time that it took, which a busy host does not lengthen."""
     started = time.thread_time()
     [problem] = _advance([sequence])
     return problem, time.thread_time() - started

@@ -16,9 +16,9 @@ from tokenspool.worker.kernels.slots import PADDING_SLOT
 
 
 class Scheduler:
-    """By priority and then first come, first served, under a budget of tokens and one of logits.
+    """Continuous batching: by priority, then first come, first served, within a token budget.
 
-    The budget of logit rows keeps a long scored prompt from ever having all its logits at once.
+    A second budget, of logit rows, keeps a long scored prompt from having all its logits at once.
     A step takes the decodes first, then their drafts, and fills up with chunks of prompts.
 
     Most running sequences are decoding: each step runs the token that the last one sampled. They

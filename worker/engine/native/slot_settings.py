@@ -43,7 +43,7 @@ def admissions_of(sequences: list[Sequence], vocabulary: int) -> Admissions:
 
 
 def constraint_masks(sequences: list[Sequence]) -> Masks | None:
-    """For the next sample of each. Unlike a slot's other rows, these change with every token."""
+    """The mask for each one's next token. Unlike a slot's other rows, it changes every step."""
     masks = {
         each.slot: each.request.narrowed(each.request.constraint.allowed, each.generated)
         for each in sequences

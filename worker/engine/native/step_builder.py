@@ -35,7 +35,7 @@ class Scheduled:
     drafted_tokens: int
 
     def pages_written(self, tables: int) -> list[int]:
-        """With any that its sequences hold for later steps."""
+        """The pages that this step writes to, and any that its sequences hold for later steps."""
         firsts = (self.step.positions // PAGE_TOKENS * tables).tolist()
         spans = zip(self.sequences, firsts, strict=True)
         copied = [] if self.step.page_copies is None else self.step.page_copies[1].tolist()
@@ -65,7 +65,7 @@ class StepBuilder:
 
     @property
     def room(self) -> int:
-        """For how many rows that each need logits."""
+        """How many more rows fit in the step, if each needs logits."""
         return min(self.tokens, self.logit_rows)
 
     def admit(self, sequence: Sequence) -> None:
@@ -114,7 +114,7 @@ class StepBuilder:
         self.logit_rows -= len(rows) - len(lengths)
 
     def add_span(self, sequence: Sequence, end: int) -> None:
-        """The sequence's tokens from the first that is not computed up to `end`."""
+        """Add a chunk of a prompt: from the first token that is not computed, up to `end`."""
         request, tokens, start = sequence.request, sequence.tokens, sequence.computed
         row_of_position_0 = len(self._decode_tokens) + len(self._tokens) - start
         self.sequences.append(sequence)

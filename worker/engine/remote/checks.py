@@ -40,7 +40,7 @@ async def check_tokenizer(server: Server, expected: Expected) -> None:
 
 
 async def check_streaming(server: Server, expected: Expected, scored: bool) -> None:
-    """As a job would. If a server passed and then broke every job, they would get the blame."""
+    """Stream a few tokens as a job would, or jobs would get the blame for a broken server."""
     completion = Completion(expected.sample[1], 3, top=1 if scored else None)
     if not [token async for output in server.complete(completion) for token in output.tokens]:
         raise ServerFailed("ended a test request that had no token")

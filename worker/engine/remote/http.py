@@ -93,7 +93,7 @@ class Http:
     async def events(
         self, route: str, kind: type[Parsed], body: Mapping[str, Any]
     ) -> AsyncGenerator[list[Parsed], None]:
-        """Those that arrive together come together. Closing this closes the connection."""
+        """Yield a list of events for each read. Closing this closes the connection."""
         async with self._request(route, body) as response:
             rest = b""
             async for data in response.content.iter_any():

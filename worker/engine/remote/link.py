@@ -62,7 +62,7 @@ class Link:
             raise Outage(f"refuses to describe itself: {refusal!s:.200}") from None
 
     async def check(self, tokenizer: bool = True) -> Checked:
-        """Raises as `describe` does."""
+        """Have the server describe itself and generate a token. Raises as `describe` does."""
         description, server = await self.describe(), self.server
         try:
             async with asyncio.timeout(self.timeout):
@@ -77,7 +77,7 @@ class Link:
         return Checked(description, capabilities, load is not None)
 
     async def connect(self) -> Checked:
-        """For the first time, or to a new process. Raises SetupError if there is little hope.
+        """Start the server if it is ours, and wait for it. Raises SetupError to give up.
 
         A model may take an hour to download and load. So there is no time limit while our own
         process has yet to listen, or while a server says that it is loading.
@@ -104,7 +104,7 @@ class Link:
             await asyncio.sleep(RETRY_SECONDS)
 
     async def reconnect(self) -> Checked:
-        """After an outage. Raises SetupError only if our own process does not start again."""
+        """Wait out an outage. Raises SetupError only if our own process does not start again."""
         deadline, told = time.monotonic() + self.timeout, ""
         while True:
             if (process := self._process) and (process.has_ended or time.monotonic() > deadline):

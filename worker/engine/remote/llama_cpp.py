@@ -309,7 +309,7 @@ class LlamaCpp:
 
 
 def _scores(reply: Reply, completion: Completion) -> list[Score] | None:
-    """Of the reply's tokens, as far as the completion wants any. None if it does not tell them."""
+    """The scores of the reply's tokens, if any were asked for. None if the reply lacks some."""
     if completion.top is None:
         return []
     pairs = zip(reply.tokens, reply.completion_probabilities, strict=False)
@@ -321,7 +321,7 @@ def _scores(reply: Reply, completion: Completion) -> list[Score] | None:
 
 
 def _ends_midway(piece: bytes) -> bool:
-    """As the server judges it: by a byte that starts a character, with too few bytes after it."""
+    """Whether a token ends inside a UTF-8 character, by the test that the server uses."""
     for following, byte in enumerate(reversed(piece[-3:])):
         length = 8 - (byte ^ 0xFF).bit_length()  # The leading ones of the byte.
         if following + 1 < length <= 4:

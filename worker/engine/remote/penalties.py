@@ -13,7 +13,7 @@ from tokenspool.worker.engine.interface import Sampling
 def corrected(
     sampling: Sampling, prompt: list[int], output: list[int], penalises_prompt: bool
 ) -> tuple[Sampling, set[int]]:
-    """For a completion that goes on after `prompt` and `output`.
+    """The sampling settings for a completion that goes on after `prompt` and `output`.
 
     Also returns the tokens after which that completion has to end. Once one of them is sampled, the
     server and we agree that it is present, so the bias that made up for presence is wrong.

@@ -64,7 +64,7 @@ class ServerProcess:
         return self._guard is not None and self._guard.poll() is not None
 
     def last_words(self) -> str:
-        """Of one that has ended: its last line that speaks of an error, and how it ended."""
+        """Once the server has ended: how it ended, and its last line that mentions an error."""
         self._relay.join(1)
         *lines, ending = self._last_lines or ["ended"]
         errors = [line for line in lines if "error" in line.lower() or "failed" in line.lower()]

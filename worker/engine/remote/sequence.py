@@ -84,7 +84,7 @@ class RemoteSequence:
                 await self._generate(server, *self._completion(server))
 
     async def _count_cached(self, server: Server) -> None:
-        """It belongs in the first chunk, and vLLM tells it only at the end of an answer."""
+        """Ask for one token first: vLLM tells the count only at the end, and chunk 0 needs it."""
         prompt, salt = self.request.prompt, self.request.cache_salt
         completion = Completion(prompt, 1, priority=self.priority, cache_salt=salt)
         async for output in server.complete(completion):
@@ -130,7 +130,7 @@ class RemoteSequence:
             raise ServerFailed("sampled a token that it was not allowed to")
 
     async def _shortlist(self, server: Server, one: Completion, allowed: list[int]) -> list[int]:
-        """One sample from each part of a mask that is too long, for a model that wants none of it.
+        """Shorten a mask that is too long to send, by sampling one token from each part of it.
 
         The likeliest allowed token is sure to be among them, so a greedy job gets just that.
         """
@@ -165,7 +165,7 @@ class RemoteSequence:
             raise ServerFailed("ended an answer that had no token")
 
     def _completion(self, server: Server) -> tuple[Completion, set[int]]:
-        """For all the tokens that are left. With it come the tokens after which it must end."""
+        """The request for all remaining tokens, and the ids after which its biases go stale."""
         request, generated = self.request, len(self.output)
         sampling, stale_after = corrected(
             request.sampling, request.prompt, self.output, server.penalises_prompt

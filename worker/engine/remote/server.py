@@ -114,7 +114,7 @@ class Server(Protocol):
         """Some are found by having it generate."""
 
     async def load(self) -> ServerLoad | None:
-        """None if it does not tell."""
+        """How busy the server is, or None if it does not tell."""
 
     async def tokenize(self, text: str) -> list[int]: ...
 
@@ -124,12 +124,12 @@ class Server(Protocol):
         """Gives at least one token, and may end before `max_tokens`. Closing it aborts it."""
 
     async def score_next(self, prompt: list[int], tokens: list[int], how: Scoring) -> list[Score]:
-        """Each of `tokens`, as the one that follows `prompt`."""
+        """Score each of `tokens` as the one that follows `prompt`."""
 
     def score_prompt(
         self, prompt: list[int], start: int, how: Scoring
     ) -> AsyncGenerator[list[Score], None]:
-        """Each token of `prompt` from the position `start` on, in one part or several."""
+        """Score each token of `prompt` from the position `start` on, in one part or several."""
 
 
 class Distribution:
@@ -141,7 +141,7 @@ class Distribution:
         self._best = sorted(logprobs.items(), key=lambda pair: (-pair[1], pair[0]))[:likeliest]
 
     def score(self, token: int, top: int, ranks: bool) -> Score | None:
-        """None if it does not tell enough."""
+        """The token's score, or None if the server did not list enough tokens to tell."""
         if (logprob := self._logprobs.get(token)) is None:
             return None
         likelier = sum(other > logprob for _, other in self._best) if ranks else 0

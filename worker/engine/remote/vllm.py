@@ -255,7 +255,7 @@ class Vllm:
     async def _choices(
         self, completion: Completion
     ) -> AsyncGenerator[tuple[Choice, int | None], None]:
-        """Each with the count of cached tokens, which only an answer that is not streamed has."""
+        """Yield each choice with the count of cached tokens, which a stream does not tell."""
         if completion.max_tokens == 1:
             yield await self._ask(completion)
             return

@@ -94,6 +94,6 @@ class Packer:
 
 
 def _pad(tensor: Tensor, axis: int, multiple: int) -> Tensor:
-    """With zeros at the end of an axis. A tensor that needs none is not copied."""
+    """Add zeros up to a `multiple` along an axis. A tensor that needs none is not copied."""
     missing, later_axes = -tensor.shape[axis] % multiple, tensor.ndim - 1 - axis % tensor.ndim
     return functional.pad(tensor, [0, 0] * later_axes + [0, missing]) if missing else tensor

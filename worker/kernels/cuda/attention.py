@@ -98,7 +98,7 @@ def _width(attention: Attention) -> int:
 
 
 def _queries(attention: Attention, itemsize: int, decoding: bool, exact: bool) -> int:
-    """In a tile. The order of a row's sums follows its shape, so `exact` has one for every step."""
+    """Queries in a tile. Its shape sets the order of a row's sums, so `exact` never varies it."""
     return 64 if itemsize == 2 and _width(attention) <= 256 and (exact or not decoding) else 16
 
 

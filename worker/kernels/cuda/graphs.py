@@ -7,7 +7,7 @@ import torch
 
 
 class Graphs:
-    """All share one pool for temporaries: no two run at once, and none leaves a result there."""
+    """The graphs share one memory pool: no two run at once, and none leaves a result there."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

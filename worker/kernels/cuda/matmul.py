@@ -35,7 +35,7 @@ BAND = tl.constexpr(8)
 
 
 def tiles_for(rows: int, itemsize: int) -> list[Tile]:
-    """Those worth timing at this many rows, with the one that sets the bits first."""
+    """The tiles worth timing at this many rows. The others must match the first one's bits."""
     # Float32 runs without the matrix units, and a wide tile of it would not fit in registers.
     fitting = [tile for tile in TILES if itemsize == 2 or tile.rows * tile.columns <= 64 * 32]
     return [tile for tile in fitting if tile is NARROW or rows / 16 <= tile.rows <= max(rows, 64)]

@@ -30,7 +30,7 @@ Option = TypeVar("Option")
 
 
 def milliseconds(launch: Callable[[], object]) -> float:
-    """With a cold L2 cache, as in a step, where each weight is read once."""
+    """Time a launch with a cold L2 cache, as in a step, where each weight is read once."""
     return float(triton.testing.do_bench(launch, warmup=1, rep=5, return_mode="median"))
 
 

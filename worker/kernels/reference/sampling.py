@@ -92,7 +92,7 @@ def score(logits: Tensor, rows: Tensor, targets: Tensor, tops: Tensor, out: Scor
 def _each_row(
     rows: SampleRows, tables: SlotTables
 ) -> Iterator[tuple[int, int, int, dict[str, Any]]]:
-    """Its index, slot, position and settings."""
+    """Yield each row's index, slot, position and settings."""
     records = np.ravel(tables.settings[rows.slots].cpu().numpy().view(SETTINGS)).tolist()
     places = zip(rows.slots.tolist(), rows.positions.tolist(), records, strict=True)
     for index, (slot, position, record) in enumerate(places):

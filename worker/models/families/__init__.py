@@ -19,7 +19,7 @@ from tokenspool.worker.models.reader import Reader
 
 @cache
 def families() -> dict[str, Family]:
-    """By the `model_type` of a text model."""
+    """Every native family, by the `model_type` of its text model."""
     modules = [each.name for each in pkgutil.iter_modules(__path__, f"{__name__}.")]
     every: list[Family] = [importlib.import_module(name).FAMILY for name in modules]
     return {model_type: family for family in every for model_type in family.model_types}

@@ -52,7 +52,7 @@ def eos_ids(config: Any, generation_config: Mapping[str, Any]) -> list[int]:
 
 
 def fingerprint(weights: Mapping[Path, Sequence[Path]], with_code: bool, facts: str = "") -> str:
-    """Of each folder's `weights`, of the files that are loaded with them, and of any `facts`.
+    """Hash each folder's `weights`, the files that are loaded with them, and any `facts`.
 
     The first 16 digits cover only the main files. Work that was stored in format 1 has just those.
     """

@@ -70,7 +70,7 @@ class Lora:
 
     @property
     def vocabulary(self) -> int | None:
-        """If it brings its own embedding, which may have gained tokens."""
+        """The size of the adapter's own embedding, if it has one. It may have added tokens."""
         name = stored_name(self.replacements, EMBEDDING)
         return len(self._tensors[self.replacements[name]]) if name else None
 

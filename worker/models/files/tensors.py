@@ -55,7 +55,7 @@ def refuse_unused(names: Iterable[str]) -> None:
 
 
 class Tensors(Mapping[str, torch.Tensor]):
-    """By name, each read to the device only when it is asked for."""
+    """A checkpoint's tensors by name. Each is read to the device only when it is asked for."""
 
     def __init__(self, shards: list[Path], device: torch.device) -> None:
         self._device = str(device)

@@ -17,7 +17,7 @@ class Prefix(NamedTuple):
 
     pages: list[int]  # As in `Sequence.pages`, up to where it can be resumed.
     edge: int  # How many pages of tokens that is.
-    parting: int  # The same, had a recurrent state been kept at every page edge.
+    parting: int  # How many pages match, which is more if no recurrent state was kept there.
 
 
 class PagePool:
@@ -48,7 +48,7 @@ class PagePool:
         return bisect_right(range(2**31), self.size, key=self.windows.most_pages) - 1
 
     def room_for_prompts(self) -> int:
-        """In tokens, if they share as much with running sequences as the last ones did."""
+        """Estimate how many prompt tokens would fit, if they share pages as recent prompts did."""
         return int(self.free * PAGE_TOKENS / self.tables / max(self._unshared, 1 / 16))
 
     def room_of(self, sequence: Sequence) -> int:
@@ -88,7 +88,7 @@ class PagePool:
         return self.windows.sliding or self.grow(sequence, sequence.computed, len(sequence.tokens))
 
     def grow(self, sequence: Sequence, start: int, end: int) -> bool:
-        """Make room to run the tokens from `start` to `end`. What none of them sees goes back."""
+        """Take pages for the tokens from `start` to `end`, and free those behind their window."""
         pages = sequence.pages
         if self.windows.sliding:
             for entry in [*self.windows.out_of_sight(pages, start // PAGE_TOKENS)]:
@@ -121,7 +121,7 @@ class PagePool:
         self._planned.clear()
 
     def release(self, sequence: Sequence) -> None:
-        """What it has decoded is offered only now: a chat's next turn cannot come any sooner."""
+        """Free a sequence's pages. Its output joins the prefix cache, for a chat's next turn."""
         if sequence.computed > len(sequence.request.prompt) and not sequence.fault:
             self._offer_full_pages(sequence)
             if self._copying:

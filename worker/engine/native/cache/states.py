@@ -43,7 +43,7 @@ class StatePool:
         return next((edge for edge in reversed(edges) if hashes[edge] in self._snapshot_of), 0)
 
     def admit(self, sequence: Sequence, edge: int, parting: int) -> bool:
-        """It starts at `edge`, and has the tokens of an earlier prompt up to `parting`."""
+        """Give it a state, from the snapshot at `edge`. It shares a prefix up to `parting`."""
         source = self._snapshot_of.get(sequence.hashes(edge)[edge], ZEROS)
         if self.free - (source in self._free) < 1:
             return False
@@ -76,7 +76,7 @@ class StatePool:
                 self._give_back(state)
 
     def plan(self, sequences: list[Sequence], positions: Ints, lengths: Ints) -> StateMoves:
-        """For a step with these spans. Its snapshots serve from the next step on."""
+        """Choose the states that a step reads and writes. Its snapshots serve from the next on."""
         sources = [self._sources.get(each, self._own[each]) for each in sequences]
         firsts, targets = first_of_each(lengths), np.zeros(lengths.sum(), np.int32)
         last_rows, snapshots = firsts + lengths - 1, dict[bytes, int]()
@@ -105,7 +105,7 @@ class StatePool:
         self._hash_of.clear()
 
     def _leave_behind(self, sequence: Sequence, edge: int, snapshots: dict[bytes, int]) -> None:
-        """Its state at a page edge becomes a snapshot, and it goes on in another."""
+        """Keep the sequence's state at this page edge as a snapshot, and give it a new one."""
         # One long output must not push every other prefix out.
         if (edge - 1) * PAGE_TOKENS > len(sequence.request.prompt):
             earlier = self._snapshot_of.get(sequence.hashes(edge)[edge - 1])

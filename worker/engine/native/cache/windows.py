@@ -36,10 +36,10 @@ class Windows:
                 yield entry
 
     def edges_to_resume_at(self, cached: Iterator[int]) -> tuple[list[int], list[int]]:
-        """Given a prefix's entries, with the scratch page for those that are not cached.
+        """Find where a sequence could resume, since all that its next token sees is cached.
 
-        Returns the entries that were read, and each number of pages after which a sequence could go
-        on, since all that its next token sees is there.
+        `cached` has the entries of its prefix, with the scratch page for those that are missing.
+        Returns the entries that were read, and each such place as a number of pages.
         """
         entries, edges, last_missing = list[int](), [0], [-1] * self.tables
         for index, row in enumerate(zip(*[cached] * self.tables, strict=True)):

@@ -71,7 +71,7 @@ class ForwardInputs:
         ]
 
     def _sizes(self, rows: int) -> tuple[int, ...]:
-        """Of each input but the work list, which comes last since its length varies."""
+        """The length of each input but the work list, which comes last since its length varies."""
         spans = min(rows, self._page_tables.shape[1])
         states = (spans, rows) if self._model.recurrences else (0, 0)
         return rows, rows, rows, spans + 1, spans, *states
@@ -84,7 +84,7 @@ class LogitInputs:
         self._buffer = torch.zeros(6 * logit_rows, dtype=torch.int32, device=device)
 
     def write(self, step: Step, size: int, tops: Ints) -> Ints:
-        """Given the alternatives that each slot wants, returns those of each sample."""
+        """Upload the rows. `tops` has each slot's number of alternatives; returns each sample's."""
         samples = step.samples.shape[1]
         host = np.zeros((6, size), np.int32)
         own_tops: Ints = tops[step.samples[1]]
@@ -101,6 +101,6 @@ class LogitInputs:
         self._buffer.zero_()
 
     def read(self, size: int) -> tuple[Tensor, SampleRows, Tensor]:
-        """Their rows in the batch, whose token each samples, and with how many alternatives."""
+        """Return their rows in the batch, their slots and positions, and their `tops`."""
         rows, *sampling, tops = self._buffer[: 6 * size].view(6, size)
         return rows, SampleRows(*sampling), tops

@@ -25,7 +25,7 @@ def spare_memory(device: torch.device, fraction: float) -> int:
 def room_for_cache(
     model: Model, max_jobs: int, step_tokens: int, logit_rows: int, fraction: float
 ) -> int:
-    """In bytes."""
+    """The bytes that are left for the KV cache, once the heaviest step has what it needs."""
     device = model.kernels.device
     _release(model)
     before = torch.cuda.memory_reserved(device)

@@ -13,7 +13,7 @@ def upload(host: npt.NDArray[Any], device: torch.device) -> Tensor:
 
 
 def upload_into(buffer: Tensor, host: npt.NDArray[Any]) -> None:
-    """To the start of `buffer`."""
+    """Copy `host` to the start of `buffer`."""
     if buffer.is_cpu:  # For a few numbers, numpy takes a fraction of torch's time.
         buffer.numpy()[: len(host)] = host
     else:
