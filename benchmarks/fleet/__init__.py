@@ -1,1 +1,1 @@
-"""Chat and bulk work on one fleet: priorities, groups and affinity. See docs/fleet.md."""
+"""Chat and bulk work on one fleet: priorities, groups and affinity. See docs/performance.md."""
