@@ -73,8 +73,11 @@ def test_once_captured_every_mix_of_prefill_and_decode_is_two_replays(model, mon
     assert engine.runner.replayed_steps == len(steps)
 
 
-def test_a_flood_of_arrivals_is_all_replays_with_little_padding(model, monkeypatch):
-    """`flood` of the GPU benchmark, with the limits of an H100."""
+def test_a_flood_of_arrivals_is_all_replays_with_little_padding(monkeypatch):
+    """`flood` of the GPU benchmark, with the limits of an H100. The model's size is no matter."""
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    shape |= {"num_attention_heads": 1, "num_key_value_heads": 1, "vocab_size": VOCABULARY}
+    model = decoder_of(random_model(**shape), CKernels(torch.float32, 1))
     limits, rng = Limits(1024, step_tokens=16384, logit_rows=1024, pages=2**15), random.Random(0)
     buckets = TritonKernels.buckets(limits.step_tokens)
     engine = EngineCore(model, limits, overlap=True, buckets=buckets)

@@ -8,12 +8,12 @@ from safetensors.torch import load_file, save_file
 
 from support import oracle
 from support.checkpoints import SMOL, random_model
+from tests.cuda.requests import outcomes
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.engine.interface import Request
 from tokenspool.worker.engine.native.core import EngineCore
 from tokenspool.worker.engine.native.limits import choose_limits
-from tokenspool.worker.engine.native.sequence import Sequence
 from tokenspool.worker.loading import load_text_engine
 from tokenspool.worker.models.decoder import Decoder
 from tokenspool.worker.models.files.checkpoint import open_checkpoint
@@ -65,17 +65,11 @@ def test_a_long_and_a_short_job_each_match_transformers(tmp_path, name, backend)
 
     engine = EngineCore(model, choose_limits(model, step_tokens=23, kv_tokens=256))
     prompts = [torch.randint(3, 211, [length]).tolist() for length in (56, 3)]
-    sequences = [Sequence(Request(prompt, 8, top=0, score_from=1)) for prompt in prompts]
-    for sequence in sequences:
-        engine.add(sequence)
-    while not engine.idle:
-        engine.step()
-    for sequence in sequences:
-        assert (
-            sequence.tokens[-8:] == oracle.logits(folder, sequence.tokens)[-9:-1].argmax(1).tolist()
-        )
-        ours = [score.logprob for score in sequence.prompt_scores + sequence.scores]
-        assert ours == pytest.approx(oracle.logprobs(folder, sequence.tokens), abs=1e-4)
+    requests = [Request(prompt, 8, top=0, score_from=1) for prompt in prompts]
+    for tokens, prompt_scores, scores, _ in outcomes(engine, requests):
+        assert tokens[-8:] == oracle.logits(folder, tokens)[-9:-1].argmax(1).tolist()
+        ours = [score.logprob for score in prompt_scores + scores]
+        assert ours == pytest.approx(oracle.logprobs(folder, tokens), abs=1e-4)
 
 
 @pytest.mark.parametrize(

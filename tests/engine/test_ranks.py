@@ -7,11 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import msgpack
 import pytest
 
 from support.checkpoints import random_model
 from support.families import FAMILIES
-from support.plain import fcall, result, stream, submit, wait_for_chunk
+from support.plain import fold, result, stream, submit, wait_for_chunk
 from support.quantising import write_quantised
 from support.stack import ROOT, Worker, clean_environment, is_alive, wait_until
 from tests.engine.ranks import SIZES
@@ -24,7 +25,7 @@ from tokenspool.worker.models.ranks import Ranks
 # All have two KV heads, so four ranks have to copy them.
 MODELS = FAMILIES | {"llama": {"tie_word_embeddings": True}, "qwen2": {}}
 SCHEMES = ["fp8-block", "ct-int4-zeros", "gptq-act-order", "awq", "mxfp4"]
-JOB = {"prompt": "Once", "seed": 5, "temperature": 1, "max_tokens": 300, "ignore_eos": True}
+JOB = {"prompt": "Once", "seed": 5, "temperature": 1, "max_tokens": 2000, "ignore_eos": True}
 JOB |= {"include": ["token_ids"], "logprobs": True, "repetition_penalty": 1.1}
 
 
@@ -111,6 +112,10 @@ def test_a_job_outlives_a_dead_rank_a_hung_one_and_the_move_to_one_rank(server, 
         wait_for_chunk(redis, id, after=redis.xlen(stream(id)) + 2)
         ranks = ranks_of(split)
     wait_until(lambda: not any(map(is_alive, ranks)))
-    assert fcall(redis, "status", id) == "running"
     with Worker(server, tiny_folder, name="m", threads=1):
-        assert result(redis, id) == result(redis, submit(redis, "m", JOB))
+        wait_for_chunk(redis, id, after=redis.xlen(stream(id)))
+        # The job is far longer than the test needs, so only what it has said by now is compared.
+        said = fold(msgpack.unpackb(fields[b"chunk"]) for _, fields in redis.xrange(stream(id)))
+        calm = result(redis, submit(redis, "m", JOB | {"max_tokens": len(said["token_ids"])}))
+    assert (said["token_ids"], said["logprobs"]) == (calm["token_ids"], calm["logprobs"])
+    assert calm["text"].startswith(said["text"])

@@ -26,9 +26,19 @@ EVERYTHING = {
 }
 
 
+def assert_greedy(model, prompt, ids, max_tokens):
+    """Each token is transformers' likeliest after those before it, which one pass can tell."""
+    tokenizer = oracle.tokenizer(model)
+    logits = oracle.logits(model, tokenizer.encode(prompt) + ids)
+    assert ids == logits[-len(ids) - 1 : -1].argmax(1).tolist()
+    assert tokenizer.eos_token_id not in ids[:-1]
+    assert len(ids) == max_tokens or ids[-1] == tokenizer.eos_token_id
+
+
 @functools.cache
-def greedy(model, prompt, tokens=20):
-    return oracle.generate(model, oracle.tokenizer(model).encode(prompt), tokens)
+def continued_story():
+    ids = oracle.tokenizer(SMOL).encode(STORY)
+    return ids + oracle.generate(SMOL, ids, 20)
 
 
 def assert_scores_match(model, result):
@@ -56,7 +66,7 @@ def assert_scores_match(model, result):
 @pytest.mark.parametrize("model", [SMOL, GPT2])
 def test_a_job_alone_has_transformers_tokens_and_scores(model, backend):
     result = result_of(engine_for(model, backend), prompt=STORY, max_tokens=20, **EVERYTHING)
-    assert result.token_ids == greedy(model, STORY)
+    assert_greedy(model, STORY, result.token_ids, 20)
     assert result.text == oracle.tokenizer(model).decode(result.token_ids)
     assert result.prompt_logprobs[0] is result.prompt_ranks[0] is None
     assert result.prompt_top_logprobs[0] is None
@@ -67,7 +77,7 @@ def test_granite_4_is_native_and_has_transformers_tokens_and_scores():
     engine = engine_for(GRANITE, "c")
     assert isinstance(engine.core.runner.model, Decoder)
     result = result_of(engine, prompt=STORY, max_tokens=12, **EVERYTHING)
-    assert result.token_ids == greedy(GRANITE, STORY, 12)
+    assert_greedy(GRANITE, STORY, result.token_ids, 12)
     assert_scores_match(GRANITE, result)
 
 
@@ -81,14 +91,15 @@ def test_a_mixed_batch_under_preemption_has_transformers_tokens_and_scores(backe
     ]
     results = results_of(engine, *jobs, {"prompt": "Noise", "max_tokens": 9, "top_p": 0.9})[:-1]
     assert engine.core.scheduler.preemptions > 0
-    assert [result.token_ids for result in results] == [greedy(SMOL, each) for each in PROMPTS]
+    for prompt, result in zip(PROMPTS, results, strict=True):
+        assert_greedy(SMOL, prompt, result.token_ids, 20)
     for result in results[::2]:
         assert_scores_match(SMOL, result)
 
 
 @BACKENDS
 def test_bf16_is_no_further_from_float32_than_transformers_own_bf16(backend):
-    ids = oracle.tokenizer(SMOL).encode(STORY) + greedy(SMOL, STORY)
+    ids = continued_story()
     engine = engine_for(SMOL, backend, "bfloat16")
     ours = result_of(engine, prompt_token_ids=ids, max_tokens=0, prompt_logprobs=True)
     truth = torch.tensor(oracle.logprobs(SMOL, ids))

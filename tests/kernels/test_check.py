@@ -72,7 +72,15 @@ def reads_the_next_page(sound, self, slots, tables, batch):
     sound(self, slots, replace(tables, pages=tables.pages.roll(-1, 1)), batch)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+DTYPES = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+
+
+@DTYPES
+def test_sound_kernels_pass(checkpoint, dtype):
+    assert load_model(checkpoint, "cpu", dtype, exact=True).kernels.name == "c"
+
+
+@DTYPES
 @pytest.mark.parametrize(
     ("kernel", "fault", "finding"),
     [
@@ -91,7 +99,6 @@ def reads_the_next_page(sound, self, slots, tables, batch):
     ],
 )
 def test_a_faulty_kernel_is_refused_at_load(checkpoint, monkeypatch, dtype, kernel, fault, finding):
-    assert load_model(checkpoint, "cpu", dtype, exact=True).kernels.name == "c"
     sound = getattr(CKernels, kernel)
     monkeypatch.setattr(CKernels, kernel, lambda *arguments: fault(sound, *arguments))
     with pytest.raises(SetupError, match=f"the c kernels failed their check on cpu: {finding}"):
