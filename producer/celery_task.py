@@ -10,7 +10,7 @@ from tokenspool.producer.run.rows import output_of
 from tokenspool.schemas.chunk import Result
 from tokenspool.schemas.errors import JobFailed, QueueFull, RedisUnreachable, SetupError
 from tokenspool.schemas.job import Job, parse_job
-from tokenspool.schemas.ledger import Priority
+from tokenspool.schemas.submission import take_options
 
 FIRST_WAIT = 0.5  # Seconds. Each later wait is half as long again, up to `poll`.
 
@@ -36,7 +36,6 @@ def celery_task(
     url: str,
     model: str,
     *,
-    job_priority: Priority = "normal",
     parse_json: bool = False,
     poll: float = 10,
     patience: float = 600,
@@ -47,17 +46,19 @@ def celery_task(
     The job goes to the Redis at `url` under the task's own id, so a task that is delivered twice
     generates once. Until the job ends, the task retries itself at most `poll` seconds apart, and
     holds no slot in between. It waits in the same way for room in the queue, and for up to
-    `patience` seconds for Redis. `options` go to `app.task`: `name=`, `queue=`.
+    `patience` seconds for Redis. Submit options take a prefix, as in `job_priority=`. All other
+    `options` go to `app.task`: `name=`, `queue=`.
     """
     if not poll > 0:
         raise SetupError(f"poll is a number of seconds above 0, not {poll}")
+    job_options = take_options(options, prefix="job_")
     client = Client(url, model, patience=0)  # Waiting here would hold the slot.
 
     def finished(job: Job, id: str, first: bool) -> Result | None:
         handle = client.job(id)
         # Only a submit can tell that the id is another job's. Later, it is for a job that was lost.
         if first or (status := handle.status()) == "unknown":
-            status = client.submit(job, id=id, priority=job_priority).status()
+            status = client.submit(job, id=id, **job_options).status()
         # The job is never released, since the task may be delivered again even after it succeeds.
         return _result(client, id) if status == "done" else None
 
@@ -65,7 +66,7 @@ def celery_task(
         request, parsed = task.request, parse_job(job)
         if request.called_directly or request.is_eager:  # No worker is there to retry it.
             with Client(url, model, patience=patience) as waiting:
-                id = waiting.submit(parsed, id=request.id, priority=job_priority).id
+                id = waiting.submit(parsed, id=request.id, **job_options).id
                 return _as_dict(parsed, _result(waiting, id), parse_json)
         cause: Exception | None = None
         try:

@@ -1,6 +1,6 @@
 """Every exception that tokenspool raises on purpose."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
     from tokenspool.schemas.chunk import Result
@@ -19,11 +19,21 @@ class LedgerError(SetupError):
 
 
 class InvalidJob(TokenspoolError, ValueError):
-    """A job that cannot be accepted. `code` is what its error chunk carries."""
+    """A job that cannot be accepted. `code` is what its error chunk carries.
 
-    def __init__(self, message: str, code: str = "invalid_job") -> None:
+    `field` is the job field or submit option at fault, if a single one is.
+    """
+
+    def __init__(self, message: str, code: str = "invalid_job", field: str | None = None) -> None:
         super().__init__(message)
         self.code = code
+        self.field = field
+
+    @classmethod
+    def about(cls, field: str, complaint: str, index: int | None = None) -> Self:
+        """As in: "messages"[2] needs a role."""
+        place = f'"{field:.64}"' + ("" if index is None else f"[{index}]")
+        return cls(f"{place} {complaint}", field=field[:64])
 
 
 class JobFailed(TokenspoolError):
@@ -40,13 +50,8 @@ class JobFailed(TokenspoolError):
         return type(self), (self.result,)
 
 
-class ApiError(TokenspoolError):
-    """A request in OpenAI's format that gets an error for an answer. `param` is at fault."""
-
-    def __init__(self, message: str, code: str = "invalid_job", param: str | None = None) -> None:
-        super().__init__(message)
-        self.code = code
-        self.param = param
+class ApiError(InvalidJob):
+    """A request over HTTP, or a line of a Batch, that gets an error for an answer."""
 
 
 class JobConflict(TokenspoolError):

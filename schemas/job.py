@@ -18,6 +18,7 @@ from pydantic import (
 
 from tokenspool.schemas.bounds import MAX_ALTERNATIVES
 from tokenspool.schemas.errors import InvalidJob
+from tokenspool.schemas.faults import invalid
 from tokenspool.schemas.json_schema import schema_of
 from tokenspool.schemas.tools import MAX_TOOLS, Offer, read_offer
 
@@ -50,7 +51,7 @@ _SYNONYMS = {
 }
 
 
-def _whole(value: object) -> object:
+def whole(value: object) -> object:
     """JavaScript has no integers, so a whole float counts as one."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
@@ -58,13 +59,13 @@ def _whole(value: object) -> object:
 def _all_whole(values: object) -> object:
     """For a whole list at once, since a call for each id of a prompt would be slow."""
     if isinstance(values, list) and float in set(map(type, values)):
-        return [*map(_whole, values)]
+        return [*map(whole, values)]
     return values
 
 
 def _decimal(key: object) -> object:
     """JSON has only strings for keys."""
-    return int(key) if isinstance(key, str) and key.isascii() and key.isdigit() else _whole(key)
+    return int(key) if isinstance(key, str) and key.isascii() and key.isdigit() else whole(key)
 
 
 def _listed(value: object) -> object:
@@ -75,16 +76,16 @@ def _listed(value: object) -> object:
 # long stops at its first bad item, since an error for each of a million would take a gigabyte.
 Item = TypeVar("Item")
 Many = Annotated[list[Item], Field(fail_fast=True)]
-Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_whole)]
+Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(whole)]
 TokenIds = Annotated[
     list[Annotated[int, Field(ge=0, lt=2**31)]],
     Field(min_length=1, fail_fast=True),
     BeforeValidator(_all_whole),
 ]
-Offset = Annotated[int, Field(gt=-(2**31), lt=2**31), BeforeValidator(_whole)]
-TopK = Annotated[int, Field(ge=-1, lt=2**63), BeforeValidator(_whole)]
-Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), BeforeValidator(_whole)]
-Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES), BeforeValidator(_whole)]
+Offset = Annotated[int, Field(gt=-(2**31), lt=2**31), BeforeValidator(whole)]
+TopK = Annotated[int, Field(ge=-1, lt=2**63), BeforeValidator(whole)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), BeforeValidator(whole)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES), BeforeValidator(whole)]
 BiasKey = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_decimal)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
@@ -105,6 +106,7 @@ Extra = Literal[
     "model",
     "timings",
     "cached_tokens",
+    "usage",
 ]
 
 
@@ -239,6 +241,11 @@ class Job(BaseModel):
         return self.reasoning or self.reasoning_budget is not None or bool(self.reasoning_effort)
 
     @property
+    def constraint(self) -> str | None:
+        """The name of the field that constrains the output, if one does."""
+        return next((name for name in CONSTRAINT_FIELDS if getattr(self, name) is not None), None)
+
+    @property
     def offer(self) -> Offer:
         return read_offer(self.tools or [], self.tool_choice, self.parallel_tool_calls)
 
@@ -246,19 +253,19 @@ class Job(BaseModel):
     @classmethod
     def _known_fields_without_nulls(cls, fields: object) -> object:
         if not isinstance(fields, (dict, Mapping)):  # The first is much the quicker to test.
-            raise ValueError(f"a job is a map of fields, not {type(fields).__name__}")
+            raise InvalidJob(f"a job is a map of fields, not {type(fields).__name__}")
         present = {name: value for name, value in fields.items() if value is not None}
         known = cls.__pydantic_fields__
         for name, value in present.items():
             if name not in known:
-                raise ValueError(_unknown_field(str(name)))
+                raise InvalidJob(_unknown_field(str(name)), field=str(name)[:64])
             if name == "json_schema" and isinstance(value, type) and issubclass(value, BaseModel):
                 value = schema_of(value)
             if type(value) not in _NUMBERS:
                 value = present[name] = _plain(name, value, MAX_DEPTH)
             if name in ("logprobs", "prompt_logprobs") and type(value) in (int, float):
                 top = name.replace("logprobs", "top_logprobs")
-                raise ValueError(f'"{name}" is true or false; for alternatives, set "{top}"')
+                raise InvalidJob.about(name, f'is true or false; for alternatives, set "{top}"')
         return present
 
     @field_validator("messages")
@@ -266,11 +273,11 @@ class Job(BaseModel):
     def _messages_are_text(cls, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         for index, message in enumerate(messages):
             if not isinstance(message.get("role"), str):
-                raise ValueError(f'messages[{index}] needs a "role"')
+                raise InvalidJob.about("messages", 'needs a "role"', index)
             content = message.get("content")
             may_be_empty = message["role"] in ("assistant", "tool") or message.get("tool_calls")
             if not (isinstance(content, str) or (content is None and may_be_empty)):
-                raise ValueError(f'messages[{index}] needs a "content" that is a string')
+                raise InvalidJob.about("messages", 'needs a "content" that is a string', index)
         return messages
 
     @field_validator("tools")
@@ -281,49 +288,57 @@ class Job(BaseModel):
     @model_validator(mode="after")
     def _fields_agree(self) -> Self:
         if (self.prompt, self.messages, self.prompt_token_ids).count(None) != 2:
-            raise ValueError('a job needs exactly one of "prompt", "messages", "prompt_token_ids"')
+            message = 'a job needs exactly one of "prompt", "messages", "prompt_token_ids"'
+            raise InvalidJob(message, field="prompt")
         if self.chat_template_kwargs and self.messages is None:
-            raise ValueError('"chat_template_kwargs" needs "messages"')
+            raise InvalidJob.about("chat_template_kwargs", 'needs "messages"')
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise ValueError('"min_tokens" is more than "max_tokens"')
+            raise InvalidJob.about("min_tokens", 'is more than "max_tokens"')
         constraints = [name for name in CONSTRAINT_FIELDS if getattr(self, name) is not None]
         if len(constraints) > 1:
-            raise ValueError('a job takes at most one of "json_schema", "regex", "grammar"')
+            message = 'a job takes at most one of "json_schema", "regex", "grammar"'
+            raise InvalidJob(message, field=constraints[-1])
         if constraints and self.ignore_eos:
-            raise ValueError(f'"ignore_eos" cannot go with "{constraints[0]}", which ends by EOS')
+            raise InvalidJob.about(
+                "ignore_eos", f'cannot go with "{constraints[0]}", which ends by EOS'
+            )
         if self.tools or self.tool_choice != "auto":
             self._check_tools(self.offer)
         if "reasoning_tokens" in self.include and not self.wants_reasoning:
-            raise ValueError('"reasoning_tokens" needs "reasoning"')
+            raise InvalidJob.about("reasoning_tokens", 'needs "reasoning"')
         if self.candidates is not None:
             self._check_candidates(self.candidates, constraints)
         elif self.candidate_eos or "candidate_token_ids" in self.include:
             name = "candidate_eos" if self.candidate_eos else "candidate_token_ids"
-            raise ValueError(f'"{name}" needs "candidates"')
+            raise InvalidJob.about(name, 'needs "candidates"')
         return self
 
     def _check_tools(self, offer: Offer) -> None:
         if self.tools and self.messages is None:
-            raise ValueError('"tools" needs "messages", since the chat template describes them')
+            raise InvalidJob.about(
+                "tools", 'needs "messages", since the chat template describes them'
+            )
         if self.tools and "tools" in (self.chat_template_kwargs or ()):
-            raise ValueError('"tools" is also in "chat_template_kwargs"; remove it there')
+            raise InvalidJob.about("tools", 'is also in "chat_template_kwargs"; remove it there')
         if self.ignore_eos and offer.enforced_by:
-            raise ValueError(
-                f'"ignore_eos" cannot go with "{offer.enforced_by}", which ends by EOS'
+            raise InvalidJob.about(
+                "ignore_eos", f'cannot go with "{offer.enforced_by}", which ends by EOS'
             )
 
     def _check_candidates(
         self, candidates: list[str] | list[list[int]], constraints: list[str]
     ) -> None:
         if not 1 <= len(candidates) <= MAX_CANDIDATES:
-            raise ValueError(f'"candidates" takes 1 to {MAX_CANDIDATES} items')
+            raise InvalidJob.about("candidates", f"takes 1 to {MAX_CANDIDATES} items")
         if isinstance(candidates[0], str) == (self.prompt_token_ids is not None):
-            raise ValueError('"candidates" are id lists after "prompt_token_ids", else strings')
+            raise InvalidJob.about(
+                "candidates", 'are id lists after "prompt_token_ids", else strings'
+            )
         if not (self.candidate_eos or all(candidates)):
-            raise ValueError('one of the "candidates" is empty')
+            raise InvalidJob('one of the "candidates" is empty', field="candidates")
         for name in ("max_tokens", "min_tokens", *constraints):
             if getattr(self, name):
-                raise ValueError(f'"{name}" cannot go with "candidates", which generate nothing')
+                raise InvalidJob.about(name, 'cannot go with "candidates", which generate nothing')
 
 
 def parse_job(fields: object) -> Job:
@@ -331,7 +346,7 @@ def parse_job(fields: object) -> Job:
     try:
         return Job.model_validate(fields)
     except ValidationError as error:
-        raise InvalidJob(explain(error)) from None
+        raise invalid(error) from None
 
 
 def parse_large_job(fields: object) -> Job:
@@ -359,16 +374,6 @@ def over_defaults(own: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[s
     return {**{name: defaults[name] for name in defaults if name not in ruled_out}, **own}
 
 
-def explain(error: ValidationError) -> str:
-    """The first fault of a validation error, as one line that names the field."""
-    fault = error.errors(include_url=False)[0]
-    if fault["type"] == "value_error":
-        return str(fault["ctx"]["error"])
-    name, *path = fault["loc"]
-    where = "".join(f"[{step}]" for step in path if isinstance(step, int))
-    return f'"{name}"{where}: {fault["msg"].replace("Input ", "", 1)}, got {fault["input"]!r:.60}'
-
-
 def _unknown_field(name: str) -> str:
     [nearest] = difflib.get_close_matches(name[:64].lower(), Job.model_fields, n=1, cutoff=0)
     escaped = repr(name[:64])[1:-1]
@@ -383,10 +388,12 @@ def _plain(field: str, value: Any, depth: int) -> Any:
         try:
             value.encode()
         except UnicodeEncodeError as error:
-            raise ValueError(f'"{field}" has a lone surrogate at character {error.start}') from None
+            raise InvalidJob.about(
+                field, f"has a lone surrogate at character {error.start}"
+            ) from None
     elif isinstance(value, dict | list):
         if depth == 0:
-            raise ValueError(f'"{field}" nests more than {MAX_DEPTH} deep')
+            raise InvalidJob.about(field, f"nests more than {MAX_DEPTH} deep")
         items = [*value, *value.values()] if isinstance(value, dict) else value
         if _NUMBERS.issuperset(map(type, items)):
             return value

@@ -6,6 +6,8 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from tokenspool.schemas.errors import SetupError
+
 # The settings that `vllm serve` has too, with its flag for each.
 VLLM_FLAGS = {
     "revision": "--revision",
@@ -111,9 +113,9 @@ class EngineSettings(BaseModel):
             return None
         parts = urlsplit(url)
         if parts.username or parts.password:
-            raise ValueError("--engine-url cannot hold a password; set TOKENSPOOL_ENGINE_API_KEY")
+            raise SetupError("--engine-url cannot hold a password; set TOKENSPOOL_ENGINE_API_KEY")
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.query:
-            raise ValueError("--engine-url must be a URL such as http://localhost:8000")
+            raise SetupError("--engine-url must be a URL such as http://localhost:8000")
         return url.rstrip("/").removesuffix("/v1")
 
     @field_validator("engine_command")
@@ -124,25 +126,25 @@ class EngineSettings(BaseModel):
         try:
             shlex.split(command)
         except ValueError as error:
-            raise ValueError(f"--engine-command cannot be split into words: {error}") from None
+            raise SetupError(f"--engine-command cannot be split into words: {error}") from None
         if "{port}" not in command:
-            raise ValueError("--engine-command needs {port}, where the server is told its port")
+            raise SetupError("--engine-command needs {port}, where the server is told its port")
         return command
 
     @model_validator(mode="after")
     def _one_engine(self) -> Self:
         if self.engine_url and self.engine_command:
-            raise ValueError("give either --engine-url or --engine-command, not both")
+            raise SetupError("give either --engine-url or --engine-command, not both")
         has_server = self.engine_url or self.engine_command
         if self.engine == "native" and has_server:
             flag = "--engine-url" if self.engine_url else "--engine-command"
-            raise ValueError(f"{flag} needs --engine vllm or --engine llama.cpp")
+            raise SetupError(f"{flag} needs --engine vllm or --engine llama.cpp")
         if self.engine == "llama.cpp" and not has_server:
             example = '--engine-command "llama-server -m MODEL.gguf --port {port}"'
-            raise ValueError(f"--engine llama.cpp needs --engine-url, or {example}")
+            raise SetupError(f"--engine llama.cpp needs --engine-url, or {example}")
         # Without these two, the results would not be what was asked for.
         if "exact" in self.unused:
-            raise ValueError(f"--exact is for our own engine, and {self.engine} cannot promise it")
+            raise SetupError(f"--exact is for our own engine, and {self.engine} cannot promise it")
         if "dtype" in self.unused:
-            raise ValueError("--dtype cannot reach this server; set the type where it is started")
+            raise SetupError("--dtype cannot reach this server; set the type where it is started")
         return self

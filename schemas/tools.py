@@ -6,6 +6,7 @@ They stay the maps that were sent, since a chat template prints them as they are
 import re
 from typing import Any, Literal, NamedTuple
 
+from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.json_schema import Schema
 
 MAX_TOOLS = 1024
@@ -37,12 +38,12 @@ class Offer(NamedTuple):
 
 
 def read_offer(tools: list[dict[str, Any]], choice: object, parallel: bool) -> Offer:
-    """Raises `ValueError` for the first fault."""
+    """Raises `InvalidJob` for the first fault."""
     functions: dict[str, Function] = {}
     for index, tool in enumerate(tools):
-        function = _function(tool, f'"tools"[{index}]')
+        function = _function(tool, index)
         if function.name in functions:
-            raise ValueError(f'"tools" has two functions named {function.name}')
+            raise InvalidJob.about("tools", f"has two functions named {function.name}")
         functions[function.name] = function
 
     match choice:
@@ -51,7 +52,7 @@ def read_offer(tools: list[dict[str, Any]], choice: object, parallel: bool) -> O
         case "auto":
             return Offer(functions, "auto", parallel)
         case "required" if not functions:
-            raise ValueError('"tool_choice" asks for a call, but there are no "tools"')
+            raise InvalidJob.about("tool_choice", 'asks for a call, but there are no "tools"')
         case "required":
             return Offer(functions, "required", parallel)
         case {"type": "function"}:
@@ -59,21 +60,25 @@ def read_offer(tools: list[dict[str, Any]], choice: object, parallel: bool) -> O
         case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [_, *_] as some}}:
             if mode in ("auto", "required"):
                 return Offer(_chosen(some, functions), mode, parallel)
-    raise ValueError(f'"tool_choice" must be none, auto, required, allowed_tools or {_TOOL}')
+    raise InvalidJob.about("tool_choice", f"must be none, auto, required, allowed_tools or {_TOOL}")
 
 
-def _function(tool: dict[str, Any], place: str) -> Function:
+def _function(tool: dict[str, Any], index: int) -> Function:
     if tool.get("type") != "function" or not isinstance(fields := tool.get("function"), dict):
-        raise ValueError(f"{place} must be {_TOOL}; no other kind of tool is supported")
+        raise InvalidJob.about(
+            "tools", f"must be {_TOOL}; no other kind of tool is supported", index
+        )
     name, parameters, strict = map(fields.get, ("name", "parameters", "strict"))
     if not (isinstance(name, str) and re.fullmatch(FUNCTION_NAME, name)):
         rule = "1 to 128 letters, digits or any of _ . : / -"
-        raise ValueError(f"{place} needs a name of {rule}, got {name!r:.60}")
+        raise InvalidJob.about("tools", f"needs a name of {rule}, got {name!r:.60}", index)
     parameters = {} if parameters is None else parameters
     if not (isinstance(parameters, dict) and parameters.get("type", "object") == "object"):
-        raise ValueError(f"{place} needs the JSON Schema of an object as its parameters")
+        raise InvalidJob.about(
+            "tools", "needs the JSON Schema of an object as its parameters", index
+        )
     if not isinstance(strict, bool | None):
-        raise ValueError(f"{place} needs true or false as strict, got {strict!r:.60}")
+        raise InvalidJob.about("tools", f"needs true or false as strict, got {strict!r:.60}", index)
     return Function(name, parameters or {"properties": {}}, bool(strict))
 
 
@@ -84,7 +89,9 @@ def _chosen(tools: list[Any], functions: dict[str, Function]) -> dict[str, Funct
             case {"function": {"name": str(name)}} if name in functions:
                 chosen[name] = functions[name]
             case {"function": {"name": name}}:
-                raise ValueError(f'"tool_choice" names {name!r:.60}, which is not among "tools"')
+                raise InvalidJob.about(
+                    "tool_choice", f'names {name!r:.60}, which is not among "tools"'
+                )
             case _:
-                raise ValueError(f'"tool_choice" must name a function as {_TOOL}')
+                raise InvalidJob.about("tool_choice", f"must name a function as {_TOOL}")
     return chosen

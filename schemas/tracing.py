@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from tokenspool.schemas.errors import SetupError
 
 if TYPE_CHECKING:
-    from opentelemetry.trace import Tracer
+    from opentelemetry.trace import Span, Tracer
 
 logger = logging.getLogger(__name__)
 
@@ -23,11 +23,15 @@ _PROTOCOLS = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL
 
 def current_traceparent() -> str | None:
     """The W3C trace context for a job that is submitted now."""
-    if _API in sys.modules:
-        span = sys.modules[_API].get_current_span().get_span_context()
-        if span.is_valid:
-            return f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
-    return callers_traceparent.get()
+    api = sys.modules.get(_API)
+    return (api and traceparent_of(api.get_current_span())) or callers_traceparent.get()
+
+
+def traceparent_of(span: "Span") -> str | None:
+    ids = span.get_span_context()
+    return (
+        f"00-{ids.trace_id:032x}-{ids.span_id:016x}-{ids.trace_flags:02x}" if ids.is_valid else None
+    )
 
 
 def start_tracing(service: str) -> "Tracer | None":

@@ -87,7 +87,7 @@ def drain(engine):
     encoded = {}
     while not engine.idle:
         for each in engine.step():
-            encoded.setdefault(each.key, []).append(each)
+            encoded.setdefault(each.lease_id, []).append(each)
     return encoded
 
 

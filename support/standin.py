@@ -26,7 +26,7 @@ from tokenspool.schemas.codec import encode_chunk
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.handoff import EncodedChunk, Load, Profile
-from tokenspool.worker.process.main import host
+from tokenspool.worker.process.main import run_engine
 from tokenspool.worker.settings import WorkerSettings
 
 COMMAND = (WORKER_PYTHON, "-m", "support.standin")
@@ -76,7 +76,7 @@ class StandIn:
     def start(self, assignment):
         self._started += 1
         job = msgpack.unpackb(assignment.payload, strict_map_key=False)
-        self._sequences[assignment.key] = Sequence(
+        self._sequences[assignment.lease_id] = Sequence(
             prompt=job.get("prompt", ""),
             seed=job.get("seed", assignment.seed),
             max_tokens=max(job.get("max_tokens", 16), 1),
@@ -140,7 +140,7 @@ def worker(model: Annotated[str, typer.Option()], settings, engine_settings, ste
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["engine"]:
-        host(functools.partial(StandIn, float(sys.argv[2])))
+        run_engine(functools.partial(StandIn, float(sys.argv[2])))
     else:
         app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
         app.command()(worker)

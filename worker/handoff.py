@@ -14,9 +14,9 @@ PRIORITY_NAMES = ("low", "normal", "high")
 
 
 class Assignment(NamedTuple):
-    """A claimed job, with whatever earlier owners have published of it."""
+    """A claimed job, with whatever earlier workers have published of it."""
 
-    key: str  # Names this claim, so a job that is lost and claimed again has a new one.
+    lease_id: str  # A job that is lost and claimed again has a new one.
     payload: bytes  # The job as it was submitted, not yet validated.
     seed: int  # Drawn at the first claim, and used if the job names none.
     queued: float  # Seconds from submission to the first claim.
@@ -24,29 +24,29 @@ class Assignment(NamedTuple):
     first_token: float | None  # Seconds from submission to the first chunk; None if there is none.
     token_ids: list[int]  # The tokens that the published chunks cover.
     interval: float = 0  # Seconds between its chunks, if it wants fewer than a reader would.
-    submitted: float = 0  # When, in seconds since 1970 on Redis's clock. The same for every owner.
+    submitted: float = 0  # When, in seconds since 1970 on Redis's clock. The same on any worker.
     traceparent: str | None = None  # The W3C trace context in which it was submitted.
-    usage: bool = False  # Report the counts of OpenAI's `usage`, even if `include` lacks them.
+    usage: bool = False  # A stored record of format 1 may ask for "usage" beside its `include`.
     priority: int = NORMAL
     format: int = FORMAT
-    length: int = 0  # The most tokens that its first owner would have let it hold; 0 if unknown.
+    length: int = 0  # The most tokens that its first worker would have let it hold; 0 if unknown.
 
 
 class EncodedChunk(NamedTuple):
     """A job's next chunk, ready to publish."""
 
-    key: str
+    lease_id: str
     payload: bytes  # The chunk, as msgpack.
     token_ids: list[int]  # The tokens that it covers, whether or not the job asked for them.
     finish_reason: str | None  # Set on the last chunk only.
-    prompt_tokens: int = 0  # For the job's trace, which a later owner has to complete.
+    prompt_tokens: int = 0  # For the job's trace, which a later worker has to complete.
     length: int = 0  # The most tokens that the job may come to hold, with its prompt.
 
 
 class Returned(NamedTuple):
     """A job that the engine cannot go on with, for an outage of its server."""
 
-    key: str
+    lease_id: str
     crashed: bool  # The server failed while it had this job, which may be the cause.
 
 
@@ -71,7 +71,7 @@ class Load(NamedTuple):
     starved: bool  # A sequence is waiting for pages, so another job would only wait too.
     free_tokens: int  # How many more prompt tokens would find pages, once the waiting have theirs.
     waiting: int  # Sequences that no step has had room for yet.
-    stalled: list[str]  # While any lacks pages or a slot: the keys of the jobs that wait, in order.
+    stalled: list[str]  # While any lacks pages or a slot: the lease ids of those that wait.
     started: int  # Jobs. Those that were sent after this many are in none of the figures above.
     prompt_tokens: int
     generated_tokens: int
@@ -80,7 +80,7 @@ class Load(NamedTuple):
     cache_queried_tokens: int = 0  # Prompt tokens that were looked up in the prefix cache,
     cached_tokens: int = 0  # and those that were found there.
     preemptions: int = 0
-    # By priority: how many tokens a new job would gain over `free_tokens`, by pausing the jobs of
+    # By priority: how many tokens a new job would gain over `free_tokens`, by preempting jobs of
     # lower priorities and going ahead of them.
     preemptible_tokens: Sequence[int] = (0, 0, 0)
     starved_priority: int = LOW  # While it is starved: that of the sequence that lacks pages.

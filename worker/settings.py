@@ -26,6 +26,12 @@ class WorkerSettings(BaseModel):
     max_attempts: int = Field(
         default=3, ge=1, le=1000, description="Fail a job once this many engines died on it alone."
     )
+    lease: float = Field(
+        default=5,
+        ge=0.5,
+        le=3600,
+        description="Seconds after its last sign of life until other workers take its jobs over.",
+    )
     step_timeout: int = Field(
         default=120, ge=2, description="Seconds that a step, or a server's next token, may take."
     )
@@ -42,3 +48,8 @@ class WorkerSettings(BaseModel):
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         default="info", description="The least that is logged."
     )
+
+    @property
+    def renewal_interval(self) -> float:
+        """Several renewals fit in a lease, so that one that is late costs nothing."""
+        return min(self.lease / 5, 1)

@@ -6,9 +6,9 @@ import time
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
-from tokenspool.producer.client.affinity import affinity_of
+from tokenspool.producer.client.affinity import with_affinity
 from tokenspool.producer.client.samples import samples
 from tokenspool.producer.client.wire.bulk import DEFAULT_WINDOW, Bulk
 from tokenspool.producer.client.wire.link import Entries, Link
@@ -26,9 +26,10 @@ from tokenspool.schemas.errors import (
     UnknownJob,
 )
 from tokenspool.schemas.job import Job, parse_job
-from tokenspool.schemas.ledger import Priority, Status
+from tokenspool.schemas.ledger import Status
 from tokenspool.schemas.ledger.keys import Cursor, pin_key, read_cursor
 from tokenspool.schemas.ledger.overview import OVERVIEW, ModelOverview, read_overview
+from tokenspool.schemas.submission import SingleSubmitOptions, SubmitOptions, check_options
 
 DEFAULT_URL = "redis://localhost:6379"
 
@@ -42,8 +43,8 @@ def new_id() -> str:
 class _Session:
     """What a client holds on one event loop."""
 
-    def __init__(self, url: str, patience: float) -> None:
-        self.link = Link(url, patience)
+    def __init__(self, url: str, outage_timeout: float) -> None:
+        self.link = Link(url, outage_timeout)
         self.streams = Streams(self.link)
         self.bulk = Bulk(self.link, new_id(), resumable=False)
         self.mapped: set[str] = set()  # Jobs of a `map`, which nobody else could collect.
@@ -65,7 +66,7 @@ class AsyncClient:
     ) -> None:
         self.url = url
         self.model = model
-        self._patience = patience
+        self._outage_timeout = patience
         # Connections belong to a loop, and another thread or a forked child has another loop.
         self._sessions: dict[asyncio.AbstractEventLoop, _Session] = {}
 
@@ -75,17 +76,7 @@ class AsyncClient:
         *,
         id: str | None = None,
         model: str | None = None,
-        priority: Priority = "normal",
-        expires: float | None = None,
-        notify: str | None = None,
-        interval: float | None = None,
-        group: str | None = None,
-        affinity: str | None = None,
-        trace: str | None = None,
-        usage: bool = False,
-        pin: str | None = None,
-        caller: str | None = None,
-        lease: float | None = None,
+        **options: Unpack[SingleSubmitOptions],
     ) -> "AsyncHandle":
         """Queue a job. Submitting the same job under the same `id` again only finds the first.
 
@@ -93,23 +84,8 @@ class AsyncClient:
         """
         handle = self.job(new_id() if id is None else id)
         job = _as_job(job)
-        payload = encode_job(job)
-        call = ledger.submit(
-            self._model(model),
-            handle.id,
-            payload,
-            priority=priority,
-            notify=notify,
-            expires=None if expires is None else float(expires),
-            interval=None if interval is None else float(interval),
-            group=group,
-            affinity=affinity_of(job, affinity),
-            trace=trace,
-            usage=usage,
-            pin=pin,
-            caller=caller,
-            lease=lease,
-        )
+        checked = with_affinity(check_options(options, single=True), job)
+        call = ledger.submit(self._model(model), handle.id, encode_job(job), **checked)
         await self._session().link.call(call)
         return handle
 
@@ -122,11 +98,8 @@ class AsyncClient:
         jobs: Iterable[JobLike] | AsyncIterable[JobLike],
         *,
         model: str | None = None,
-        priority: Priority = "normal",
         window: int = DEFAULT_WINDOW,
-        group: str | None = None,
-        affinity: str | None = None,
-        pin: str | None = None,
+        **options: Unpack[SubmitOptions],
     ) -> AsyncGenerator[Result, None]:
         """Results in the order of `jobs`, failed ones too, with at most `window` jobs read ahead.
 
@@ -134,11 +107,10 @@ class AsyncClient:
         names one, the jobs are a group of their own, and take turns with other callers'.
         """
         ahead: deque[asyncio.Task[Result]] = deque()
-        group = new_id() if group is None else group
+        options = {"group": new_id(), **check_options(options)}
         try:
             async for job in jobs if isinstance(jobs, AsyncIterable) else _each(jobs):
-                running = self._run(job, model, priority, group, affinity, pin)
-                ahead.append(asyncio.create_task(running))
+                ahead.append(asyncio.create_task(self._run(job, model, options)))
                 while ahead and (len(ahead) >= window or ahead[0].done()):
                     yield await ahead.popleft()
             while ahead:
@@ -149,21 +121,15 @@ class AsyncClient:
             await asyncio.gather(*ahead, return_exceptions=True)
 
     async def sample(
-        self,
-        job: JobLike,
-        n: int,
-        *,
-        model: str | None = None,
-        priority: Priority = "normal",
-        group: str | None = None,
+        self, job: JobLike, n: int, *, model: str | None = None, **options: Unpack[SubmitOptions]
     ) -> list[Result]:
         """`n` samples of one job, failed ones too. With a seed, they are the same every time."""
-        jobs, pin = samples(_as_job(job), n), new_id()
-        results = self.map(jobs, model=model, priority=priority, group=group, pin=pin)
+        jobs, own_pin = samples(_as_job(job), n), new_id()
+        options["pin"] = options.get("pin") or own_pin
         try:
-            return [result async for result in results]
+            return [result async for result in self.map(jobs, model=model, **options)]
         finally:
-            await self.unpin(pin)
+            await self.unpin(own_pin)
 
     async def unpin(self, pin: str) -> None:
         """Forget which weights the jobs of this `pin` ran on. Redis does so after the retention."""
@@ -203,15 +169,7 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _run(
-        self,
-        job: JobLike,
-        model: str | None,
-        priority: Priority,
-        group: str,
-        affinity: str | None,
-        pin: str | None,
-    ) -> Result:
+    async def _run(self, job: JobLike, model: str | None, options: SubmitOptions) -> Result:
         """One job of a `map`, from submission to release."""
         id, session, model = new_id(), self._session(), self._model(model)
         try:
@@ -222,15 +180,7 @@ class AsyncClient:
             return fold(id, [{"finish_reason": "error", "completion_tokens": 0, "error": failure}])
         session.mapped.add(id)
         try:
-            result = await session.bulk.run(
-                model,
-                id,
-                payload,
-                priority,
-                group=group,
-                affinity=affinity_of(job, affinity),
-                pin=pin,
-            )
+            result = await session.bulk.run(model, id, payload, with_affinity(options, job))
         except asyncio.CancelledError:
             session.bulk.discard([id], cancel=True)
             raise
@@ -250,7 +200,7 @@ class AsyncClient:
             for other in list(self._sessions):
                 if other.is_closed():
                     self._sessions.pop(other, None)
-            self._sessions[loop] = _Session(self.url, self._patience)
+            self._sessions[loop] = _Session(self.url, self._outage_timeout)
         return self._sessions[loop]
 
 

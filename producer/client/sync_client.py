@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Coroutine, Generator, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, Unpack
 
 from tokenspool.producer.client.async_client import (
     DEFAULT_URL,
@@ -18,9 +18,10 @@ from tokenspool.producer.client.async_client import (
 )
 from tokenspool.producer.client.wire.bulk import DEFAULT_WINDOW
 from tokenspool.schemas.chunk import Chunk, Result
-from tokenspool.schemas.ledger import Priority, Status
+from tokenspool.schemas.ledger import Status
 from tokenspool.schemas.ledger.keys import Cursor
 from tokenspool.schemas.ledger.overview import ModelOverview
+from tokenspool.schemas.submission import SingleSubmitOptions, SubmitOptions, check_options
 
 T = TypeVar("T")
 
@@ -51,39 +52,13 @@ class Client:
         *,
         id: str | None = None,
         model: str | None = None,
-        priority: Priority = "normal",
-        expires: float | None = None,
-        notify: str | None = None,
-        interval: float | None = None,
-        group: str | None = None,
-        affinity: str | None = None,
-        trace: str | None = None,
-        usage: bool = False,
-        pin: str | None = None,
-        caller: str | None = None,
-        lease: float | None = None,
+        **options: Unpack[SingleSubmitOptions],
     ) -> "Handle":
         """Queue a job. Submitting the same job under the same `id` again only finds the first.
 
         A chat has an `affinity` by default, made of its opening messages. "" gives it none.
         """
-        submitting = self._async.submit(
-            job,
-            id=id,
-            model=model,
-            priority=priority,
-            expires=expires,
-            notify=notify,
-            interval=interval,
-            group=group,
-            affinity=affinity,
-            trace=trace,
-            usage=usage,
-            pin=pin,
-            caller=caller,
-            lease=lease,
-        )
-        return Handle(_wait(submitting))
+        return Handle(_wait(self._async.submit(job, id=id, model=model, **options)))
 
     def job(self, id: str) -> "Handle":
         """A handle on a job that any process has submitted."""
@@ -94,11 +69,8 @@ class Client:
         jobs: Iterable[JobLike],
         *,
         model: str | None = None,
-        priority: Priority = "normal",
         window: int = DEFAULT_WINDOW,
-        group: str | None = None,
-        affinity: str | None = None,
-        pin: str | None = None,
+        **options: Unpack[SubmitOptions],
     ) -> Generator[Result, None, None]:
         """Results in the order of `jobs`, failed ones too, with at most `window` jobs read ahead.
 
@@ -107,10 +79,10 @@ class Client:
         """
         # `jobs` is read in the caller's thread: it may block, or be tied to that thread.
         ahead: deque[Future[Result]] = deque()
-        group = new_id() if group is None else group
+        options = {"group": new_id(), **check_options(options)}
         try:
             for job in jobs:
-                ahead.append(_start(self._async._run(job, model, priority, group, affinity, pin)))
+                ahead.append(_start(self._async._run(job, model, options)))
                 while ahead and (len(ahead) >= window or ahead[0].done()):
                     yield _finish(ahead.popleft())
             while ahead:
@@ -120,16 +92,10 @@ class Client:
                 future.cancel()
 
     def sample(
-        self,
-        job: JobLike,
-        n: int,
-        *,
-        model: str | None = None,
-        priority: Priority = "normal",
-        group: str | None = None,
+        self, job: JobLike, n: int, *, model: str | None = None, **options: Unpack[SubmitOptions]
     ) -> list[Result]:
         """`n` samples of one job, failed ones too. With a seed, they are the same every time."""
-        return _wait(self._async.sample(job, n, model=model, priority=priority, group=group))
+        return _wait(self._async.sample(job, n, model=model, **options))
 
     def unpin(self, pin: str) -> None:
         """Forget which weights the jobs of this `pin` ran on. Redis does so after the retention."""

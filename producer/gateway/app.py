@@ -8,24 +8,24 @@ from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from tokenspool.producer.gateway.auth import Guard
+from tokenspool.producer.gateway.auth import AuthMiddleware
 from tokenspool.producer.gateway.batches.feeder import Feeder
 from tokenspool.producer.gateway.failures import as_api_error
 from tokenspool.producer.gateway.metrics import GatewayMetrics
-from tokenspool.producer.gateway.queue_client import Spool
+from tokenspool.producer.gateway.queue_client import QueueClient
 from tokenspool.producer.gateway.routes.batches import batch_routes, file_routes
 from tokenspool.producer.gateway.routes.jobs import job_routes
 from tokenspool.producer.gateway.routes.openai import openai_routes
-from tokenspool.producer.gateway.routes.page import page_routes
+from tokenspool.producer.gateway.routes.page import PAGE_FILES, page_routes
 from tokenspool.producer.gateway.routes.queues import queue_routes
-from tokenspool.producer.gateway.telemetry import REQUEST_ID, Observer
+from tokenspool.producer.gateway.telemetry import REQUEST_ID, TelemetryMiddleware
 from tokenspool.producer.gateway.transport import error_response, json_response, quiet_departures
 from tokenspool.schemas.errors import TokenspoolError
 from tokenspool.schemas.tracing import start_tracing
 
 
 def create_app(
-    spool: Spool,
+    queue: QueueClient,
     api_key: str | None,
     origins: Sequence[str],
     *,
@@ -38,17 +38,17 @@ def create_app(
     metrics = GatewayMetrics()
     # FastAPI's own spans would repeat ours, and hold the token in a job's `events` URL.
     app = FastAPI(openapi_url=None, telemetry={"tracing": False})
-    app.include_router(openai_routes(spool, defaults))
-    app.include_router(job_routes(spool, api_key))
+    app.include_router(openai_routes(queue, defaults))
+    app.include_router(job_routes(queue, api_key))
     if feeder:
         app.include_router(file_routes(feeder))
         app.include_router(batch_routes(feeder, reasoning=bool(defaults.get("reasoning"))))
-    app.include_router(queue_routes(spool, metrics))
+    app.include_router(queue_routes(queue, metrics))
     app.include_router(page_routes())
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        await spool.check()
+        await queue.check()
         return json_response({"status": "ok"})
 
     # Starlette logs what reaches the handler of `Exception`, and nothing else.
@@ -56,7 +56,12 @@ def create_app(
         app.add_exception_handler(kind, _answer_error)
     app.add_middleware(quiet_departures)
     app.add_middleware(
-        Guard, api_key=api_key, origins=origins, hosts=hosts, metrics_port=metrics_port
+        AuthMiddleware,
+        open_paths={*PAGE_FILES, "/health"},
+        api_key=api_key,
+        origins=origins,
+        hosts=hosts,
+        metrics_port=metrics_port,
     )
     if origins:
         app.add_middleware(
@@ -66,7 +71,7 @@ def create_app(
             allow_headers=["*"],
             expose_headers=[REQUEST_ID],
         )
-    return Observer(app, metrics, start_tracing("tokenspool-gateway"))
+    return TelemetryMiddleware(app, metrics, start_tracing("tokenspool-gateway"))
 
 
 async def _answer_error(_: Request, error: Exception) -> Response:

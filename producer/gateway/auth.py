@@ -8,11 +8,8 @@ from ipaddress import ip_address
 from fastapi import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenspool.producer.gateway.routes.page import PAGE_FILES
 from tokenspool.producer.gateway.transport import error_response
 from tokenspool.schemas.errors import ApiError
-
-_OPEN_PATHS = {*PAGE_FILES, "/health"}
 
 
 def events_url(job_path: str, api_key: str | None) -> str:
@@ -29,18 +26,19 @@ def _same(given: str, expected: str) -> bool:
     return hmac.compare_digest(given.encode(), expected.encode())
 
 
-class Guard:
+class AuthMiddleware:
     """Stands before every route, so that a new one is closed until it is listed as open."""
 
     def __init__(
         self,
         app: ASGIApp,
+        open_paths: Collection[str],
         api_key: str | None,
         origins: Collection[str],
         hosts: Collection[str],
         metrics_port: int | None,
     ) -> None:
-        self._app = app
+        self._app, self._open_paths = app, open_paths
         self._api_key, self._metrics_port = api_key, metrics_port
         self._origins, self._hosts = origins, {each.lower() for each in ("localhost", *hosts)}
 
@@ -55,7 +53,7 @@ class Guard:
             if http.scope["path"] in ("/metrics", "/health"):
                 return None
             return ApiError("this port has only /metrics and /health", "route_not_found")
-        if http.scope["path"] in _OPEN_PATHS:
+        if http.scope["path"] in self._open_paths:
             return None
         if self._api_key is not None:
             if self._has_key(http, self._api_key):

@@ -4,7 +4,6 @@ import logging
 
 from starlette.exceptions import HTTPException
 
-from tokenspool.producer.openai.errors import refusal
 from tokenspool.schemas.errors import (
     ApiError,
     InvalidJob,
@@ -20,12 +19,10 @@ from tokenspool.schemas.errors import (
 log = logging.getLogger(__name__)
 
 
-def as_api_error(error: Exception) -> ApiError:
+def as_api_error(error: Exception) -> InvalidJob:
     match error:
-        case ApiError():
-            return error
         case InvalidJob():
-            return refusal(str(error), error.code)
+            return error
         case JobFailed() if error.result.error:
             return ApiError(error.result.error.message, error.code)
         case JobConflict():

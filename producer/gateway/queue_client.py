@@ -3,27 +3,34 @@
 import asyncio
 import math
 import time
-from collections.abc import Iterable
-from contextlib import suppress
-from typing import Self
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+from typing import Any, Self
 
-from tokenspool.producer.client.async_client import AsyncClient, new_id
-from tokenspool.schemas.errors import ApiError, RedisFull, RedisUnreachable, TokenspoolError
+from tokenspool.producer.client.async_client import AsyncClient, AsyncHandle, new_id
+from tokenspool.producer.openai.request import Translation
+from tokenspool.schemas.errors import (
+    ApiError,
+    RedisFull,
+    RedisUnreachable,
+    TokenspoolError,
+    UnknownJob,
+)
 
-REQUEST_PATIENCE = 1.0
-READER_PATIENCE = 30.0
+REQUEST_TIMEOUT = 1.0
+READER_TIMEOUT = 30.0
 LEASE = 10.0  # Seconds after a gateway's death in which its requests' jobs are cancelled.
 WORKERS_RETURN_WITHIN = 5.0  # Seconds after an outage, which has taken them off Redis's list.
 
 
-class Spool:
+class QueueClient:
     """A new request hears at once that Redis is down. One under way rides out a restart."""
 
     def __init__(self, url: str, expected_models: Iterable[str] = ()) -> None:
         self.name = new_id()  # As the caller of its requests' jobs.
         self._expected = set(expected_models)
-        self.client = AsyncClient(url, patience=REQUEST_PATIENCE)
-        self.reader = AsyncClient(url, patience=READER_PATIENCE)
+        self.client = AsyncClient(url, patience=REQUEST_TIMEOUT)
+        self.reader = AsyncClient(url, patience=READER_TIMEOUT)
         self._failed_at = -math.inf
         self._retries: set[asyncio.Task[None]] = set()
 
@@ -43,6 +50,32 @@ class Spool:
         except RedisFull as error:
             raise ApiError(str(error), "redis_unavailable") from None
 
+    @asynccontextmanager
+    async def submitted(self, request: Translation, id: str) -> AsyncIterator[list[AsyncHandle]]:
+        """Run the request's jobs. However it ends, none goes on and none is left in Redis."""
+        ids = [f"{id}-{index}" for index in range(len(request.jobs))]
+        pin = id if len(ids) > 1 else None  # All the choices come from the same weights.
+        options: dict[str, Any] = {"pin": pin, "caller": self.name, "lease": LEASE}
+        options |= request.options
+        submits = (
+            self.client.submit(job, id=job_id, model=request.model, **options)
+            for job, job_id in zip(request.jobs, ids, strict=True)
+        )
+        try:
+            await asyncio.gather(*submits)
+            yield [self.reader.job(job_id) for job_id in ids]
+        except UnknownJob:
+            # The caller never named the job, so a 404 would mislead; sending again is the cure.
+            raise ApiError("Redis lost the request's job", "job_lost") from None
+        finally:
+            # A client's calls run in order, so none of these overtakes its submit.
+            await asyncio.shield(self._clean_up(ids, pin))
+
+    async def _clean_up(self, ids: list[str], pin: str | None) -> None:
+        await asyncio.gather(*map(self.discard, ids), return_exceptions=True)
+        if pin:
+            await self.client.unpin(pin)
+
     async def discard(self, id: str) -> None:
         """Cancel and delete a job that nobody will read. In an outage, that waits for Redis."""
         try:
@@ -60,7 +93,7 @@ class Spool:
 
     async def _discard_after_outage(self, id: str) -> None:
         while True:
-            await asyncio.sleep(REQUEST_PATIENCE)
+            await asyncio.sleep(REQUEST_TIMEOUT)
             with suppress(RedisUnreachable):
                 return await self._discard(id)
 

@@ -14,7 +14,7 @@ from redis import Redis, RedisError
 from tokenspool.producer.gateway.app import create_app
 from tokenspool.producer.gateway.batches.feeder import Feeder
 from tokenspool.producer.gateway.batches.settings import BatchSettings
-from tokenspool.producer.gateway.queue_client import Spool
+from tokenspool.producer.gateway.queue_client import QueueClient
 from tokenspool.producer.terminal import tell
 from tokenspool.schemas.errors import RedisUnreachable, SetupError
 from tokenspool.schemas.ledger import refuse_eviction
@@ -57,17 +57,17 @@ async def run(
 ) -> None:
     """Serve until a signal comes or, if it is `private`, until Redis is gone."""
     async with (
-        Spool(url, expected_models) as spool,
-        Feeder(url, spool, batches or BatchSettings()) as feeder,
+        QueueClient(url, expected_models) as queue,
+        Feeder(url, queue, batches or BatchSettings()) as feeder,
     ):
         try:
-            await spool.models()
+            await queue.models()
             await asyncio.to_thread(_refuse_eviction, url)
         except RedisUnreachable as error:
             tell(f"warning: {error}; requests get a 503 until it answers")
         sockets = [bound, for_metrics] if for_metrics else [bound]
         app = create_app(
-            spool,
+            queue,
             api_key,
             origins,
             hosts=hosts,
@@ -97,9 +97,9 @@ async def run(
         serving = asyncio.create_task(server.serve(sockets))
         try:
             while not (await asyncio.wait([serving], timeout=1))[0]:
-                await spool.tick()
+                await queue.tick()
                 if private:
-                    await spool.models()
+                    await queue.models()
         except RedisUnreachable:
             server.should_exit = True
             raise

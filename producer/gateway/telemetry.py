@@ -8,25 +8,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from http import HTTPMethod
-from typing import TYPE_CHECKING
 
+from opentelemetry.context import Context
+from opentelemetry.propagate import extract
+from opentelemetry.trace import SpanKind, StatusCode, Tracer, get_current_span
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenspool.producer.gateway.metrics import GatewayMetrics
-from tokenspool.schemas.tracing import callers_traceparent
-
-if TYPE_CHECKING:
-    from opentelemetry.trace import Tracer
+from tokenspool.schemas.tracing import callers_traceparent, traceparent_of
 
 log = logging.getLogger(__name__)
 
 REQUEST_ID = "x-request-id"
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_.:/=+-]{1,128}")  # Safe in a header and in a line of a log.
-# A later version may add fields, and then the first four mean what they do in version 00.
-_TRACEPARENT = re.compile(
-    r"(?!ff|00-.{53})[0-9a-f]{2}(-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2})(-.*)?"
-)
+_W3C = TraceContextTextMapPropagator()
 _UNTRACED = ("/health", "/metrics")  # Machines ask for these every few seconds.
 _LEFT = 499  # As nginx counts a caller who leaves before the answer begins.
 
@@ -50,10 +47,10 @@ class _Exchange:
         return str(self.scope["route"].path if "route" in self.scope else "other")
 
 
-class Observer:
+class TelemetryMiddleware:
     """It stands outside the whole application, so that it also sees refusals and crashes."""
 
-    def __init__(self, app: ASGIApp, metrics: GatewayMetrics, tracer: "Tracer | None") -> None:
+    def __init__(self, app: ASGIApp, metrics: GatewayMetrics, tracer: Tracer | None) -> None:
         self._app, self._metrics, self._tracer = app, metrics, tracer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -94,17 +91,12 @@ def _request_id(headers: Headers) -> str:
 
 def _traceparent(headers: Headers) -> str | None:
     """W3C has a header that is not valid ignored, where the ledger would refuse the job."""
-    valid = _TRACEPARENT.fullmatch(headers.get("traceparent", ""))
-    return f"00{valid[1]}" if valid else None
+    return traceparent_of(get_current_span(_W3C.extract(headers, Context())))
 
 
 @contextmanager
-def _span(tracer: "Tracer", exchange: _Exchange) -> Iterator[None]:
+def _span(tracer: Tracer, exchange: _Exchange) -> Iterator[None]:
     """It holds neither the URL, which may have a job's token, nor any exception's message."""
-    from opentelemetry.context import Context
-    from opentelemetry.propagate import extract
-    from opentelemetry.trace import SpanKind, StatusCode
-
     with tracer.start_as_current_span(
         exchange.method,
         extract(Headers(scope=exchange.scope), Context()),

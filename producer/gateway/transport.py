@@ -7,12 +7,13 @@ from contextlib import aclosing
 from typing import Any, TypeVar
 
 from fastapi import Request, Response
+from fastapi.sse import format_sse_event
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenspool.producer.openai.errors import error_body, status_of
 from tokenspool.schemas.codec import MAX_CONTAINERS, MAX_ITEMS, MAX_KEYS
-from tokenspool.schemas.errors import ApiError, TokenspoolError
+from tokenspool.schemas.errors import ApiError, InvalidJob, TokenspoolError
 from tokenspool.schemas.job import MAX_JOB_BYTES
 
 T = TypeVar("T")
@@ -60,7 +61,7 @@ def json_response(value: object, status: int = 200) -> Response:
     return Response(strict_json(value), status, media_type="application/json")
 
 
-def error_response(error: ApiError) -> Response:
+def error_response(error: InvalidJob) -> Response:
     response = json_response(error_body(error), status_of(error))
     if response.status_code in (429, 503):
         response.headers["Retry-After"] = "1"
@@ -70,7 +71,9 @@ def error_response(error: ApiError) -> Response:
 
 
 def event(data: object, id: str | None = None) -> bytes:
-    return (f"id: {id}\n".encode() if id else b"") + b"data: " + strict_json(data) + b"\n\n"
+    """The id stands first, so that a reader that goes line by line has it with the data."""
+    framed = format_sse_event(data_str=strict_json(data).decode())
+    return f"id: {id}\n".encode() + framed if id else framed
 
 
 async def unless_left(receive: Receive, work: Awaitable[T]) -> T:

@@ -19,7 +19,7 @@ from pydantic import ValidationError
 from tokenspool.producer.client.sync_client import Client
 from tokenspool.producer.terminal import ERROR_PREFIX, tell
 from tokenspool.schemas.errors import RedisUnreachable, SetupError
-from tokenspool.schemas.job import explain
+from tokenspool.schemas.faults import invalid
 from tokenspool.schemas.settings import EngineSettings, variable
 
 _MAX_FOLDER_BYTES = 70  # A socket's whole path must fit in 104.
@@ -34,7 +34,7 @@ def local(model: str | os.PathLike[str], **settings: Any) -> Client:
     try:
         engine = EngineSettings(**settings)
     except ValidationError as error:
-        raise SetupError(explain(error)) from None
+        raise SetupError(invalid(error)) from None
     return _LocalClient(os.fspath(model), engine)
 
 
@@ -60,20 +60,20 @@ class _LocalClient(Client):
 @contextlib.contextmanager
 def private_stack(model: str, settings: EngineSettings, data: Path | None = None) -> Iterator[str]:
     """Gives the Redis's URL, once the worker serves `model`. It keeps its keys in `data`."""
-    keeper = _Keeper(model, settings, data)
+    supervisor = _Supervisor(model, settings, data)
     try:
-        with Client(keeper.url, patience=0) as client:
+        with Client(supervisor.url, patience=0) as client:
             while not _is_served(client, model):
-                if keeper.ends_within(0.05):
-                    raise keeper.failure()
-        yield keeper.url
+                if supervisor.ends_within(0.05):
+                    raise supervisor.failure()
+        yield supervisor.url
     except RedisUnreachable:
-        # The keeper ends Redis when the worker dies, so that nobody waits for ever.
-        if keeper.ends_within(2):
-            raise keeper.failure() from None
+        # The supervisor ends Redis when the worker dies, so that nobody waits for ever.
+        if supervisor.ends_within(2):
+            raise supervisor.failure() from None
         raise
     finally:
-        keeper.stop()
+        supervisor.stop()
 
 
 def _is_served(client: Client, model: str) -> bool:
@@ -84,8 +84,8 @@ def _is_served(client: Client, model: str) -> bool:
     return served is not None and any(worker.ready for worker in served.workers)
 
 
-class _Keeper:
-    """This process's end of keeper.py."""
+class _Supervisor:
+    """This process's end of supervisor.py."""
 
     def __init__(self, model: str, settings: EngineSettings, data: Path | None) -> None:
         server = shutil.which("redis-server") or shutil.which("valkey-server")

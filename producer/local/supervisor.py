@@ -19,7 +19,9 @@ from pathlib import Path
 _PR_SET_PDEATHSIG = 1
 
 
-def keep(parent: int, folder: Path, redis: list[str], worker: list[str], error_prefix: str) -> None:
+def supervise(
+    parent: int, folder: Path, redis: list[str], worker: list[str], error_prefix: str
+) -> None:
     def parent_stays(seconds: float) -> bool:
         # The parent's forked children hold the pipe too, so its end alone would not do.
         return not select.select([sys.stdin], [], [], seconds)[0] and os.getppid() == parent
@@ -48,7 +50,7 @@ def keep(parent: int, folder: Path, redis: list[str], worker: list[str], error_p
 
 
 def _start(command: list[str], output: int) -> "subprocess.Popen[bytes]":
-    def die_with_keeper() -> None:
+    def die_with_supervisor() -> None:
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
@@ -58,7 +60,7 @@ def _start(command: list[str], output: int) -> "subprocess.Popen[bytes]":
         stdout=output,
         stderr=output,
         process_group=0,
-        preexec_fn=die_with_keeper,
+        preexec_fn=die_with_supervisor,
     )
 
 
@@ -66,4 +68,4 @@ if __name__ == "__main__":
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: sys.exit(1))
     plan = json.loads(sys.argv[1])
-    keep(**plan | {"folder": Path(plan["folder"])})
+    supervise(**plan | {"folder": Path(plan["folder"])})

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tokenspool.producer.openai.errors import refusal
-from tokenspool.schemas.formats import FIRST_FORMAT
-from tokenspool.schemas.job import REASONING_FIELDS, TOOL_FIELDS, Extra, Job
+from tokenspool.schemas.errors import InvalidJob
+from tokenspool.schemas.job import REASONING_FIELDS, TOOL_FIELDS
 
 # `reasoning` may be an object, as in OpenAI's Responses API and at OpenRouter.
 _REASONING_KEYS = {
@@ -32,23 +31,13 @@ def take_agent_fields(rest: dict[str, Any], defaults: Mapping[str, Any]) -> dict
     return fields
 
 
-def extras_for(job: Job, format: int) -> list[Extra]:
-    """What the answer needs to know of a job, for its `usage`, logprobs and fingerprint."""
-    extras: list[Extra] = ["reasoning_tokens"] if job.wants_reasoning else []
-    if format == FIRST_FORMAT:
-        return [*extras, "stop_reason"] if job.logprobs and (job.tools or extras) else extras
-    return (
-        [*extras, "stop_reason", "model"] if job.logprobs and job.messages else [*extras, "model"]
-    )
-
-
 def _reasoning_fields(options: dict[str, Any]) -> dict[str, Any]:
     fields: dict[str, Any] = {"reasoning": True}
     for key, value in options.items():
         if key in _REASONING_KEYS and value is not None:
             fields[_REASONING_KEYS[key]] = value
         elif value and key != "summary":  # The thinking itself stands in for a summary.
-            raise refusal(f'"reasoning" has "{key:.64}", which is not supported')
+            raise InvalidJob.about("reasoning", f'has "{key:.64}", which is not supported')
     if fields["reasoning"] is False:
         fields["reasoning_effort"] = "none"
     return fields

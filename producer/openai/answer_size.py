@@ -21,7 +21,7 @@ def check_answer_size(jobs: Iterable[Job], n: int) -> None:
             f"the answer could hold {count:,} logprobs (choices x tokens x alternatives), and the"
             f' limit is {MAX_LOGPROBS:,}; lower "n", "max_tokens" or the number of alternatives,'
             " or send several requests",
-            param="logprobs",
+            field="logprobs",
         )
 
 

@@ -5,15 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tokenspool.producer.openai.errors import error_body, refusal, status_of
-from tokenspool.producer.openai.request import ApiRequest, read_request
-from tokenspool.producer.openai.response import Response
+from tokenspool.producer.openai.endpoints import ENDPOINTS, Endpoint
+from tokenspool.producer.openai.errors import error_body, status_of
+from tokenspool.producer.openai.request import Translation
 from tokenspool.schemas.chunk import Result
-from tokenspool.schemas.errors import ApiError
+from tokenspool.schemas.errors import ApiError, InvalidJob
+from tokenspool.schemas.submission import OPTION_NAMES, SubmitOptions
 
 _KEYS = ("custom_id", "method", "url", "body")
-_CHAT_URLS = ("/v1/chat/completions", "/chat/completions")
-_COMPLETION_URLS = ("/v1/completions", "/completions")
 
 
 def is_batch_line(row: object) -> bool:
@@ -22,41 +21,50 @@ def is_batch_line(row: object) -> bool:
 
 
 def read_batch_line(
-    row: Mapping[str, Any], model: str | None, defaults: Mapping[str, Any], format: int
-) -> ApiRequest:
-    """Translate `row`, or raise `ApiError`. `model`, if given, replaces the one that it names."""
+    row: Mapping[str, Any],
+    model: str | None,
+    defaults: Mapping[str, Any],
+    options: SubmitOptions,
+    format: int,
+) -> Translation:
+    """Raises `InvalidJob`. `model`, if given, replaces the one that the line names."""
     if row.get("custom_id") is None:
-        raise refusal('an OpenAI Batch line needs a "custom_id"')
+        raise InvalidJob('an OpenAI Batch line needs a "custom_id"', field="custom_id")
     if (method := row.get("method") or "POST") not in ("POST", "post"):
-        raise refusal(f'"method" must be POST, got {method!r:.60}')
-    if (url := row.get("url")) not in _CHAT_URLS + _COMPLETION_URLS:
-        raise refusal(f'"url" must be {_CHAT_URLS[0]} or {_COMPLETION_URLS[0]}, got {url!r:.60}')
+        raise InvalidJob.about("method", f"must be POST, got {method!r:.60}")
+    endpoint = _endpoint(row.get("url"))
     if not isinstance(body := row.get("body"), dict):
-        raise refusal('"body" must be an object')
-    for name in ("priority", "expires", "group"):
+        raise InvalidJob.about("body", "must be an object")
+    for name in OPTION_NAMES:
         if body.get(name) is not None:
-            raise refusal(f'"{name}" is not for a batch, whose lines all run as one low group')
+            raise InvalidJob.about(name, "is not for a batch, whose lines all run as one group")
     if model is not None:
         body = body | {"model": model}
-    request = read_request(body, chat=url in _CHAT_URLS, defaults=defaults, format=format)
-    return replace(request, scheduling=replace(request.scheduling, priority="low"))
+    request = endpoint.request.read(body).translate(defaults, format)
+    return replace(request, options={**request.options, "priority": "low", **options})
+
+
+def _endpoint(url: object) -> Endpoint:
+    for path, endpoint in ENDPOINTS.items():
+        if url in (path, path.removeprefix("/v1")):
+            return endpoint
+    raise InvalidJob.about("url", f"must be {' or '.join(ENDPOINTS)}, got {url!r:.60}")
 
 
 def answer_line(
-    row: Mapping[str, Any], request: ApiRequest, results: Sequence[Result]
+    row: Mapping[str, Any], request: Translation, results: Sequence[Result]
 ) -> dict[str, Any]:
     """`results` are in the order of `request.jobs`. If one of them failed, so does the line."""
     try:
-        return _line(row, 200, Response(request).body(results), None)
+        return _line(row, 200, _endpoint(row["url"]).response(request).body(results), None)
     except ApiError as error:
-        return error_line(row, error.code, str(error))
+        return error_line(row, error)
 
 
-def error_line(row: object, code: str, message: str) -> dict[str, Any]:
+def error_line(row: object, error: InvalidJob) -> dict[str, Any]:
     """Some readers look at the status and others at `error`, so both tell of the failure."""
-    error = refusal(message, code)
     body = error_body(error)
-    summary = {"code": code, "message": body["error"]["message"]}
+    summary = {"code": error.code, "message": body["error"]["message"]}
     return _line(row, status_of(error), body, summary)
 
 

@@ -1,10 +1,9 @@
 """Errors in OpenAI's shape, and the HTTP status of each."""
 
-import re
 from typing import Any
 
 from tokenspool.schemas.chunk import Chunk, Result
-from tokenspool.schemas.errors import ApiError
+from tokenspool.schemas.errors import ApiError, InvalidJob
 
 # Any other code is our own fault, and gets a 500.
 _STATUSES = {
@@ -40,18 +39,18 @@ _STATUSES = {
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
-def status_of(error: ApiError) -> int:
+def status_of(error: InvalidJob) -> int:
     return _STATUSES.get(error.code, 500)
 
 
-def error_body(error: ApiError) -> dict[str, Any]:
+def error_body(error: InvalidJob) -> dict[str, Any]:
     status = status_of(error)
     return {
         "error": {
             # The message may quote a lone surrogate, which no UTF-8 output could hold.
             "message": printable(str(error)),
             "type": _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error"),
-            "param": error.param and printable(error.param),
+            "param": error.field and printable(error.field),
             # Tools shorten a conversation when they see OpenAI's name for this.
             "code": "context_length_exceeded" if error.code == "prompt_too_long" else error.code,
         }
@@ -60,12 +59,6 @@ def error_body(error: ApiError) -> dict[str, Any]:
 
 def printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
-
-
-def refusal(message: str, code: str = "invalid_job") -> ApiError:
-    """Messages about a job name the field at fault in quotes, so that is the error's `param`."""
-    field = re.search(r'"(\w+)"', message)
-    return ApiError(message, code, field[1] if field else None)
 
 
 def raise_if_failed(output: Chunk | Result) -> None:

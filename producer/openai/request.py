@@ -1,28 +1,31 @@
-"""The body of a completion or chat request, as the jobs that answer it."""
+"""What completion and chat requests share: from a body to the jobs that answer it. No I/O."""
 
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
 
 from tokenspool.producer.client.samples import samples
-from tokenspool.producer.openai.agents import extras_for, take_agent_fields
 from tokenspool.producer.openai.answer_size import check_answer_size
-from tokenspool.producer.openai.errors import refusal
-from tokenspool.producer.openai.scheduling import Scheduling, take_scheduling
-from tokenspool.schemas.bounds import MAX_ALTERNATIVES
+from tokenspool.producer.openai.scheduling import Scheduled
 from tokenspool.schemas.codec import encode_job
-from tokenspool.schemas.errors import ApiError, InvalidJob
+from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.formats import FIRST_FORMAT, FORMAT
 from tokenspool.schemas.job import (
     CONSTRAINT_FIELDS,
+    Count,
+    Extra,
     Job,
     over_defaults,
     parse_large_job,
+    whole,
 )
+from tokenspool.schemas.submission import SubmitOptions
 
 MAX_CHOICES = 1024
 MAX_REQUEST_BYTES = 32 * 2**20  # Of all its jobs, each of which repeats what the choices share.
-COMPLETION_TOKENS = 16  # OpenAI's default for `max_tokens` on completions.
 
 # These mean the same in a request as in a job: OpenAI's own, then our extras.
 _JOB_FIELDS = (
@@ -62,223 +65,111 @@ _IDLE_VALUES: dict[str, tuple[object, ...]] = {
 
 
 @dataclass(frozen=True, slots=True)
-class ApiRequest:
-    chat: bool
+class Translation:
+    """All that is needed of a request to run and to answer it."""
+
     model: str
     jobs: list[Job]  # One per choice: each prompt's `n` samples stand together.
     n: int
     stream: bool
     include_usage: bool
-    scheduling: Scheduling
+    options: SubmitOptions
 
 
-def read_request(
-    body: object, *, chat: bool, defaults: Mapping[str, Any] = {}, format: int = FORMAT
-) -> ApiRequest:
-    """Translate `body`, or raise `ApiError`. `defaults` are job fields that it may override."""
-    # Each step takes the parameters that it honours out of `rest`.
-    model, rest = split_model(body)
-    n = _take_count(rest, "n", 1, MAX_CHOICES) or 1
-    stream = _take_flag(rest, "stream")
-    include_usage = _take_include_usage(rest)
-    scheduling = take_scheduling(rest)
+class Request(Scheduled):
+    """Parameters that are job fields are not declared here, since `Job` checks them."""
 
-    usable = {name: defaults[name] for name in defaults if name in _JOB_FIELDS}
-    prompts = [{"messages": _take_messages(rest)}] if chat else _take_prompts(rest)
-    fields = over_defaults(_take_sampling(rest), usable)
-    # A constraint ends the output by itself, and half of one is of no use.
-    if not chat and (format == FIRST_FORMAT or not fields.keys() & CONSTRAINT_FIELDS):
-        fields.setdefault("max_tokens", COMPLETION_TOKENS)
-    fields |= _take_chat_outputs(rest) if chat else _take_completion_outputs(rest)
-    if chat:
-        fields |= take_agent_fields(rest, defaults)
-    _refuse_unhonoured(rest, n)
-    jobs = _jobs(fields, prompts, n, format)
-    return ApiRequest(chat, model, jobs, n, stream, include_usage, scheduling)
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES), BeforeValidator(whole)] = 1
+    stream: bool = False
+    stream_options: dict[str, Any] = Field(default_factory=dict)
+    max_completion_tokens: Count | None = None
+    response_format: Any = None
 
+    @abstractmethod
+    def prompts(self) -> list[dict[str, Any]]:
+        """For each prompt, the job field that holds it."""
 
-def split_model(body: object) -> tuple[str, dict[str, Any]]:
-    """The model that a request's body names, and its other parameters that are not null."""
-    if not isinstance(body, dict):
-        raise ApiError("the request's body must be a JSON object")
-    rest = {name: value for name, value in body.items() if value is not None}
-    model = rest.pop("model", None)
-    if not (isinstance(model, str) and model and model.isprintable()):
-        raise refusal('"model" must name a model')
-    return model, rest
+    @abstractmethod
+    def own_fields(
+        self, sampling: dict[str, Any], defaults: Mapping[str, Any], format: int
+    ) -> dict[str, Any]:
+        """The job fields that this endpoint adds to `sampling`."""
+
+    def translate(self, defaults: Mapping[str, Any] = {}, format: int = FORMAT) -> Translation:
+        """Raises `InvalidJob`. `defaults` are job fields that the request may override."""
+        # Each step takes the parameters that it honours out of `rest`.
+        options, prompts = self.take_options(), self.prompts()
+        usable = {name: defaults[name] for name in defaults if name in _JOB_FIELDS}
+        fields = over_defaults(self._take_sampling(), usable)
+        fields |= self.own_fields(fields, defaults, format)
+        idle = _IDLE_VALUES | {"best_of": (1, self.n)}
+        for name, value in self.rest.items():
+            if name not in _IGNORED and value not in idle.get(name, ()):
+                raise InvalidJob.about(name, "is not supported here")
+        jobs = _jobs(fields, prompts, self.n, format)
+        return Translation(self.model, jobs, self.n, self.stream, self._wants_usage(), options)
+
+    def _wants_usage(self) -> bool:
+        for name, value in self.stream_options.items():
+            known = name == "include_obfuscation" or (name == "include_usage" and value is True)
+            if not (known or value is None or value is False):
+                complaint = f'has "{name:.64}": {value!r:.60}, which is not supported'
+                raise InvalidJob.about("stream_options", complaint)
+        return bool(self.stream_options.get("include_usage"))
+
+    def _take_sampling(self) -> dict[str, Any]:
+        fields = {name: self.rest.pop(name) for name in _JOB_FIELDS if name in self.rest}
+        if self.max_completion_tokens is not None:  # The newer name wins where a tool sends both.
+            fields["max_tokens"] = self.max_completion_tokens
+        if fields.get("top_p") == 0 and fields["top_p"] is not False:  # Only the likeliest is left.
+            fields |= {"top_p": 1, "temperature": 0}
+        if (schema := self._schema()) is not None:
+            if fields.keys() & CONSTRAINT_FIELDS:
+                complaint = 'cannot go with "json_schema", "regex" or "grammar"'
+                raise InvalidJob.about("response_format", complaint)
+            fields["json_schema"] = schema
+        return fields
+
+    def _schema(self) -> dict[str, Any] | None:
+        match self.response_format:
+            case None | {"type": "text"}:
+                return None
+            case {"type": "json_object"}:
+                return {"type": "object"}
+            case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+                return schema
+            case {"type": "json_schema", "json_schema": dict(named)} if named.get("schema") is None:
+                return {}  # Any JSON.
+        types = "text, json_object, or json_schema with an object as its json_schema.schema"
+        raise InvalidJob.about("response_format", f"must be of the type {types}")
 
 
 def _jobs(fields: dict[str, Any], prompts: list[dict[str, Any]], n: int, format: int) -> list[Job]:
-    if (choices := len(prompts) * n) > MAX_CHOICES:
-        raise refusal(f'"prompt" and "n" make {choices:,} choices; the limit is {MAX_CHOICES:,}')
     jobs: list[Job] = []
     size = 0
     for prompt in prompts:
         try:
             job = parse_large_job(fields | prompt)
-            if extras := extras_for(job, format):
-                job = job.model_copy(update={"include": [*job.include, *extras]})
-            size += len(encode_job(job)) * n
         except InvalidJob as error:
-            message = str(error).replace('"prompt_token_ids"', '"prompt"')
-            raise refusal(message.replace("messages[", '"messages"[')) from None
+            if error.field != "prompt_token_ids":
+                raise
+            raise InvalidJob(str(error).replace(error.field, "prompt", 1), field="prompt") from None
+        if extras := _extras(job, format):
+            job = job.model_copy(update={"include": [*job.include, *extras]})
+        size += len(encode_job(job)) * n
         if size > MAX_REQUEST_BYTES:
             message = f"one job per choice makes more than {MAX_REQUEST_BYTES:,} bytes in all"
-            raise ApiError(message, "body_too_large")
+            raise InvalidJob(message, "body_too_large")
         jobs += samples(job, n)
     check_answer_size(jobs[::n], n)
     return jobs
 
 
-def _take_flag(rest: dict[str, Any], name: str) -> bool:
-    value = rest.pop(name, False)
-    if not isinstance(value, bool):
-        raise refusal(f'"{name}" must be true or false, got {value!r:.60}')
-    return value
-
-
-def _take_count(rest: dict[str, Any], name: str, least: int, most: int) -> int | None:
-    value = rest.pop(name, None)
-    if value is None:
-        return None
-    if type(value) not in (int, float) or not least <= value <= most or value % 1:
-        raise refusal(f'"{name}" must be an integer from {least} to {most}, got {value!r:.60}')
-    return int(value)
-
-
-def _take_include_usage(rest: dict[str, Any]) -> bool:
-    options = rest.pop("stream_options", {})
-    if not isinstance(options, dict):
-        raise refusal('"stream_options" must be an object')
-    options = {name: value for name, value in options.items() if value is not None}
-    include_usage = _take_flag(options, "include_usage")
-    for name, value in options.items():
-        if value is not False and name != "include_obfuscation":
-            raise refusal(f'"stream_options" has "{name:.64}", which is not supported')
-    return include_usage
-
-
-def _take_sampling(rest: dict[str, Any]) -> dict[str, Any]:
-    fields = {name: rest.pop(name) for name in _JOB_FIELDS if name in rest}
-    # This is the newer name, so it wins where a tool sends both.
-    if (limit := _take_count(rest, "max_completion_tokens", 0, 2**31 - 1)) is not None:
-        fields["max_tokens"] = limit
-    if fields.get("top_p") == 0 and fields["top_p"] is not False:  # Only the likeliest is left.
-        fields |= {"top_p": 1, "temperature": 0}
-    if (schema := _take_schema(rest)) is not None:
-        if fields.keys() & CONSTRAINT_FIELDS:
-            raise refusal('"response_format" cannot go with "json_schema", "regex" or "grammar"')
-        fields["json_schema"] = schema
-    return fields
-
-
-def _take_schema(rest: dict[str, Any]) -> dict[str, Any] | None:
-    match rest.pop("response_format", {"type": "text"}):
-        case {"type": "text"}:
-            return None
-        case {"type": "json_object"}:
-            return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return schema
-        case {"type": "json_schema", "json_schema": dict(named)} if named.get("schema") is None:
-            return {}  # Any JSON.
-    raise refusal(
-        '"response_format" must be of the type text, json_object, or json_schema with an object'
-        " as its json_schema.schema"
-    )
-
-
-def _take_chat_outputs(rest: dict[str, Any]) -> dict[str, Any]:
-    alternatives = _take_count(rest, "top_logprobs", 0, MAX_ALTERNATIVES)
-    if _take_flag(rest, "logprobs"):
-        return {"logprobs": True, "top_logprobs": alternatives, "include": ["pieces"]}
-    if alternatives:
-        raise refusal('"top_logprobs" needs "logprobs" to be true')
-    return {}
-
-
-def _take_completion_outputs(rest: dict[str, Any]) -> dict[str, Any]:
-    echo = _take_flag(rest, "echo")
-    if rest.get("logprobs") is False:
-        del rest["logprobs"]
-    alternatives = _take_count(rest, "logprobs", 0, MAX_ALTERNATIVES)
-    fields: dict[str, Any] = {"echo": echo, "include": []}
-    if alternatives is not None:
-        for side in ("", "prompt_") if echo else ("",):
-            fields |= {f"{side}logprobs": True, f"{side}top_logprobs": alternatives}
-            fields["include"] += [f"{side}token_ids", f"{side}pieces"]
-    return fields
-
-
-def _take_prompts(rest: dict[str, Any]) -> list[dict[str, Any]]:
-    prompt = rest.pop("prompt", None)
-    is_list = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-    prompts = prompt if is_list else [prompt]
-    if len(prompts) > MAX_CHOICES:
-        raise refusal(f'"prompt" makes {len(prompts):,} choices; the limit is {MAX_CHOICES:,}')
-    if not all(isinstance(each, str | list) and each for each in prompts):
-        raise refusal('"prompt" must be text, token ids or a list of either, and none of it empty')
-    return [{"prompt" if isinstance(each, str) else "prompt_token_ids": each} for each in prompts]
-
-
-def _take_messages(rest: dict[str, Any]) -> list[dict[str, Any]]:
-    messages = rest.pop("messages", None)
-    if not isinstance(messages, list) or not all(isinstance(each, dict) for each in messages):
-        raise refusal('"messages" must be a list of objects')
-    _take_rendering(rest, continuing=bool(messages) and messages[-1].get("role") == "assistant")
-    return [_plain_message(message, index) for index, message in enumerate(messages)]
-
-
-def _take_rendering(rest: dict[str, Any], continuing: bool) -> None:
-    """vLLM's switches for how messages become a prompt pass if they ask for what we do."""
-    ours = {
-        "continue_final_message": continuing,
-        "add_generation_prompt": not continuing,
-        "add_special_tokens": False,
-    }
-    for name, value in ours.items():
-        if name in rest and _take_flag(rest, name) != value:
-            raise refusal(
-                f'"{name}" can only be {str(value).lower()} here: the chat template writes the'
-                " special tokens, a final assistant message is continued, and any other is answered"
-            )
-
-
-def _plain_message(message: dict[str, Any], index: int) -> dict[str, Any]:
-    """Chat templates know neither content parts nor OpenAI's newer name for `system`."""
-    plain = {key: value for key, value in message.items() if value is not None}
-    if "role" not in plain:
-        raise refusal(f'"messages"[{index}] needs a "role"')
-    if plain["role"] == "developer":
-        plain["role"] = "system"
-    if isinstance(parts := plain.get("content"), list):
-        texts = [_part_text(part, index) for part in parts]
-        plain["content"] = "\n".join(text for is_thought, text in texts if not is_thought)
-        if thoughts := [text for is_thought, text in texts if is_thought]:
-            plain.setdefault("reasoning_content", "\n".join(thoughts))
-    if "content" not in plain and "tool_calls" not in plain and "refusal" in plain:
-        plain["content"] = plain.pop("refusal")
-    return plain
-
-
-def _part_text(part: object, index: int) -> tuple[bool, str]:
-    """Whether the part is thinking, and its text."""
-    match part:
-        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
-            return False, text
-        case {"type": "thinking", "thinking": str(text)} | {"type": "reasoning", "text": str(text)}:
-            return True, text
-        case {"type": "thinking", "thinking": list(parts)} if all(
-            isinstance(each, dict) and isinstance(each.get("text"), str) for each in parts
-        ):  # As Mistral's API writes it.
-            return True, "".join(each["text"] for each in parts)
-        case {"type": str(kind)} if kind not in ("text", "refusal", "thinking"):
-            raise refusal(f'"messages"[{index}] has a part of type {kind:.64}; only text is read')
-    raise refusal(f'"messages"[{index}] has a part without its type or its text')
-
-
-def _refuse_unhonoured(rest: dict[str, Any], n: int) -> None:
-    idle = _IDLE_VALUES | {"best_of": (1, n)}
-    for name, value in rest.items():
-        if name not in _IGNORED and value not in idle.get(name, ()):
-            raise ApiError(f'the parameter "{name:.64}" is not supported here', param=name[:64])
+def _extras(job: Job, format: int) -> list[Extra]:
+    """What the answer needs to know of a job, for its `usage`, logprobs and fingerprint."""
+    extras: list[Extra] = ["reasoning_tokens"] if job.wants_reasoning else []
+    if format == FIRST_FORMAT:  # Its jobs must keep their bytes, to be found again.
+        return [*extras, "stop_reason"] if job.logprobs and (job.tools or extras) else extras
+    if job.logprobs and job.messages:
+        extras.append("stop_reason")
+    return [*extras, "model", "usage"]

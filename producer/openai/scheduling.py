@@ -1,50 +1,58 @@
-"""The parameters of a request that say when and where its jobs run, and not what they are."""
+"""The parameters of a request that say when and where its jobs run, as submit options."""
 
 import hashlib
-from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, Literal, Self
 
-from tokenspool.producer.openai.errors import refusal
-from tokenspool.schemas.ledger import MAX_NAME_BYTES, Priority, is_name
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
-_MAX_EXPIRES = 1e9
-_TIERS: dict[str, Priority] = {
-    "default": "normal",
-    "priority": "high",
-    "flex": "low",
-    "auto": "normal",
-    "scale": "normal",
-    "fast": "high",
-}
+from tokenspool.schemas.errors import InvalidJob
+from tokenspool.schemas.faults import invalid
+from tokenspool.schemas.submission import Priority, SubmitOptions, is_name, take_options
+
+_PRIORITY_OF: dict[str, Priority] = {"priority": "high", "fast": "high", "flex": "low"}
 TIER_OF: dict[Priority, str] = {"high": "priority", "normal": "default", "low": "flex"}
 
 
-@dataclass(frozen=True, slots=True)
-class Scheduling:
-    """Named as the arguments of `Client.submit`."""
+class Named(BaseModel):
+    """A body that names a model. Keys that no subclass declares are left in `rest`."""
 
-    priority: Priority = "normal"
-    expires: float | None = None
-    group: str | None = None
-    affinity: str | None = None
+    model_config = ConfigDict(strict=True, extra="allow", defer_build=True)
+
+    model: str
+
+    @classmethod
+    def read(cls, body: object) -> Self:
+        """Raises `InvalidJob`. A key that is null counts as absent."""
+        if not isinstance(body, dict):
+            raise InvalidJob("the request's body must be a JSON object")
+        try:
+            given = {name: value for name, value in body.items() if value is not None}
+            return cls.model_validate({"model": None} | given)
+        except ValidationError as error:
+            raise invalid(error) from None
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _is_a_name(cls, model: object) -> object:
+        if not (isinstance(model, str) and model and model.isprintable()):
+            raise InvalidJob.about("model", "must name a model")
+        return model
+
+    @property
+    def rest(self) -> dict[str, Any]:
+        assert self.model_extra is not None
+        return self.model_extra
 
 
-def take_scheduling(rest: dict[str, Any]) -> Scheduling:
-    """Take the parameters out of `rest`, or raise `ApiError`."""
-    if not isinstance(tier := rest.pop("service_tier", "auto"), str) or tier not in _TIERS:
-        raise refusal(f'"service_tier" must be one of {", ".join(_TIERS)}, got {tier!r:.60}')
-    if (priority := rest.pop("priority", _TIERS[tier])) not in get_args(Priority):
-        raise refusal(f'"priority" must be high, normal or low, got {priority!r:.60}')
-    expires = rest.pop("expires", None)
-    if expires is not None and not (type(expires) in (int, float) and 0 < expires <= _MAX_EXPIRES):
-        raise refusal(f'"expires" must be seconds, above 0 and at most 1e9, got {expires!r:.60}')
-    if (group := rest.pop("group", None)) is not None and not is_name(group):
-        raise refusal(f'"group" must be 1 to {MAX_NAME_BYTES:,} bytes of text, got {group!r:.60}')
-    return Scheduling(priority, expires, group, _affinity(rest.pop("prompt_cache_key", None)))
+class Scheduled(Named):
+    service_tier: Literal["auto", "default", "scale", "priority", "fast", "flex"] = "auto"
+    prompt_cache_key: Any = None
 
-
-def _affinity(key: Any) -> str | None:
-    """The key is only a hint, so no value is refused: one that is no name goes as its digest."""
-    if not key:
-        return None
-    return key if is_name(key) else hashlib.sha256(ascii(key).encode()).hexdigest()
+    def take_options(self) -> SubmitOptions:
+        """Our own names, taken out of `rest`, win over OpenAI's."""
+        options: SubmitOptions = {"priority": _PRIORITY_OF.get(self.service_tier, "normal")}
+        if key := self.prompt_cache_key:
+            # It is only a hint, so no value is refused: one that is no name goes as its digest.
+            digest = hashlib.sha256(ascii(key).encode()).hexdigest()
+            options["affinity"] = key if is_name(key) else digest
+        return options | take_options(self.rest)

@@ -11,7 +11,7 @@ from tokenspool.producer.client.wire.bulk import Bulk
 from tokenspool.producer.client.wire.link import Link
 from tokenspool.producer.run.judging import judged
 from tokenspool.producer.run.progress import Progress
-from tokenspool.producer.run.rows import Answer, OpenAIRow, Row, endings, failure, with_limit
+from tokenspool.producer.run.rows import Answer, Row, endings, failure, with_limit
 from tokenspool.producer.run.writers.output import Output, other_results
 from tokenspool.producer.run.writers.table_file import Layout
 from tokenspool.producer.terminal import no_worker, tell
@@ -43,12 +43,10 @@ class FileRun:
         window: int,
         retry_failed: bool,
         parse: bool,
-        group: str | None,
         layout: Layout | None,
     ) -> None:
         """With `parse`, a row with a schema gains `parsed`. `layout` has that column's type."""
         self._parse, self._layout = parse, layout
-        self._group = group
         self._output = output
         self._journal = output.journal
         self._progress = progress
@@ -80,8 +78,8 @@ class FileRun:
                 yield None
             else:
                 # A retry needs new ids, or it could find the failed jobs.
-                stem = f"{self._journal.run}.{key}.{offset or 0}"
-                ids = [f"{stem}.{i}" for i in range(len(row.jobs))]
+                prefix = f"{self._journal.run}.{key}.{offset or 0}"
+                ids = [f"{prefix}.{i}" for i in range(len(row.jobs))]
                 yield PendingRow(position, row, key, ids, row.shrink())
 
     def _stopped_sooner(self, row: Row, key: str) -> Answer | None:
@@ -195,15 +193,7 @@ class FileRun:
         row = pending.row
         if row.model is None:
             raise InvalidJob("this row names no model; give one with --model")
-        return await bulk.run(
-            row.model,
-            pending.ids[index],
-            row.payloads[index],
-            "low",
-            group=self._group,
-            affinity=row.affinity,
-            usage=isinstance(row, OpenAIRow),
-        )
+        return await bulk.run(row.model, pending.ids[index], row.payloads[index], row.options)
 
     def keep_to(self, model: ModelInfo) -> None:
         """Refuse a model that is not the one whose answers are in the journal."""

@@ -15,7 +15,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from tokenspool.producer.client.wire.bulk import DEFAULT_WINDOW
-from tokenspool.producer.run.job_builder import Recipe
+from tokenspool.producer.run.job_builder import JobBuilder
 from tokenspool.producer.run.progress import Progress, Style
 from tokenspool.producer.run.readers.objects import open_objects
 from tokenspool.producer.run.readers.record import Input
@@ -24,10 +24,12 @@ from tokenspool.producer.run.result_queue import THREAD_NAME, ResultQueue, in_ba
 from tokenspool.producer.run.running import MAX_SAMPLES, Options, running
 from tokenspool.producer.run.template import template_from
 from tokenspool.producer.terminal import tell
-from tokenspool.schemas.errors import SetupError
-from tokenspool.schemas.job import PROMPT_FIELDS, Job, explain
+from tokenspool.schemas.errors import InvalidJob, SetupError
+from tokenspool.schemas.faults import invalid
+from tokenspool.schemas.job import PROMPT_FIELDS, Job
 from tokenspool.schemas.json_schema import schema_of
 from tokenspool.schemas.settings import EngineSettings, variable
+from tokenspool.schemas.submission import SubmitOptions, take_options
 
 PathLike = str | os.PathLike[str]
 _Results = Generator[dict[str, Any], None, None]
@@ -66,7 +68,6 @@ def run(
     n: int | None = None,
     retry_failed: bool = False,
     window: int = DEFAULT_WINDOW,
-    group: str | None = None,
     encoding: str | None = None,
     delimiter: str | None = None,
     no_quotes: bool = False,
@@ -77,36 +78,36 @@ def run(
 
     `rows` is a path, an iterable of dicts, a pandas or Polars DataFrame, or an Arrow table. With
     `output`, the results are also written there, and the same call resumes. The other arguments
-    are the command's flags. `fields` are job fields, as the rows' defaults, and the settings of a
-    private worker. A row that fails is yielded with its `error`.
+    are the command's flags. `fields` are job fields, as the rows' defaults, submit options, and
+    the settings of a private worker. A row that fails is yielded with its `error`.
     """
     if window < 1:
         raise SetupError(f"window is at least 1, not {window}")
     if n is not None and not 1 <= n <= MAX_SAMPLES:
         raise SetupError(f"n is from 1 to {MAX_SAMPLES:,}, not {n}")
-    defaults, settings = _split(fields)
+    submit_options, defaults, settings = _split(fields)
     filler = template_from(template, _path(template_file) if template_file else None)
     model = os.fspath(model) if model else os.environ.get(variable("model")) or None
-    recipe = Recipe(model, defaults, filler, chat, system, n)
+    builder = JobBuilder(model, defaults, submit_options, filler, chat, system, n)
     redis = redis or os.environ.get(variable("redis")) or None
     path = None if output is None else _path(output)
-    options = Options(path, redis, settings, window, retry_failed, parse_json, prefix, group)
+    options = Options(path, redis, settings, window, retry_failed, parse_json, prefix)
     if isinstance(rows, str | os.PathLike):
         opening = open_source(_path(rows), Spelling(encoding, delimiter, not no_quotes))
     else:
         opening = open_objects(rows)
-    return Run(_results(opening, recipe, options, _style() if progress else "none"))
+    return Run(_results(opening, builder, options, _style() if progress else "none"))
 
 
 def _results(
-    opening: AbstractContextManager[Input], recipe: Recipe, options: Options, style: Style
+    opening: AbstractContextManager[Input], builder: JobBuilder, options: Options, style: Style
 ) -> _Results:
     with tempfile.TemporaryFile() as file:
         results = ResultQueue(file)
         with opening as source:
-            options.check(source, recipe)
-            progress = Progress(source.name, recipe.survey(source), style)
-            with running(source, recipe, options, progress, [results]) as work:
+            options.check(source, builder)
+            progress = Progress(source.name, builder.survey(source), style)
+            with running(source, builder, options, progress, [results]) as work:
                 if work:
                     with in_background(work, results):
                         # The last waits until the output is complete, since a caller that knows
@@ -117,20 +118,23 @@ def _results(
         yield from results.rest()
 
 
-def _split(fields: dict[str, Any]) -> tuple[dict[str, Any], EngineSettings]:
-    """The rows' defaults, and a private worker's settings."""
+def _split(fields: dict[str, Any]) -> tuple[SubmitOptions, dict[str, Any], EngineSettings]:
+    """The submit options, the rows' defaults, and a private worker's settings."""
     settings = {name: fields.pop(name) for name in EngineSettings.model_fields if name in fields}
     if prompts := fields.keys() & PROMPT_FIELDS:
         raise SetupError(f'"{min(prompts)}" comes from the rows; to build it, give template=')
     if inspect.isclass(schema := fields.get("json_schema")) and issubclass(schema, BaseModel):
         fields["json_schema"] = schema_of(schema)
     try:
+        options = take_options(fields)
         if unknown := {name: True for name in fields if name not in Job.model_fields}:
             Job.model_validate(unknown)  # For its "did you mean".
         defaults = {name: value for name, value in fields.items() if value is not None}
-        return defaults, EngineSettings(**settings)
+        return options, defaults, EngineSettings(**settings)
     except ValidationError as error:
-        raise SetupError(explain(error)) from None
+        raise SetupError(invalid(error)) from None
+    except InvalidJob as error:
+        raise SetupError(error) from None
 
 
 def _path(path: PathLike) -> Path:

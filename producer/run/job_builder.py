@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tokenspool.producer.client.affinity import affinity_of
+from tokenspool.producer.client.affinity import with_affinity
 from tokenspool.producer.client.samples import samples
 from tokenspool.producer.run.fields import as_chat, parse_field
 from tokenspool.producer.run.readers.cells import decoded, unpadded
@@ -15,15 +15,18 @@ from tokenspool.producer.run.readers.record import Cells, Input, Record, column_
 from tokenspool.producer.run.rows import NativeRow, OpenAIRow, Row, failure, payload
 from tokenspool.producer.run.template import Template
 from tokenspool.producer.terminal import json_line
-from tokenspool.schemas.errors import ApiError, InvalidJob, SetupError
+from tokenspool.schemas.errors import InvalidJob, SetupError
+from tokenspool.schemas.faults import invalid
 from tokenspool.schemas.formats import FIRST_FORMAT, FORMAT
-from tokenspool.schemas.job import PROMPT_FIELDS, Job, explain, over_defaults, parse_job
+from tokenspool.schemas.job import PROMPT_FIELDS, Job, over_defaults, parse_job
+from tokenspool.schemas.submission import SubmitOptions
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
+class JobBuilder:
     model: str | None
     defaults: Mapping[str, Any]
+    options: SubmitOptions
     template: Template | None = None
     chat: bool = False
     system: str | None = None
@@ -37,7 +40,7 @@ class Recipe:
         except ValidationError as error:
             # A fault between fields may be mended by a row's own, unless it can have none.
             if self.template or error.errors()[0]["loc"]:
-                raise SetupError(explain(error)) from None
+                raise SetupError(invalid(error)) from None
 
     def survey(self, source: Input) -> int:
         """Count the rows, and refuse a file of which none could run for one and the same cause."""
@@ -67,8 +70,9 @@ class Recipe:
                 row = NativeRow(place=record.place, label=number, sampled=self.n is not None)
             try:
                 self._fill(row, record, source.cells)
-            except (InvalidJob, ApiError) as error:
+            except InvalidJob as error:
                 row.jobs, row.refusal = [], failure(error.code, str(error))
+                row.refused_field = error.field
             yield row
 
     def is_openai(self, source: Input) -> bool:
@@ -90,13 +94,15 @@ class Recipe:
         if isinstance(row, OpenAIRow):
             from tokenspool.producer.openai.batch_lines import read_batch_line
 
-            row.request = read_batch_line(record.value, self.model, self.defaults, self.format)
+            row.request = read_batch_line(
+                record.value, self.model, self.defaults, self.options, self.format
+            )
             row.model, row.jobs = row.request.model, list(row.request.jobs)
-            row.affinity = affinity_of(row.jobs[0], row.request.scheduling.affinity)
+            row.options = with_affinity(row.request.options, row.jobs[0])
         else:
             job = parse_job(self._shaped(self._own_fields(row, record.value, cells)))
             row.model, row.jobs = self.model, samples(job, self.n or 1)
-            row.affinity = affinity_of(job)
+            row.options = with_affinity({"priority": "low", **self.options}, job)
         row.payloads = [payload(job, self.format) for job in row.jobs]
 
     def _own_fields(self, row: NativeRow, value: dict[str, Any], cells: Cells) -> dict[str, Any]:

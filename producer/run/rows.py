@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any
 from tokenspool.producer.terminal import json_line
 from tokenspool.schemas.chunk import Result
 from tokenspool.schemas.codec import encode_job
+from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.job import PROMPT_FIELDS, Job
+from tokenspool.schemas.submission import SubmitOptions
 
 if TYPE_CHECKING:
-    from tokenspool.producer.openai.request import ApiRequest
+    from tokenspool.producer.openai.request import Translation
 
 # What the journal keeps of a finished row. It holds nothing that an edit elsewhere in the file
 # would change, such as the row's number. The row failed if its "error" is set.
@@ -32,8 +34,9 @@ class _Row:
     model: str | None = None
     jobs: list[Job] = field(default_factory=list)
     payloads: list[bytes] = field(default_factory=list)
-    affinity: str | None = None
+    options: SubmitOptions = field(default_factory=SubmitOptions)
     refusal: Answer | None = None  # Set in place of jobs.
+    refused_field: str | None = None
 
     def _digest(self, described: bytes) -> bytes:
         """Of all that the answer depends on."""
@@ -89,7 +92,7 @@ class NativeRow(_Row):
 @dataclass(slots=True, kw_only=True)
 class OpenAIRow(_Row):
     value: Any = None
-    request: "ApiRequest | None" = None
+    request: "Translation | None" = None
 
     def digest(self) -> bytes:
         return self._digest(_describe(self.model, self.value, "model" in self.jobs[0].include))
@@ -112,7 +115,7 @@ class OpenAIRow(_Row):
             message = f"{self.place}: {error['message']}"
             if "response" in answer:  # It was cut short, and what it has is kept.
                 return json_line(answer | {"error": error | {"message": message}})
-            answer = error_line(self.value, error["code"], message)
+            answer = error_line(self.value, InvalidJob(message, error["code"], self.refused_field))
         return json_line(answer)
 
 

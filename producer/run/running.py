@@ -11,14 +11,13 @@ from pathlib import Path
 from tokenspool.producer.client.wire.link import Link
 from tokenspool.producer.local.choice import redis_for, required, workers_of
 from tokenspool.producer.run.file_run import FileRun
-from tokenspool.producer.run.job_builder import Recipe
+from tokenspool.producer.run.job_builder import JobBuilder
 from tokenspool.producer.run.progress import Progress
 from tokenspool.producer.run.readers.record import Input
 from tokenspool.producer.run.writers.output import Sink, check_resumable, is_table, open_output
 from tokenspool.producer.run.writers.table_file import Layout
 from tokenspool.schemas.chunk import ModelInfo
 from tokenspool.schemas.errors import SetupError, TokenspoolError
-from tokenspool.schemas.ledger import MAX_NAME_BYTES, is_name
 from tokenspool.schemas.settings import EngineSettings
 
 MAX_SAMPLES = 10_000
@@ -37,23 +36,18 @@ class Options:
     retry_failed: bool
     parse_json: bool
     prefix: str
-    group: str | None
 
     @property
     def parses(self) -> bool:
         return self.parse_json or is_table(self.output)
 
-    def check(self, source: Input, recipe: Recipe) -> None:
+    def check(self, source: Input, builder: JobBuilder) -> None:
         if self.output and source.holds(self.output):
             cause = "-o names the input file, or one in the input's folder"
             raise SetupError(f"{cause}: {self.output}; choose another")
-        if self.group is not None and not is_name(self.group):
-            raise SetupError(
-                f"--group is 1 to {MAX_NAME_BYTES:,} bytes of text, not {self.group!r:.60}"
-            )
         if self.prefix and not is_table(self.output):
             raise SetupError("--prefix names a table's columns; give -o a .parquet or .csv file")
-        if self.parses and recipe.is_openai(source):
+        if self.parses and builder.is_openai(source):
             raise SetupError(
                 f"{source.name} is an OpenAI Batch file, which is answered in that format only: "
                 "as JSON Lines, without --parse-json"
@@ -62,45 +56,48 @@ class Options:
 
 @contextmanager
 def running(
-    source: Input, recipe: Recipe, options: Options, progress: Progress, readers: Sequence[Sink]
+    source: Input,
+    builder: JobBuilder,
+    options: Options,
+    progress: Progress,
+    readers: Sequence[Sink],
 ) -> Iterator[Work | None]:
     """Gives the coroutine that runs the rows, or None if all have their answers already.
 
     The caller runs it to its end, and the results are completed as the block ends. `readers` get
     the results too, besides `options.output`.
     """
-    layout = Layout(source, recipe.check_columns, options.prefix, sampled=recipe.n is not None)
+    layout = Layout(source, builder.check_columns, options.prefix, sampled=builder.n is not None)
     if table := is_table(options.output):
-        recipe = replace(recipe, keeps_meta=bool(readers))
+        builder = replace(builder, keeps_meta=bool(readers))
     is_typed = table and str(options.output).lower().endswith(".parquet")
     with _writable(options.output), open_output(options.output, layout, readers) as results:
-        recipe = replace(recipe, format=results.journal.format)
-        check_resumable(results.journal, recipe.model, source.name, recipe.rows(source))
+        builder = replace(builder, format=results.journal.format)
+        check_resumable(results.journal, builder.model, source.name, builder.rows(source))
         file_run = FileRun(
             results,
             progress,
             options.window,
             options.retry_failed,
             options.parses,
-            options.group,
             layout if is_typed else None,
         )
-        rows = recipe.rows(source)
+        rows = builder.rows(source)
         pending = file_run.sift(layout.expecting(rows) if table else rows)
         if first := next(filter(None, pending), None):
             model, redis = required(first.row.model), options.redis
             with redis_for(redis, model, options.settings) as url, progress.live():
                 # A batch outlasts a laptop's sleep, but a private Redis never comes back.
-                link = Link(url, patience=math.inf if redis else 0)
+                link = Link(url, outage_timeout=math.inf if redis else 0)
                 results.begin(source.name)
                 yield file_run.run(
                     itertools.chain([first], pending), link, None if redis else model
                 )
         else:
-            if recipe.model in results.journal.models:
-                _check_model(file_run, required(recipe.model), options)
+            if builder.model in results.journal.models:
+                _check_model(file_run, required(builder.model), options)
             yield None
-        if layout.parsed is None and (schema := recipe.defaults.get("json_schema")) is not None:
+        if layout.parsed is None and (schema := builder.defaults.get("json_schema")) is not None:
             layout.expect(schema)  # No row could run, and the table has its column all the same.
         results.finish()
 

@@ -1,4 +1,4 @@
-"""Calling the ledger, the Redis function library in ledger.lua, from sync or asyncio code.
+"""Calling the ledger, the Redis function library in lua/, from sync or asyncio code.
 
 An outage (see failures.py) is raised as redis-py's own error. Every call is safe to send again.
 """
@@ -12,7 +12,6 @@ from redis.exceptions import OutOfMemoryError, ResponseError
 
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.formats import FORMAT
-from tokenspool.schemas.ledger.address import redact as redact
 from tokenspool.schemas.ledger.bundles import Bundles, left_out
 from tokenspool.schemas.ledger.bundles import Call as Call
 from tokenspool.schemas.ledger.failures import from_reply, is_not_now
@@ -22,11 +21,14 @@ if TYPE_CHECKING:
     from redis import Redis
     from redis.asyncio import Redis as AsyncRedis
 
-Priority = Literal["high", "normal", "low"]
 Status = Literal["queued", "running", "done", "unknown"]
 
-MAX_NAME_BYTES = 1024  # Of an id, a model's name, a group's, or an affinity key.
 VERSION = 7
+# Each may use those before it.
+_MODULES = (
+    *("Weights", "Queue", "Endings", "Crashes"),
+    *("Submit", "Jobs", "Routing", "Leases", "Upkeep"),
+)
 
 _GREETING: list[Call] = [("HELLO",), ("FCALL", "tokenspool_version", 0)]
 _UNUSABLE_MODES = {
@@ -36,60 +38,30 @@ _UNUSABLE_MODES = {
 }
 
 
-def is_name(value: object) -> bool:
-    try:
-        return isinstance(value, str) and 0 < len(value.encode()) <= MAX_NAME_BYTES
-    except UnicodeEncodeError:
-        return False
-
-
 def call(function: str, *arguments: str | bytes | float) -> Call:
     """The Redis command for one function: `call("status", id)`."""
     return ("FCALL", f"tokenspool_{function}", 0, *arguments)
 
 
-def submit(
-    model: str,
-    id: str,
-    payload: bytes,
-    *,
-    priority: Priority = "normal",
-    notify: str | None = None,
-    expires: float | None = None,
-    interval: float | None = None,
-    group: str | None = None,
-    affinity: str | None = None,
-    trace: str | None = None,
-    usage: bool = False,
-    pin: str | None = None,
-    caller: str | None = None,
-    lease: float | None = None,
-    format: int = FORMAT,
-) -> Call:
-    """By default, `trace` is that of OpenTelemetry's current span."""
-    trace = trace or current_traceparent()
-    command = call("submit", model, id, payload, "PRIORITY", priority)
-    options = {
-        "NOTIFY": notify,
-        "EXPIRES": expires,
-        "INTERVAL": interval,
-        "GROUP": group,
-        "AFFINITY": affinity,
-        "TRACE": trace,
-        "PIN": pin,
-        "CALLER": caller,
-        "LEASE": lease,
-        "FORMAT": None if format == FORMAT else format,
-    }
+def submit(model: str, id: str, payload: bytes, format: int = FORMAT, **options: Any) -> Call:
+    """`options` are those of submission.py. By default, `trace` is OpenTelemetry's current span."""
+    options["trace"] = options.get("trace") or current_traceparent()
+    command = call("submit", model, id, payload)
     for name, value in options.items():
-        if value is not None:
-            command += (name, value)
-    return (*command, "USAGE", "yes") if usage else command
+        if value is not None and value != "":
+            command += (name.upper(), value)
+    return command if format == FORMAT else (*command, "FORMAT", format)
 
 
 @functools.cache
 def source() -> str:
-    return (Path(__file__).parent / "lua/ledger.lua").read_text(encoding="utf-8")
+    """The files of lua/ as one library. Each module runs once, and its table gets its name."""
+
+    def read(name: str) -> str:
+        return (Path(__file__).parent / f"lua/{name.lower()}.lua").read_text(encoding="utf-8")
+
+    modules = [f"local {name} = (function()\n{read(name)}end)()" for name in _MODULES]
+    return "\n".join(["#!lua name=tokenspool", read("common"), *modules, read("register")])
 
 
 def load(redis: "Redis") -> None:

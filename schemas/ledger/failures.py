@@ -20,6 +20,8 @@ from tokenspool.schemas.errors import (
     TokenspoolError,
 )
 
+CALL_ERRORS = (exceptions.RedisError, TokenspoolError)  # All that a call to the ledger may raise.
+
 # Redis answers, but cannot serve now. redis-py has types for some of these replies, and leaves the
 # others' code as the first word of their text.
 _NOT_NOW_TYPES = (exceptions.BusyLoadingError, exceptions.ReadOnlyError, exceptions.MasterDownError)

@@ -1,4 +1,4 @@
-"""The Redis names that Python uses directly. The whole layout stands at the top of ledger.lua."""
+"""The Redis names that Python uses directly. The whole layout is in lua/common.lua."""
 
 import re
 from typing import SupportsIndex
@@ -39,10 +39,10 @@ def queue_key(model: str) -> str:
     return f"{PREFIX}queue:{model}"
 
 
-def lane_keys(model: str) -> dict[str, str]:
-    """By rank, the lists from which workers pop, the most urgent first."""
+def list_keys(model: str) -> dict[str, str]:
+    """By queue, the lists from which workers pop, the most urgent first."""
     suffixes = {"takeover": "", "high": "\x06\x163", "normal": "\x06\x166", "low": "\x06\x169"}
-    return {rank: queue_key(model) + suffix for rank, suffix in suffixes.items()}
+    return {name: queue_key(model) + suffix for name, suffix in suffixes.items()}
 
 
 def offers_channel(worker: str) -> str:

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field, fields
 
 import msgpack
 
-from tokenspool.schemas.ledger import Priority, call
+from tokenspool.schemas.ledger import call
+from tokenspool.schemas.submission import Priority
 
 OVERVIEW = call("overview")
 _PRIORITIES: tuple[Priority, ...] = ("high", "normal", "low")
@@ -34,7 +35,7 @@ class ModelOverview:
     model: str
     queued: dict[Priority, int] = field(default_factory=lambda: dict.fromkeys(_PRIORITIES, 0))
     oldest: float | None = None  # Seconds that the oldest queued job has waited.
-    running: int = 0  # Jobs that have an owner.
+    running: int = 0  # Jobs that a worker holds.
     resuming: int = 0  # Started jobs that wait to be taken over.
     workers: list[WorkerOverview] = field(default_factory=list)
 

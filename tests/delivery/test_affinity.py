@@ -8,7 +8,7 @@ import pytest
 from support.plain import fcall, result, submit, wait_for_chunk
 from support.stack import wait_until
 from tokenspool import Client, Job
-from tokenspool.producer.client.affinity import affinity_of
+from tokenspool.producer.client.affinity import with_affinity
 from tokenspool.worker.delivery.offers import OFFER_SECONDS, Offers
 from tokenspool.worker.handoff import HIGH, LOW
 
@@ -40,11 +40,15 @@ def chat(*contents):
     return Job(messages=[{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)])
 
 
+def affinity_of(job, **options):
+    return with_affinity(options, job).get("affinity")
+
+
 def test_a_chat_s_key_is_made_of_its_messages_up_to_the_first_from_the_user():
     assert affinity_of(chat("Be brief", "Hi")) == affinity_of(chat("Be brief", "Hi", "Yes?", "Bye"))
     openings = ("Be brief", "Hi"), ("Be brief", "Ho"), ("Be bold", "Hi"), ("Be briefH", "i")
     assert len({affinity_of(chat(*opening)) for opening in openings}) == 4
-    assert [affinity_of(chat("a", "b"), given) for given in ("mine", "")] == ["mine", None]
+    assert [affinity_of(chat("a", "b"), affinity=given) for given in ("mine", "")] == ["mine", ""]
     assert affinity_of(Job(prompt="Hi")) is None
 
 

@@ -13,7 +13,7 @@ from tokenspool.schemas import ledger
 from tokenspool.schemas.ledger import keys
 from tokenspool.worker.delivery.connection import ask
 
-LANES = [*keys.lane_keys("m").values()]
+LISTS = [*keys.list_keys("m").values()]
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def announce(redis, slots, max_queued=10_000):
 
 
 def pop(redis, count=1):
-    popped = redis.lmpop(len(LANES), *LANES, direction="RIGHT", count=count)
+    popped = redis.lmpop(len(LISTS), *LISTS, direction="RIGHT", count=count)
     return [json.loads(message)["headers"]["id"] for message in popped[1]] if popped else []
 
 
@@ -108,7 +108,7 @@ def test_a_line_whose_jobs_were_popped_by_a_worker_that_died_is_refilled(redis):
     ask(redis, "reap", model="m", owners_too=False)
     assert take_all(redis) == ids[4:]
     wait_until(
-        lambda: ask(redis, "reap", model="m", owners_too=False) and any(map(redis.llen, LANES))
+        lambda: ask(redis, "reap", model="m", owners_too=False) and any(map(redis.llen, LISTS))
     )
     assert sorted(take_all(redis)) == ids[:4]
 

@@ -14,6 +14,7 @@ from support.stack import RedisServer, wait_until
 from tokenspool.schemas import ledger
 from tokenspool.schemas.errors import InvalidJob, JobConflict, QueueFull, RedisFull
 from tokenspool.schemas.job import MAX_JOB_BYTES
+from tokenspool.schemas.ledger.address import redact
 from tokenspool.worker.delivery.connection import ask
 
 LANES = [f"tokenspool:queue:m{suffix}" for suffix in ("", "\x06\x163", "\x06\x166", "\x06\x169")]
@@ -109,7 +110,7 @@ def test_another_job_under_a_taken_id_is_a_conflict(redis, model, payload):
         ("m", "x", "job", "AFFINITY", "x" * 1025),
         ("m", "x", "job", "COLOUR", "red"),
         ("m", "x", "job", "TRACE", "00-abc-def-01"),
-        ("m", "x", "job", "USAGE", "maybe"),
+        ("m", "x", "job", "FORMAT", "3"),
         *(
             ("m", "x", "job", option, bad)
             for option in ("EXPIRES", "INTERVAL")
@@ -211,14 +212,14 @@ def test_a_new_owner_gets_the_first_seed_and_the_tokens_and_the_old_one_is_fence
     assert follow(redis, id) == [{"text": "x"}, LAST]
 
 
-def test_every_owner_gets_the_trace_and_the_request_for_usage(redis):
+def test_every_lease_holder_gets_the_trace(redis):
     trace = f"00-{'1a' * 16}-{'2b' * 8}-01"
-    ledger.execute(redis, [ledger.submit("m", "x", b"job", trace=trace, usage=True)])
+    ledger.execute(redis, [ledger.submit("m", "x", b"job", trace=trace)])
     for owner in "ab":
         answer = claim(redis, "x", owner)
-        assert (answer[b"trace"].decode(), b"usage" in answer) == (trace, True)
+        assert answer[b"trace"].decode() == trace
         ask(redis, "hand_back", jobs=[("x", owner, False)])
-    assert not claim(redis, submit(redis, "m", {}), "c").keys() & {b"trace", b"usage"}
+    assert b"trace" not in claim(redis, submit(redis, "m", {}), "c")
 
 
 def test_a_lapsed_lease_can_be_renewed_until_it_is_reaped(redis):
@@ -443,4 +444,4 @@ def test_a_full_redis_that_cannot_take_our_library_is_drained_with_the_older_one
     ],
 )
 def test_a_redacted_url_keeps_all_but_its_password(url, shown):
-    assert ledger.redact(url) == shown
+    assert redact(url) == shown

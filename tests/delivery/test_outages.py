@@ -99,7 +99,7 @@ def test_a_worker_whose_acl_is_taken_away_says_so_and_goes_on_when_it_is_back(se
 
 def test_a_bug_in_the_ledger_is_reported_as_one_and_stops_the_worker(server, start_worker):
     worker = start_worker()
-    buggy = ledger.source().replace("local worker = request.worker", "local worker = request.typo")
+    buggy = ledger.source().replace("lease = request.worker,", "lease = request.typo,")
     server.redis.function_load(buggy, replace=True)
     assert worker.process.wait(60) == 1
     assert "a call to the ledger failed in Redis" in worker.log()

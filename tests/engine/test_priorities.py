@@ -15,7 +15,7 @@ def start(engine, key, priority, prompt_tokens, max_tokens=500):
 
 def steps_to_first_chunk(engine, key):
     for steps in range(1, 200):
-        if any(chunk.key == key for chunk in engine.step()):
+        if any(chunk.lease_id == key for chunk in engine.step()):
             return steps
     return None
 

@@ -191,7 +191,7 @@ def test_qwen3_vls_transposed_experts_load_in_fp8(tmp_path):
 def test_a_shards_header_is_not_parsed_again_for_each_tensor(folder_of, monkeypatch):
     opened = []
     monkeypatch.setattr(
-        "tokenspool.worker.models.files.tensors.safe_open",
+        "tokenspool.worker.models.tensors.safe_open",
         lambda *arguments, **options: opened.append(arguments) or safe_open(*arguments, **options),
     )
     load(folder_of("awq"))

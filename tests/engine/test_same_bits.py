@@ -115,6 +115,9 @@ def test_preempting_for_higher_priorities_changes_nothing(tiny_folder, loop):
         while not engine.idle:
             encoded += engine.step()
         for key, expected in enumerate(calm):
-            assert fold("job", unpack(each for each in encoded if each.key == str(key))) == expected
+            assert (
+                fold("job", unpack(each for each in encoded if each.lease_id == str(key)))
+                == expected
+            )
         assert engine.load().preemptions > 0
         assert engine.load().kv_use == 0

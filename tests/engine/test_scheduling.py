@@ -88,7 +88,7 @@ def test_a_short_job_behind_long_ones_finishes_first(tiny_folder):
     assert first
     assert not any(each.finish_reason for each in first)
     engine.start(assignment("short", job([5])))
-    while not (ended := [each.key for each in engine.step() if each.finish_reason]):
+    while not (ended := [each.lease_id for each in engine.step() if each.finish_reason]):
         pass
     assert ended == ["short"]
 

@@ -13,6 +13,7 @@ from support.gateway import strict_json
 from support.stack import clean_environment
 from tests.gateway.shapes import chat, check, check_completion, complete, counts
 from tokenspool.producer.openai.batch_lines import is_batch_line, read_batch_line
+from tokenspool.schemas.formats import FORMAT
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "seed": 1, "n": 2, "logprobs": True}
 COMPLETION = {"prompt": [[5, 6], "🦜"], "seed": 1, "echo": True, "logprobs": 2, "max_tokens": 3}
@@ -78,5 +79,5 @@ def test_native_rows_are_not_taken_for_batch_lines():
 
 def test_a_lines_own_constraint_replaces_the_one_given_as_a_flag():
     row = line("a", "/v1/completions", prompt="Hi", response_format={"type": "json_object"})
-    [job] = read_batch_line(row, None, {"regex": "a+", "top_k": 3}).jobs
+    [job] = read_batch_line(row, None, {"regex": "a+", "top_k": 3}, {}, FORMAT).jobs
     assert (job.regex, job.json_schema, job.top_k) == (None, {"type": "object"}, 3)

@@ -4,21 +4,29 @@ import pytest
 from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 
-from tokenspool import Job
-from tokenspool.producer.openai.request import read_request
-from tokenspool.schemas.errors import ApiError
+from tokenspool import InvalidJob, Job
+from tokenspool.producer.openai.chat import ChatRequest
+from tokenspool.producer.openai.completions import CompletionRequest
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
 
 
 def jobs_of(chat, **parameters):
     prompt = {"messages": MESSAGES} if chat else {"prompt": "Hi"}
-    return read_request({"model": "m", **prompt, **parameters}, chat=chat).jobs
+    request = (ChatRequest if chat else CompletionRequest).read(
+        {"model": "m"} | prompt | parameters
+    )
+    return request.translate().jobs
+
+
+def job_with(**fields):
+    """Every answer has a `system_fingerprint` and a `usage`, so every job asks for those."""
+    return Job(**fields, include=["model", "usage"])
 
 
 def test_a_plain_request_asks_for_nothing_extra_and_only_completions_stop_at_16():
-    assert jobs_of(chat=True) == [Job(messages=MESSAGES)]
-    assert jobs_of(chat=False) == [Job(prompt="Hi", max_tokens=16)]
+    assert jobs_of(chat=True) == [job_with(messages=MESSAGES)]
+    assert jobs_of(chat=False) == [job_with(prompt="Hi", max_tokens=16)]
 
 
 @pytest.mark.parametrize(
@@ -42,7 +50,9 @@ def test_sampling_parameters_and_our_extras_reach_the_job():
     fields |= {"seed": 7, "top_k": 3, "min_p": 0.1, "repetition_penalty": 1.2, "min_tokens": 2}
     fields |= {"regex": "a+", "chat_template_kwargs": {"enable_thinking": False}}
     [job] = jobs_of(True, **fields, stop="x", logit_bias={"5": -100}, max_completion_tokens=9)
-    assert job == Job(messages=MESSAGES, **fields, stop=["x"], logit_bias={5: -100}, max_tokens=9)
+    assert job == job_with(
+        messages=MESSAGES, **fields, stop=["x"], logit_bias={5: -100}, max_tokens=9
+    )
 
 
 def test_vllms_switches_pass_when_they_ask_for_what_we_do():
@@ -50,21 +60,21 @@ def test_vllms_switches_pass_when_they_ask_for_what_we_do():
     for messages, continuing in (begun, True), (MESSAGES, False):
         switches = {"continue_final_message": continuing, "add_generation_prompt": not continuing}
         switches |= {"add_special_tokens": False, "use_beam_search": False, "length_penalty": 1.0}
-        assert jobs_of(True, messages=messages, **switches) == [Job(messages=messages)]
+        assert jobs_of(True, messages=messages, **switches) == [job_with(messages=messages)]
 
 
 def test_the_switches_for_special_tokens_reach_the_job():
     switches = {"add_special_tokens": False, "skip_special_tokens": False}
-    assert jobs_of(False, **switches) == [Job(prompt="Hi", max_tokens=16, **switches)]
+    assert jobs_of(False, **switches) == [job_with(prompt="Hi", max_tokens=16, **switches)]
 
 
 def test_top_p_0_is_greedy():
-    assert jobs_of(True, top_p=0, temperature=0.7) == [Job(messages=MESSAGES, temperature=0)]
+    assert jobs_of(True, top_p=0, temperature=0.7) == [job_with(messages=MESSAGES, temperature=0)]
 
 
 def test_a_json_schema_format_with_no_schema_asks_for_any_json():
     format = {"type": "json_schema", "json_schema": {"name": "x"}}
-    assert jobs_of(True, response_format=format) == [Job(messages=MESSAGES, json_schema={})]
+    assert jobs_of(True, response_format=format) == [job_with(messages=MESSAGES, json_schema={})]
 
 
 @pytest.mark.parametrize(
@@ -79,7 +89,7 @@ def test_a_json_schema_format_with_no_schema_asks_for_any_json():
 )
 def test_an_answer_may_hold_a_million_logprobs_and_no_more(chat, parameters, most):
     assert jobs_of(chat, **parameters, n=most)
-    with pytest.raises(ApiError, match="the limit is 1,000,000"):
+    with pytest.raises(InvalidJob, match="the limit is 1,000,000"):
         jobs_of(chat, **parameters, n=most + 1)
 
 
@@ -148,14 +158,11 @@ def test_content_parts_and_the_developer_role_become_what_templates_know():
     ],
 )
 def test_a_parameter_that_is_wrong_or_not_honoured_is_refused_by_name(chat, name, value):
-    with pytest.raises(ApiError, match=f'"{name}"') as refusal:
-        read_request(
-            {"model": "m"} | ({"messages": MESSAGES} if chat else {"prompt": "Hi"}) | {name: value},
-            chat=chat,
-        )
-    assert (refusal.value.code, refusal.value.param) == ("invalid_job", name)
+    with pytest.raises(InvalidJob, match=f'"{name}"') as refusal:
+        jobs_of(chat, **{name: value})
+    assert (refusal.value.code, refusal.value.field) == ("invalid_job", name)
 
 
 def test_a_small_request_cannot_put_gigabytes_into_redis():
-    with pytest.raises(ApiError, match="bytes in all"):
+    with pytest.raises(InvalidJob, match="bytes in all"):
         jobs_of(False, prompt="x" * 2**20, n=1000)

@@ -13,7 +13,8 @@ from support.plain import fcall
 from support.stack import RedisServer, Worker, wait_until
 from tests.gateway.shapes import check_error
 from tokenspool.producer.openai.batch_lines import read_batch_line
-from tokenspool.schemas.errors import ApiError
+from tokenspool.schemas.errors import InvalidJob
+from tokenspool.schemas.formats import FORMAT
 
 JSON = {"content-type": "application/json"}
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
@@ -58,7 +59,9 @@ def test_parameters_reach_the_ledger(unstaffed, path, parameters, recorded):
     found = {name: (value := record.get(name.encode())) and value.decode() for name in recorded}
     assert found == recorded
     assert b"affinity" in record
-    assert msgpack.unpackb(record[b"payload"]) == CHAT
+    assert msgpack.unpackb(record[b"payload"]) == CHAT | (
+        {} if path == "/jobs" else {"include": ["model", "usage"]}
+    )
 
 
 @pytest.mark.parametrize("tier", ["fastest", ["flex"], 1])
@@ -83,8 +86,8 @@ def test_a_bad_parameter_is_refused_by_name(unstaffed, path, name, value):
 
 def test_a_batch_line_cannot_leave_its_batch_s_place_in_the_queue():
     row = {"custom_id": "1", "url": "/v1/chat/completions", "body": CHAT | {"priority": "high"}}
-    with pytest.raises(ApiError, match="not for a batch"):
-        read_batch_line(row, "m", {})
+    with pytest.raises(InvalidJob, match="not for a batch"):
+        read_batch_line(row, "m", {}, {}, FORMAT)
 
 
 def test_an_expected_model_is_listed_and_its_request_can_expire(unstaffed):

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.producer.support import spawn, write_rows
-from tokenspool.producer.run.job_builder import Recipe
+from tokenspool.producer.run.job_builder import JobBuilder
 from tokenspool.producer.run.readers.source import Source, Spelling
 from tokenspool.producer.run.template import Template
 
@@ -260,6 +260,6 @@ def test_any_meta_comes_back_as_one_line_of_strict_json(run_tiny):
 def test_whatever_the_csv_module_writes_is_read_back(cells, delimiter, encoding):
     content = table(delimiter, rows=list(enumerate(cells))).encode(encoding)
     source = Source(io.BytesIO(content), "rows.csv", Spelling())
-    rows = Recipe("model", {}, Template("<{text}>")).rows(source)
+    rows = JobBuilder("model", {}, {}, Template("<{text}>")).rows(source)
     prompts = [row.jobs[0].prompt if row.jobs else None for row in rows]  # An empty cell fails.
     assert prompts == [f"<{cell}>" if cell else None for cell in cells]

@@ -5,7 +5,6 @@
 
 import json
 import math
-import shutil
 import subprocess
 import sys
 import zipfile
@@ -41,18 +40,21 @@ def test_the_json_schemas_in_the_docs_are_current(name):
     assert (ROOT / f"docs/schemas/{name}.json").read_text() == schema_text(name)
 
 
-def test_the_wheel_holds_every_file_that_is_not_python(tmp_path):
-    # A copy, so that no stale build folder can supply what the configuration leaves out.
-    shutil.copytree(ROOT / "src/tokenspool", tmp_path / "src/tokenspool")
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, tmp_path)
-    output_of(sys.executable, "-m", "build", "--wheel", "--no-isolation", tmp_path)
-    [wheel] = tmp_path.glob("dist/*.whl")
-    sources = [path for path in (tmp_path / "src/tokenspool").rglob("*.*") if path.suffix != ".pyc"]
-    assert {path.suffix for path in sources} >= {".lua", ".c", ".h", ".html", ".js", ".typed"}
+def test_a_wheel_from_a_zip_of_the_repository_holds_every_source_file(tmp_path):
+    folders = "src", "producer", "schemas", "worker"
+    found = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.is_file()]
+    names = [str(path.relative_to(ROOT)) for path in found if path.suffix != ".pyc"]
+    names = [name for name in names if ".egg-info" not in name]
+    with zipfile.ZipFile(tmp_path / "main.zip", "w") as archive:
+        for name in [*names, "pyproject.toml", "README.md", "LICENSE"]:
+            archive.write(ROOT / name, f"tokenspool-main/{name}")
+    offline = "--no-deps", "--no-build-isolation", "--no-index"
+    output_of(sys.executable, "-m", "pip", "wheel", *offline, "main.zip", cwd=tmp_path)
+    [wheel] = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        shipped = set(archive.namelist())
-    assert {str(path.relative_to(tmp_path / "src")) for path in sources} <= shipped
+        shipped = {name for name in archive.namelist() if name.startswith("tokenspool/")}
+    assert {path.suffix for path in found} >= {".lua", ".c", ".h", ".html", ".js", ".typed"}
+    assert shipped == {f"tokenspool/{name.removeprefix('src/tokenspool/')}" for name in names}
 
 
 def test_importing_the_package_imports_nothing_heavy_until_a_name_is_used():

@@ -9,7 +9,7 @@ from support.plain import result, submit
 from support.replies import FAMILIES, tokenizer_of, tool
 from support.stack import Stack
 from tests.replies.scripted import QUESTION
-from tokenspool.producer.openai.request import read_request
+from tokenspool.producer.openai.chat import ChatRequest
 from tokenspool.schemas.errors import InvalidJob, SetupError
 from tokenspool.schemas.job import parse_job
 from tokenspool.worker.text.prompts.chat import ChatTemplate
@@ -124,7 +124,7 @@ def test_an_empty_turn_renders_where_a_template_refuses_one():
 def test_refusal_and_thinking_parts_render():
     parts = [{"type": "thinking", "thinking": "Hm"}, {"type": "refusal", "refusal": "No"}]
     body = {"model": "m", "messages": chat(("user", "U"), ("assistant", parts), ("user", "V"))}
-    [job] = read_request(body, chat=True).jobs
+    [job] = ChatRequest.read(body).translate().jobs
     template = "{% for m in messages %}{{ m.reasoning_content }}/{{ m.content }} {% endfor %}"
     assert rendered(template, job.messages) == "/U Hm/No /V "
 

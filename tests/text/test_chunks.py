@@ -255,7 +255,7 @@ def test_jobs_with_an_interval_get_their_chunks_together_once_in_each(tiny_folde
         if key := {100: "early", 103: "late"}.get(now):
             engine.start(assignment(key, job, interval=8))
         for each in engine.step():
-            cut_at[each.key].append(now)
+            cut_at[each.lease_id].append(now)
     assert cut_at == {"early": [100, 104, 112, 119], "late": [103, 104, 112, 120, 122]}
 
 

@@ -88,7 +88,7 @@ def test_the_batch_goes_on_while_a_constraint_compiles(tiny_folder, monkeypatch)
     engine = engine_for(tiny_folder)
     engine.start(assignment("slow", {"prompt": "a", "regex": "b"}))
     engine.start(assignment("plain", {"prompt": "a", "max_tokens": 20}))
-    while not (ended := [each.key for each in engine.step() if each.finish_reason]):
+    while not (ended := [each.lease_id for each in engine.step() if each.finish_reason]):
         pass
     may_finish.set()
     assert ended == ["plain"]

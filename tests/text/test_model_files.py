@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
@@ -9,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 from support.checkpoints import tiny_model
 from support.driving import assignment, drain, engine_for, result_of, unpack
+from support.stack import ROOT
 from tokenspool import Job, SetupError
 from tokenspool.schemas.chunk import fold
 from tokenspool.schemas.codec import encode_job
@@ -105,3 +108,14 @@ def test_mistrals_tokenizer_gets_mistrals_own_split(tmp_path, model_type, specia
     job = {"prompt": "2025", "max_tokens": 0, "include": ["prompt_pieces"]}
     engine.start(assignment("job", job, format=format))
     assert fold("job", unpack(drain(engine)["job"])).prompt_pieces == pieces
+
+
+def test_a_rename_in_transformers_private_parser_stops_no_model_without_a_template(tiny_folder):
+    script = f"""
+import transformers.utils.chat_parsing.content_parsers as private
+del private.TYPED_STRUCTURED_PARSERS
+from support.driving import engine_for, result_of
+print(result_of(engine_for({str(tiny_folder)!r}), prompt="Hi", max_tokens=3).completion_tokens)
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout == "3\n", done.stderr

@@ -76,7 +76,7 @@ def test_the_others_go_on_while_a_job_waits_for_its_slow_mask(tiny_folder, monke
     while not (waiting.is_set() or engine.idle):
         chunks += engine.step()
     engine.start(assignment("plain", {"prompt": "b", "max_tokens": 30, "ignore_eos": True}))
-    while not (ended := [each.key for each in chunks if each.finish_reason]):
+    while not (ended := [each.lease_id for each in chunks if each.finish_reason]):
         chunks += engine.step()
     may_go_on.set()
     assert ended == ["plain"]

@@ -2,7 +2,7 @@
 
 A job that a worker holds and cannot run is out of every other worker's reach. So a worker takes
 jobs only while it has both slots and pages for them, and only its share of a burst. Jobs of a
-lower priority do not count against a new one, since the engine will pause them for it.
+lower priority do not count against a new one, since the engine will preempt them for it.
 """
 
 from collections import deque
@@ -72,7 +72,7 @@ class Admission:
     def pass_on(
         self, profile: Profile, load: Load, others: Iterable[WorkerOverview], now: float
     ) -> list[str]:
-        """The keys of jobs that wait for pages here, and that another worker could run at once.
+        """The lease ids of jobs that wait for pages here, and that another worker could run now.
 
         That happens when outputs outgrow the cache, which the size of a job cannot foretell.
         """
@@ -87,7 +87,7 @@ class Admission:
             and other.kv_tokens >= min(profile.kv_tokens, profile.context)
         )
         # Half at a time, since their outputs will grow there too.
-        keys = load.stalled[len(load.stalled) // 2 :][:free_slots]
-        if keys:
+        lease_ids = load.stalled[len(load.stalled) // 2 :][:free_slots]
+        if lease_ids:
             self._paused_until = self.wake_at = now + PAUSE_AFTER_PASSING_ON
-        return keys
+        return lease_ids

@@ -7,14 +7,12 @@ import msgpack
 from redis import ConnectionPool, Redis, RedisError
 
 from tokenspool.schemas import ledger
-from tokenspool.schemas.errors import SetupError, TokenspoolError
+from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.ledger import failures
 from tokenspool.schemas.ledger.address import redact, sync_pool
 
 logger = logging.getLogger(__name__)
 
-# All that a call to Redis may raise. schemas/ledger/failures.py tells what each one means.
-CALL_ERRORS = (RedisError, TokenspoolError)
 RETRY_DELAY = 0.25
 
 # The most that one call carries either way. Leases are renewed between calls, so each must end

@@ -3,8 +3,8 @@
 One thread owns all state and sleeps until something happens. Whatever piles up during a call to
 Redis goes into the next call, so the busier a worker is, the less each job costs it.
 
-The loop only connects its parts. `Admission` says how many jobs to take, and `Suspects` when each
-may start. `Leases` owns them, and `Outbox` publishes. `Supervisor` keeps an engine running, and
+The loop only connects its parts. `Admission` says how many jobs to take, and `Bisection` when each
+may start. `Leases` holds them, and `Outbox` publishes. `Supervisor` keeps an engine running, and
 `Outages` says when to try Redis again. `Offers` holds the jobs that are on their way between
 workers, and `Drain` says when to stop.
 """
@@ -22,20 +22,20 @@ from redis import Redis
 from tokenspool.schemas import ledger
 from tokenspool.schemas.errors import LedgerError
 from tokenspool.schemas.ledger import failures
+from tokenspool.schemas.ledger.failures import CALL_ERRORS
 from tokenspool.schemas.tracing import start_tracing
 from tokenspool.worker.delivery.admission import Admission
-from tokenspool.worker.delivery.connection import CALL_ERRORS
 from tokenspool.worker.delivery.drain import Drain
 from tokenspool.worker.delivery.inbox import Inbox, take_all
 from tokenspool.worker.delivery.intake import Intake
-from tokenspool.worker.delivery.leases import LEASE, TICK, Leases
-from tokenspool.worker.delivery.metrics import Metrics
+from tokenspool.worker.delivery.leases import Leases
 from tokenspool.worker.delivery.notices import listen_for_notices
 from tokenspool.worker.delivery.offers import Offers
 from tokenspool.worker.delivery.outages import Outages
 from tokenspool.worker.delivery.outbox import Outbox
-from tokenspool.worker.delivery.poison_jobs import Suspects
+from tokenspool.worker.delivery.poison_jobs import Bisection
 from tokenspool.worker.handoff import HIGH, LOW, NORMAL, PRIORITIES, Profile
+from tokenspool.worker.metrics import Metrics
 from tokenspool.worker.process.handle import EngineDied, EngineProcess
 from tokenspool.worker.process.supervisor import Supervisor
 from tokenspool.worker.settings import WorkerSettings
@@ -61,15 +61,15 @@ class Dispatcher:
         self._redis, self._engine, self._inbox, self._metrics = redis, engine, inbox, metrics
         self._intake = Intake(redis, settings.redis, model, inbox)
         self._admission = Admission()
-        self._suspects = Suspects()
+        self._bisection = Bisection()
         self._outbox = Outbox(redis)
         self._leases = Leases(redis, self._outbox, model, settings, metrics)
         self._supervisor = Supervisor(engine, model, settings.step_timeout, metrics)
-        self._outages = Outages()
+        self._outages = Outages(settings.lease)
         self._traces = _traces(model, self._leases.name)
         self._offers = Offers()
         self._drain = Drain(settings.drain_seconds)
-        self._tick_at = 0.0
+        self._settings, self._tick_at = settings, 0.0
         notices = redis, model, self._leases.name, inbox
         threading.Thread(target=listen_for_notices, args=notices, daemon=True).start()
 
@@ -132,28 +132,28 @@ class Dispatcher:
             return 0
         held, now = sum(leases.held_at[priority:]), time.monotonic()
         room = self._admission.room(profile, self._engine.load, held, now, priority)
-        return self._suspects.limit(room)
+        return self._bisection.limit(room)
 
     def _pace_intake(self) -> None:
         room = 0 if self._draining else self._room()
         count = self._admission.to_pop(room, self._engine.load, time.monotonic())
         self._intake.allow(count)
         for priority in (NORMAL, HIGH):
-            could_pause = not (count or self._draining) and any(self._leases.held_at[:priority])
-            self._intake.allow_urgent(priority, self._room(priority) if could_pause else 0)
+            could_preempt = not (count or self._draining) and any(self._leases.held_at[:priority])
+            self._intake.allow_urgent(priority, self._room(priority) if could_preempt else 0)
 
     def _running(self) -> int:
         """How many of our jobs the engine has."""
-        return len(self._leases.held) - len(self._leases.incomplete) - len(self._suspects.waiting)
+        return len(self._leases.held) - len(self._leases.incomplete) - len(self._bisection.waiting)
 
-    def _drop(self, keys: Iterable[str]) -> None:
+    def _drop(self, lease_ids: Iterable[str]) -> None:
         """Forget jobs that were cancelled, or that another worker has taken over."""
-        for key in keys:
-            if self._leases.drop(key):
-                self._suspects.forget(key)
-                self._engine.drop(key)
+        for lease_id in lease_ids:
+            if self._leases.drop(lease_id):
+                self._bisection.forget(lease_id)
+                self._engine.drop(lease_id)
                 if self._traces and self._outages.leases_hold(time.monotonic()):
-                    self._traces.cancelled(key)
+                    self._traces.cancelled(lease_id)
 
     # The engine
 
@@ -161,12 +161,12 @@ class Dispatcher:
         had_started, was_ready = self._supervisor.started, self._supervisor.ready
         chunks, returned = self._supervisor.receive()
         self._leases.add(chunks)
-        self._suspects.saw(chunks)
+        self._bisection.saw(chunks)
         if self._traces:
             self._traces.saw(chunks)
-        for key, crashed in reversed(returned):
-            self._leases.hand_back([key], crashed=crashed)
-            self._suspects.forget(key)
+        for lease_id, crashed in reversed(returned):
+            self._leases.hand_back([lease_id], crashed=crashed)
+            self._bisection.forget(lease_id)
         if self._supervisor.ready != was_ready:
             self._tick_at = 0.0  # Other workers and the health check go by what a renewal says.
         if self._supervisor.started and not had_started:
@@ -176,11 +176,11 @@ class Dispatcher:
         leases, count = self._leases, len(self._leases.held)
         self._supervisor.restart(death)
         logger.error("the engine %s; handing back %d jobs", death, count)
-        # Jobs that the engine never saw are under no suspicion for its death.
+        # Jobs that the engine never saw cannot have caused its death.
         leases.hand_back(leases.incomplete)
-        leases.hand_back(claim.assignment.key for claim in self._suspects.waiting)
+        leases.hand_back(claim.assignment.lease_id for claim in self._bisection.waiting)
         leases.hand_back(leases.held, crashed=True)
-        self._suspects = Suspects()
+        self._bisection = Bisection()
         self._tick_at = 0.0
 
     # The ledger
@@ -211,7 +211,7 @@ class Dispatcher:
     def _take_jobs(self) -> None:
         leases, offers, now = self._leases, self._offers, time.monotonic()
         if leases.incomplete:
-            self._suspects.waiting += leases.read_on()
+            self._bisection.waiting += leases.read_on()
         self._start_jobs()
         leases.decline(offers.lapsed(now))
         received = [*take_all(self._inbox.offers)]
@@ -233,21 +233,21 @@ class Dispatcher:
             profile,
             self._admission.free_bytes(self._engine.load, priority),
             popped_from=priority if popped else None,
-            pausing=self._room() == 0,
+            preempting=self._room() == 0,
         )
         now = time.monotonic()
         self._offers.made(offered, now)
         self._admission.claimed(leases.share, len(leases.held), now)
-        self._suspects.waiting += claims
+        self._bisection.waiting += claims
         self._start_jobs()
 
     def _start_jobs(self) -> None:
         running = self._running()
-        while claim := self._suspects.due(running):
-            assignment, takeover, suspicion = claim
-            if suspicion and suspicion.crowd == 0:
-                self._leases.isolate(assignment.key)
-            self._suspects.started()
+        while claim := self._bisection.due(running):
+            assignment, takeover, trial = claim
+            if trial and trial.size == 0:
+                self._leases.isolate(assignment.lease_id)
+            self._bisection.started()
             self._engine.start(assignment)
             self._admission.sent(
                 len(assignment.payload), len(assignment.token_ids), assignment.priority
@@ -255,14 +255,14 @@ class Dispatcher:
             if takeover:
                 self._metrics.takeovers.inc()
             if self._traces:
-                lease = self._leases.held[assignment.key]
+                lease = self._leases.held[assignment.lease_id]
                 self._traces.started(lease, assignment, takeover=takeover)
             running += 1
 
     def _tick_if_due(self) -> None:
         if (now := time.monotonic()) < self._tick_at:
             return
-        self._tick_at = now + TICK
+        self._tick_at = now + self._settings.renewal_interval
         ledger.load(self._redis)  # Redis may have come back from a dump with an older one.
         if (profile := self._supervisor.profile) is None:
             return
@@ -275,14 +275,14 @@ class Dispatcher:
         if self._draining:
             self._review_drain(profile)
         self._outages.renewed(now)
-        leases.reap(owners_too=self._outages.is_steady(now))
+        leases.reap(leases_too=self._outages.is_steady(now))
         if load.stalled:
             self._give_away(self._admission.pass_on(profile, load, leases.others(), now))
-        self._metrics.healthy_until = now + LEASE if ready else 0
+        self._metrics.healthy_until = now + self._settings.lease if ready else 0
         self._metrics.running.set(len(leases.held))
         self._metrics.kv_use.set(load.kv_use)
-        if not self._outages.retry_at:  # Retries come more often than once a second.
-            self._supervisor.tick(has_jobs=self._running() > 0)
+        if not self._outages.retry_at:  # Retries come more often than renewals.
+            self._supervisor.tick(self._settings.renewal_interval, has_jobs=self._running() > 0)
 
     def _review_drain(self, profile: Profile) -> None:
         has_successor, orphans = self._leases.look_for_successor(profile)
@@ -291,11 +291,11 @@ class Dispatcher:
         if has_successor:
             self._give_away([*self._leases.held])
 
-    def _give_away(self, keys: list[str]) -> None:
-        self._leases.hand_back(keys)
-        for key in keys:
-            self._suspects.forget(key)
-            self._engine.drop(key)
+    def _give_away(self, lease_ids: list[str]) -> None:
+        self._leases.hand_back(lease_ids)
+        for lease_id in lease_ids:
+            self._bisection.forget(lease_id)
+            self._engine.drop(lease_id)
 
     def _leave(self) -> None:
         self._intake.stop()

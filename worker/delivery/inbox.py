@@ -14,7 +14,7 @@ class Inbox:
 
     def __init__(self) -> None:
         self.offers: deque[tuple[int, str]] = deque()  # A priority and an id. See offers.py.
-        self.cancelled: deque[str] = deque()  # Keys, of any worker of this model.
+        self.cancelled: deque[str] = deque()  # Lease ids, of any worker of this model.
         self.signals = 0  # How many have asked the worker to stop.
         self.failed = False  # Celery has ended.
         self.wake_ups, self._waker = socket.socketpair()

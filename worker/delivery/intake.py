@@ -4,7 +4,7 @@ Its one task passes the ids of one pop to the dispatcher and returns. Celery ack
 because from the pop on it is the ledger that sees a job through.
 
 A worker that is full of jobs still has room for those of a higher priority. A pop that is under way
-cannot be changed, so each higher priority has a thread that waits on its own lane meanwhile.
+cannot be changed, so each higher priority has a thread that waits on its own queue meanwhile.
 
 This file subclasses parts of Celery and kombu that are not public, so both are pinned to a minor
 version. `connection.py` gives kombu its connections.
@@ -28,16 +28,16 @@ from kombu import Connection, Queue
 from kombu.transport import redis as kombu_redis
 from redis import ConnectionPool, Redis
 
-from tokenspool.schemas.ledger.failures import is_outage
-from tokenspool.schemas.ledger.keys import PREFIX, lane_keys, queue_key
-from tokenspool.worker.delivery.connection import CALL_ERRORS, RETRY_DELAY, ask, new_pool
+from tokenspool.schemas.ledger.failures import CALL_ERRORS, is_outage
+from tokenspool.schemas.ledger.keys import PREFIX, list_keys, queue_key
+from tokenspool.worker.delivery.connection import RETRY_DELAY, ask, new_pool
 from tokenspool.worker.delivery.inbox import Inbox, take_all
 from tokenspool.worker.handoff import HIGH, LOW, NORMAL, PRIORITIES, PRIORITY_NAMES
 
 logger = logging.getLogger(__name__)
 
 _TASK = "tokenspool.take"
-_FORM = (_TASK, "application/json", "[[],{},{}]")  # Of each message that ledger.lua pushes.
+_FORM = (_TASK, "application/json", "[[],{},{}]")  # Of each message that queue.lua pushes.
 _MAX_POP = 256  # Redis serves nobody else while it claims them.
 _MAX_URGENT_POP = 8  # Few, so that a burst is spread over the workers.
 
@@ -47,14 +47,14 @@ class Intake:
 
     def __init__(self, redis: Redis, url: str, model: str, inbox: Inbox) -> None:
         self._redis, self.url, self._model, self.inbox = redis, url, model, inbox
-        ranks = lane_keys(model)
-        # The priority of each lane's jobs, the most urgent lane first.
-        self.lanes = {ranks["takeover"]: HIGH}
+        list_of = list_keys(model)
+        # The priority of the jobs on each of Celery's lists, the most urgent list first.
+        self.lists = {list_of["takeover"]: HIGH}
         for priority in reversed(PRIORITIES):
-            self.lanes[ranks[PRIORITY_NAMES[priority]]] = priority
+            self.lists[list_of[PRIORITY_NAMES[priority]]] = priority
         self._ids: list[deque[str]] = [deque() for _ in PRIORITIES]  # Popped, and not collected.
         self._urgent = {
-            priority: _UrgentIntake(self, redis, ranks[PRIORITY_NAMES[priority]])
+            priority: _UrgentIntake(self, redis, list_of[PRIORITY_NAMES[priority]])
             for priority in (NORMAL, HIGH)
         }
         # Each of these counts is written by one thread only, so they need no lock.
@@ -128,11 +128,11 @@ class Intake:
 
 
 class _UrgentIntake:
-    """Pops from the lane of one priority, once for each time that it is allowed to."""
+    """Pops from the queue of one priority, once for each time that it is allowed to."""
 
-    def __init__(self, intake: Intake, redis: Redis, lane: str) -> None:
+    def __init__(self, intake: Intake, redis: Redis, queue: str) -> None:
         self.ids: deque[str] = deque()  # Popped, and not collected.
-        self._intake, self._lane = intake, lane
+        self._intake, self._list = intake, queue
         self._connection = redis.connection_pool.make_connection()
         self._room, self._allowed = 0, threading.Event()
         threading.Thread(target=self._run, name="urgent", daemon=True).start()
@@ -158,7 +158,7 @@ class _UrgentIntake:
 
     def _pop(self, count: int) -> list[bytes]:
         try:
-            self._connection.send_command("BLMPOP", 1, 1, self._lane, "RIGHT", "COUNT", count)
+            self._connection.send_command("BLMPOP", 1, 1, self._list, "RIGHT", "COUNT", count)
             popped = self._connection.read_response()
         except (*CALL_ERRORS, AttributeError, OSError, ValueError):
             # Redis is away, which the dispatcher reports, or `stop` has closed the connection.
@@ -193,10 +193,10 @@ class _Channel(kombu_redis.Channel):  # type: ignore[misc]
         A prefetch count would also leave the reply to a pop unread, and its jobs with nobody.
         """
         if (count := min(self._intake.room, _MAX_POP)) > 0:
-            lanes = self._intake.lanes
+            lists = self._intake.lists
             self._in_poll, self._brpop_sent_at = self.client.connection, time.monotonic()
             self._in_poll.send_command(
-                "BLMPOP", self.brpop_timeout, len(lanes), *lanes, "RIGHT", "COUNT", count
+                "BLMPOP", self.brpop_timeout, len(lists), *lists, "RIGHT", "COUNT", count
             )
 
     def _brpop_read(self) -> None:
@@ -206,7 +206,7 @@ class _Channel(kombu_redis.Channel):  # type: ignore[misc]
             self._in_poll = None
         if not popped:
             raise Empty
-        priority, ids = self._intake.lanes[popped[0].decode()], self._intake.ids_in(popped[1])
+        priority, ids = self._intake.lists[popped[0].decode()], self._intake.ids_in(popped[1])
         if not self.active_queues:  # Celery is stopping or reconnecting, and takes no task now.
             self._intake.take(priority, ids)
         elif ids:

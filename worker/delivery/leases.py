@@ -1,4 +1,4 @@
-"""The jobs that a worker owns: claiming them, renewing their leases and giving them up.
+"""The jobs that a worker holds: claiming them, renewing their leases and giving them up.
 
 A method that calls Redis may raise one of `CALL_ERRORS`, and may then be called again.
 """
@@ -18,15 +18,13 @@ from redis import Redis
 
 from tokenspool.schemas import ledger
 from tokenspool.schemas.formats import FIRST_FORMAT
+from tokenspool.schemas.ledger.failures import CALL_ERRORS
 from tokenspool.schemas.ledger.overview import OVERVIEW, WorkerOverview, read_overview
-from tokenspool.worker.delivery.connection import CALL_BYTES, CALL_ERRORS, ask
-from tokenspool.worker.delivery.metrics import Metrics
+from tokenspool.worker.delivery.connection import CALL_BYTES, ask
 from tokenspool.worker.delivery.outbox import Outbox, Return
 from tokenspool.worker.handoff import PRIORITIES, PRIORITY_NAMES, Assignment, EncodedChunk, Profile
+from tokenspool.worker.metrics import Metrics
 from tokenspool.worker.settings import WorkerSettings
-
-LEASE = 5.0  # Seconds, as in ledger.lua.
-TICK = 1.0  # Seconds between renewals.
 
 
 @dataclass(slots=True)
@@ -38,17 +36,17 @@ class Lease:
 
 
 @dataclass(slots=True)
-class Suspicion:
-    """The terms on which a job that may have killed engines runs again. See suspects.py."""
+class Trial:
+    """The terms on which a job that may have killed engines runs again. See poison_jobs.py."""
 
-    crowd: int  # The most suspects that may be on trial, this one included. 0: no other job at all.
+    size: int  # The most jobs that may be on trial, this one included. 0: no other job at all.
     tokens: float  # How many more will clear it.
 
 
 class Claim(NamedTuple):
     assignment: Assignment
     takeover: bool
-    suspicion: Suspicion | None
+    trial: Trial | None
 
 
 class Leases:
@@ -56,15 +54,15 @@ class Leases:
         self, redis: Redis, outbox: Outbox, model: str, settings: WorkerSettings, metrics: Metrics
     ) -> None:
         self.name = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(6)}"
-        self.held: dict[str, Lease] = {}  # By key, which the ledger knows as the job's owner.
+        self.held: dict[str, Lease] = {}  # By lease id.
         self.held_at = [0 for _ in PRIORITIES]  # How many of those have each priority.
         self.share = 0  # Our part of the model's unfinished jobs, as of the last claim.
-        # By key: claims whose job is too large for one call, with the part that has come so far.
+        # By lease id: claims whose job is too large for one call, with what has come so far.
         self.incomplete: dict[str, Claim] = {}
-        self._part_bytes = CALL_BYTES
+        self._part_bytes, self._lease_ms = CALL_BYTES, round(settings.lease * 1000)
         self._redis, self._outbox, self._model = redis, outbox, model
         self._settings, self._metrics = settings, metrics
-        self._keys = (f"{self.name[-12:]}.{count}" for count in itertools.count())
+        self._lease_ids = (f"{self.name[-12:]}.{count}" for count in itertools.count())
 
     def claim(
         self,
@@ -73,55 +71,62 @@ class Leases:
         free_bytes: int,
         *,
         popped_from: int | None,
-        pausing: bool,
+        preempting: bool,
     ) -> tuple[list[Claim], list[str]]:
-        """Own those of the jobs that still wait, until `free_bytes` is spent. Decline the rest.
+        """Hold those of the jobs that still wait, until `free_bytes` is spent. Decline the rest.
 
-        `popped_from` is the priority of their lane, and `pausing` whether we would have to pause
-        other jobs for them. Also returns the ids that the ledger offered to other workers instead.
+        `popped_from` is the priority of their queue, and `preempting` whether we would have to
+        preempt other jobs for them. Also returns the ids that the ledger offered to other workers.
         """
         seeds = struct.unpack(f"{len(ids)}Q", os.urandom(8 * len(ids)))
         jobs = [
-            (id, next(self._keys), str(seed >> 11)) for id, seed in zip(ids, seeds, strict=True)
+            (id, next(self._lease_ids), str(seed >> 11))
+            for id, seed in zip(ids, seeds, strict=True)
         ]
         worker = self._described(profile) | {"slots": profile.max_jobs}
         limits = {"bytes": min(free_bytes, CALL_BYTES), "part_bytes": CALL_BYTES}
-        lane = None if popped_from is None else PRIORITY_NAMES[popped_from]
-        routing = {"name": self.name, "pausing": pausing, "popped_from": lane}
+        limits["lease"] = self._lease_ms
+        queue = None if popped_from is None else PRIORITY_NAMES[popped_from]
+        routing = {"name": self.name, "preempting": preempting, "popped_from": queue}
         try:
             answers, self.share = ask(
                 self._redis, "claim", jobs=jobs, **limits, **worker, **routing
             )
         except CALL_ERRORS:
             # The claim may have been made. Handing back is right whether it was or not.
-            self._outbox.returns += [Return(id, key, False) for id, key, _ in reversed(jobs)]
+            self._outbox.returns += [
+                Return(id, lease_id, False) for id, lease_id, _ in reversed(jobs)
+            ]
             raise
         self.decline(ids[len(answers) :])
         claims, offered = [], []
-        for (id, key, _), answer in zip(jobs, answers, strict=False):
+        for (id, lease_id, _), answer in zip(jobs, answers, strict=False):
             if answer is True:
                 offered.append(id)
             elif answer and b"incomplete" in answer:
-                self.incomplete[key], self._part_bytes = self._hold(id, key, answer), CALL_BYTES
+                self.incomplete[lease_id], self._part_bytes = (
+                    self._hold(id, lease_id, answer),
+                    CALL_BYTES,
+                )
             elif answer:
-                claims.append(self._hold(id, key, answer))
+                claims.append(self._hold(id, lease_id, answer))
         return claims, offered
 
-    def _hold(self, id: str, key: str, answer: dict[bytes, Any]) -> Claim:
+    def _hold(self, id: str, lease_id: str, answer: dict[bytes, Any]) -> Claim:
         tokens, first_chunk = answer[b"tokens"], answer.get(b"first_chunk")
-        suspicion = None
+        trial = None
         if answer[b"suspect"]:
-            suspicion = Suspicion(answer.get(b"crowd", 0), answer[b"to_clear"])
+            trial = Trial(answer.get(b"crowd", 0), answer[b"to_clear"])
         assignment = Assignment(
-            key=key,
+            lease_id=lease_id,
             payload=answer[b"payload"],
             seed=int(answer[b"seed"]),
             queued=answer[b"queued"] / 1000,
             elapsed=answer[b"elapsed"] / 1000,
             first_token=None if first_chunk is None else first_chunk / 1000,
             token_ids=list(struct.unpack(f"<{len(tokens) // 4}I", tokens)),
-            # Only chunks can clear a suspect, so it must not hold them back.
-            interval=0 if suspicion else answer.get(b"interval", 0) / 1000,
+            # Only chunks can end a trial, so it must not hold them back.
+            interval=0 if trial else answer.get(b"interval", 0) / 1000,
             submitted=answer.get(b"submitted", 0) / 1000,
             traceparent=answer[b"trace"].decode() if b"trace" in answer else None,
             usage=b"usage" in answer,
@@ -130,62 +135,66 @@ class Leases:
             length=answer.get(b"length", 0),
         )
         submitted = time.monotonic() - assignment.queued - assignment.elapsed
-        self.held[key] = Lease(id, answer[b"seq"], submitted, assignment.priority)
+        self.held[lease_id] = Lease(id, answer[b"seq"], submitted, assignment.priority)
         self.held_at[assignment.priority] += 1
-        return Claim(assignment, answer[b"takeover"], suspicion)
+        return Claim(assignment, answer[b"takeover"], trial)
 
     def read_on(self) -> list[Claim]:
         """Fetch the next part of an incomplete job. Returns its claim once it is whole."""
-        key, claim = next(iter(self.incomplete.items()))
-        id, payload = self.held[key].id, claim.assignment.payload
+        lease_id, claim = next(iter(self.incomplete.items()))
+        id, payload = self.held[lease_id].id, claim.assignment.payload
         size, began = self._part_bytes, time.monotonic()
-        part = ask(self._redis, "read_part", id=id, owner=key, offset=len(payload), size=size)
+        part = ask(self._redis, "read_part", id=id, owner=lease_id, offset=len(payload), size=size)
         # Redis copies the whole job for each part, so parts grow for as long as they come quickly.
-        self._part_bytes = 2 * size if time.monotonic() - began < TICK / 2 else CALL_BYTES
+        self._part_bytes = (
+            2 * size
+            if time.monotonic() - began < self._settings.renewal_interval / 2
+            else CALL_BYTES
+        )
         if part is False:  # It was cancelled, or another worker has it.
-            self.drop(key)
+            self.drop(lease_id)
             return []
-        self.incomplete[key] = claim._replace(
+        self.incomplete[lease_id] = claim._replace(
             assignment=claim.assignment._replace(payload=payload + part)
         )
-        return [self.incomplete.pop(key)] if len(part) < size else []
+        return [self.incomplete.pop(lease_id)] if len(part) < size else []
 
-    def isolate(self, key: str) -> None:
+    def isolate(self, lease_id: str) -> None:
         """Record that the job runs alone from now on, so that a death counts against it."""
         limit = self._settings.max_attempts
-        ask(self._redis, "isolate", id=self.held[key].id, owner=key, strike_limit=limit)
+        ask(self._redis, "isolate", id=self.held[lease_id].id, owner=lease_id, strike_limit=limit)
 
     def add(self, chunks: Iterable[EncodedChunk]) -> None:
         """Number the chunks and put them in the outbox. A job's last one frees its slot."""
         finished: Counter[str] = Counter()
         put = self._outbox.entries.append
         for chunk in chunks:
-            if (lease := self.held.get(chunk.key)) is None:
+            if (lease := self.held.get(chunk.lease_id)) is None:
                 continue  # The engine made it before it heard that the job was dropped.
             lease.seq += 1
             tokens = struct.pack(f"<{len(chunk.token_ids)}I", *chunk.token_ids)
             last = chunk.finish_reason is not None
-            put((lease.id, chunk.key, lease.seq, chunk.payload, tokens, last, chunk.length))
+            put((lease.id, chunk.lease_id, lease.seq, chunk.payload, tokens, last, chunk.length))
             if lease.seq == 1 and chunk.finish_reason != "error":
                 self._metrics.first_token.observe(time.monotonic() - lease.submitted)
             if chunk.finish_reason:
-                del self.held[chunk.key]
+                del self.held[chunk.lease_id]
                 self.held_at[lease.priority] -= 1
                 finished[chunk.finish_reason] += 1
         for reason, count in finished.items():
             self._metrics.finished.labels(reason).inc(count)
 
-    def drop(self, key: str) -> Lease | None:
-        self.incomplete.pop(key, None)
-        if lease := self.held.pop(key, None):
+    def drop(self, lease_id: str) -> Lease | None:
+        self.incomplete.pop(lease_id, None)
+        if lease := self.held.pop(lease_id, None):
             self.held_at[lease.priority] -= 1
         return lease
 
-    def hand_back(self, keys: Iterable[str], *, crashed: bool = False) -> None:
+    def hand_back(self, lease_ids: Iterable[str], *, crashed: bool = False) -> None:
         """Give up jobs, by way of the outbox. Only a crash can cost them an attempt."""
-        for key in reversed(list(keys)):  # Each goes to the front of its lane.
-            if lease := self.drop(key):
-                self._outbox.returns.append(Return(lease.id, key, crashed))
+        for lease_id in reversed(list(lease_ids)):  # Each goes to the front of its queue.
+            if lease := self.drop(lease_id):
+                self._outbox.returns.append(Return(lease.id, lease_id, crashed))
 
     def decline(self, ids: list[str]) -> None:
         """Put jobs that were popped back at the front of their queue, by way of the outbox."""
@@ -194,7 +203,7 @@ class Leases:
     def renew(
         self, profile: Profile, *, ready: bool, room: int, kv_use: float
     ) -> tuple[list[str], list[str]]:
-        """Returns the keys that are no longer ours, and the ids of jobs that need our weights."""
+        """Returns the ids of the leases that we have lost, and of jobs that need our weights."""
         refused, offered = ask(
             self._redis,
             "renew",
@@ -208,11 +217,15 @@ class Leases:
                 "slots": len(self.held) + room,
                 "kv_use": kv_use,
             },
+            lease=self._lease_ms,
             retention=round(self._settings.retention * 1000),
             max_queued=self._settings.max_queued,
-            jobs=[*{(lease.id, key) for key, lease in self.held.items()} | self._outbox.owners()],
+            jobs=[
+                *{(lease.id, lease_id) for lease_id, lease in self.held.items()}
+                | self._outbox.leases()
+            ],
         )
-        return [key.decode() for key in refused], [id.decode() for id in offered]
+        return [lease_id.decode() for lease_id in refused], [id.decode() for id in offered]
 
     def others(self) -> list[WorkerOverview]:
         """The model's other workers, if no job is queued that they will take anyway."""
@@ -224,12 +237,12 @@ class Leases:
 
     def look_for_successor(self, profile: Profile) -> tuple[bool, list[str]]:
         """Whether another worker could take our jobs over, and the ids of the started jobs that
-        need our weights and have no owner."""
+        need our weights and that no worker holds."""
         found, orphans = ask(self._redis, "drain", name=self.name, **self._described(profile))
         return bool(found), [id.decode() for id in orphans]
 
-    def reap(self, *, owners_too: bool) -> None:
-        ask(self._redis, "reap", model=self._model, owners_too=owners_too)
+    def reap(self, *, leases_too: bool) -> None:
+        ask(self._redis, "reap", model=self._model, owners_too=leases_too, lease=self._lease_ms)
 
     def leave(self) -> None:
         ask(self._redis, "leave", name=self.name)

@@ -9,8 +9,9 @@ import time
 from redis import Redis
 from redis.exceptions import NoPermissionError
 
+from tokenspool.schemas.ledger.failures import CALL_ERRORS
 from tokenspool.schemas.ledger.keys import cancelled_channel, offers_channel
-from tokenspool.worker.delivery.connection import CALL_ERRORS, RETRY_DELAY
+from tokenspool.worker.delivery.connection import RETRY_DELAY
 from tokenspool.worker.delivery.inbox import Inbox
 from tokenspool.worker.handoff import PRIORITY_NAMES
 

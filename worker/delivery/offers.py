@@ -1,7 +1,7 @@
 """Jobs that pass between workers before they are claimed. There is no I/O here.
 
 When a worker claims a job that another would run better, the ledger offers it to that one instead
-(see "Routing" in ledger.lua). The other claims it as soon as it has room. In case it has none, the
+(see its routing.lua). The other claims it as soon as it has room. In case it has none, the
 first worker puts the job back in its queue after a short wait, and then anybody may have it.
 """
 
@@ -23,7 +23,7 @@ class Offers:
         # Started jobs that need our weights, as the ledger last named them.
         self.started: list[str] = []
         self._made: _Timed = deque()
-        # By the priority that the offer names: jobs of a lower one may be paused for it.
+        # By the priority that the offer names: jobs of a lower one may be preempted for it.
         self._received: list[_Timed] = [deque() for _ in PRIORITIES]
 
     @property

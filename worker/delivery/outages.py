@@ -1,10 +1,10 @@
 """Riding out the loss of Redis: when to try again, and when others' leases can be judged again."""
 
 import logging
+import math
 
 from tokenspool.schemas.ledger import failures
 from tokenspool.worker.delivery.connection import RETRY_DELAY
-from tokenspool.worker.delivery.leases import LEASE, TICK
 
 logger = logging.getLogger(__name__)
 
@@ -12,10 +12,11 @@ logger = logging.getLogger(__name__)
 class Outages:
     """Times are those of the monotonic clock."""
 
-    def __init__(self) -> None:
+    def __init__(self, lease: float) -> None:
+        self._lease = lease
         self.retry_at: float | None = None  # Set for as long as calls fail.
         self._refused: bool | None = None  # How they fail, as last logged.
-        self._renewed_at = self._steady_since = -LEASE
+        self._renewed_at = self._steady_since = -math.inf
 
     def failed(self, error: Exception, now: float) -> None:
         """A worker waits out a refusal too: an operator can mend an ACL without losing its jobs."""
@@ -29,7 +30,7 @@ class Outages:
         self.retry_at, self._refused = now + RETRY_DELAY, refused
 
     def renewed(self, now: float) -> None:
-        if self.retry_at or now - self._renewed_at > 2.5 * TICK:
+        if self.retry_at or now - self._renewed_at > self._lease / 2:
             self._steady_since = now
         self._renewed_at = now
 
@@ -40,9 +41,9 @@ class Outages:
 
     def leases_hold(self, now: float) -> bool:
         """If so, nobody can have taken over a job of ours."""
-        return now - self._renewed_at < LEASE
+        return now - self._renewed_at < self._lease
 
     def is_steady(self, now: float) -> bool:
         """If Redis was out of our reach it may have been out of everybody's, so the others get a
         whole lease to renew theirs before we take their jobs."""
-        return now - self._steady_since >= LEASE
+        return now - self._steady_since >= self._lease

@@ -16,14 +16,14 @@ from tokenspool.worker.delivery.connection import CALL_BYTES, ask
 _ENTRY_BYTES = 32  # What an entry takes besides its id, its chunk and its tokens.
 
 
-# A job's id and key, the chunk's number, the chunk, its token ids, whether it is the last, and the
-# job's length. A named tuple would cost more to make and to pack, for every chunk.
+# A job's id and lease id, the chunk's number, the chunk, its token ids, whether it is the last,
+# and the job's length. A named tuple would cost more to make and to pack, for every chunk.
 Entry = tuple[str, str, int, bytes, bytes, bool, int]
 
 
 class Return(NamedTuple):
     id: str
-    key: str  # Empty for a job that was popped and never claimed.
+    lease_id: str  # Empty for a job that was popped and never claimed.
     crashed: bool
 
 
@@ -34,7 +34,7 @@ class Outbox:
         self.behind = False  # Whether the last call could not take all the chunks.
         self._redis = redis
         self._batch: list[Entry] = []  # Taken from `entries` for a call that is not answered yet.
-        # By key: a chunk that is too large for one call, and its job's later ones.
+        # By lease id: a chunk that is too large for one call, and its job's later ones.
         self._large: dict[str, list[Entry]] = {}
         self._offset = 0  # How much of the first of those Redis has.
 
@@ -42,26 +42,28 @@ class Outbox:
     def has_chunks(self) -> bool:
         return bool(self.entries or self._batch or self._large)
 
-    def owners(self) -> set[tuple[str, str]]:
-        """The id and key of each job that needs its lease until something here has been sent."""
+    def leases(self) -> set[tuple[str, str]]:
+        """The job id and lease id of each lease that is needed until something here is sent."""
         unsent = itertools.chain(self._batch, self.entries, *self._large.values())
-        return {entry[:2] for entry in unsent} | {each[:2] for each in self.returns if each.key}
+        return {entry[:2] for entry in unsent} | {
+            each[:2] for each in self.returns if each.lease_id
+        }
 
     def publish(self) -> list[str]:
-        """Send one call's worth of chunks. Returns the keys of the jobs that are no longer ours."""
+        """Send one call's worth of chunks. Returns the ids of the leases that we have lost."""
         self._batch = self._batch or self._take_batch()
         refused = ask(self._redis, "publish", chunks=self._batch) if self._batch else []
         self._batch, self.behind = [], bool(self.entries or self._large)
-        return [key.decode() for key in refused]
+        return [lease_id.decode() for lease_id in refused]
 
     def _take_batch(self) -> list[Entry]:
         batch: list[Entry] = []
         entries, large = self.entries, self._large
         room = CALL_BYTES
         while entries:
-            id, key, _, chunk, tokens, _, _ = entry = entries.popleft()
-            if len(chunk) > CALL_BYTES or key in large:
-                large.setdefault(key, []).append(entry)
+            id, lease_id, _, chunk, tokens, _, _ = entry = entries.popleft()
+            if len(chunk) > CALL_BYTES or lease_id in large:
+                large.setdefault(lease_id, []).append(entry)
                 continue
             room -= _ENTRY_BYTES + len(id) + len(chunk) + len(tokens)
             if room < 0 and batch:
@@ -74,30 +76,30 @@ class Outbox:
         """Send the next part of a large chunk. It follows `publish`, and answers as that does."""
         if not self._large:
             return []
-        (id, key, seq, chunk, tokens, *ending), *later = next(iter(self._large.values()))
+        (id, lease_id, seq, chunk, tokens, *ending), *later = next(iter(self._large.values()))
         size, end = len(chunk), self._offset + CALL_BYTES
-        part = id, key, seq, chunk[self._offset : end], tokens if end >= size else b"", *ending
+        part = id, lease_id, seq, chunk[self._offset : end], tokens if end >= size else b"", *ending
         received = ask(self._redis, "publish_part", part=part, offset=self._offset, size=size)
         if received is not False and received < size:
             self._offset = received
             return []
         self._offset = 0
-        del self._large[key]
+        del self._large[lease_id]
         self.behind = bool(self._large)
         if received is False:
-            return [key]
+            return [lease_id]
         self.entries.extendleft(reversed(later))
         return []
 
     def hand_back(self) -> None:
-        """It waits for `publish` to catch up, or the next owners would make those chunks again."""
+        """It waits for `publish` to catch up, or the next workers would make those chunks again."""
         if self.returns and not self.entries:
             ask(self._redis, "hand_back", jobs=self.returns)
             self.returns = []
 
     def give_up_chunks(self) -> None:
         """Hand back the jobs whose chunks are still here, for other workers to make them again."""
-        returned = {(each.id, each.key) for each in self.returns}
-        self.returns += [Return(id, key, False) for id, key in self.owners() - returned]
+        returned = {(each.id, each.lease_id) for each in self.returns}
+        self.returns += [Return(id, lease_id, False) for id, lease_id in self.leases() - returned]
         self.entries.clear()
         self._batch, self._large, self._offset = [], {}, 0

@@ -8,7 +8,7 @@ from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.delivery.connection import connect
 from tokenspool.worker.delivery.inbox import Inbox
-from tokenspool.worker.process.handle import HOST, EngineProcess
+from tokenspool.worker.process.handle import ENGINE_COMMAND, EngineProcess
 from tokenspool.worker.process.logs import start_logging
 from tokenspool.worker.settings import WorkerSettings
 
@@ -17,7 +17,7 @@ def serve(
     model: str,
     settings: WorkerSettings,
     engine_settings: EngineSettings,
-    engine_command: Sequence[str] = HOST,
+    engine_command: Sequence[str] = ENGINE_COMMAND,
 ) -> int:
     """Serve a model until SIGTERM or SIGINT, from the main thread. Returns the exit status."""
     name = settings.name or model
@@ -35,7 +35,7 @@ def serve(
     with contextlib.closing(engine):
         # Imported while the engine imports torch.
         from tokenspool.worker.delivery.dispatcher import Dispatcher
-        from tokenspool.worker.delivery.metrics import Metrics
+        from tokenspool.worker.metrics import Metrics
 
         metrics = Metrics(redis, name)
         if settings.metrics_port:

@@ -2,10 +2,10 @@
 
     chat <model>        from submission to the end, with the GenAI attributes
       queue             until the first claim
-      prefill, decode   a pair for each owner
+      prefill, decode   a pair for each worker
 
 A worker that is killed cannot end its spans. So the id of the job's span is a hash of the job's:
-every owner opens the same span and hangs its own under it, and only the last owner exports it.
+every worker opens the same span and hangs its own under it, and only the last worker exports it.
 """
 
 import hashlib
@@ -50,10 +50,10 @@ class _Ids(RandomIdGenerator):
 @dataclass(slots=True)
 class _Trace:
     job: Span
-    phase: Span  # This owner's prefill, and then its decode.
+    phase: Span  # This worker's prefill, and then its decode.
     submitted: int  # In nanoseconds on our own clock, as all the spans' times are.
-    tokens: int  # Of all its owners.
-    opened: bool  # Whether any owner has made a chunk.
+    tokens: int  # Of all its workers.
+    opened: bool  # Whether any worker has made a chunk.
     decoding: bool = False
 
 
@@ -61,7 +61,7 @@ class Traces:
     def __init__(self, tracer: Tracer, model: str, worker: str) -> None:
         self._tracer, self._model, self._worker = tracer, model, worker
         self._ids = cast(SdkTracer, tracer).id_generator = _Ids()
-        self._traces: dict[str, _Trace] = {}  # By key, for the running jobs that are sampled.
+        self._traces: dict[str, _Trace] = {}  # By lease id, for the running jobs that are sampled.
 
     def started(self, lease: Lease, assignment: Assignment, *, takeover: bool) -> None:
         """The job has gone to the engine."""
@@ -79,31 +79,31 @@ class Traces:
         prefill = self._open("prefill", job)
         prefill.set_attribute("tokenspool.resumed_tokens", tokens)
         opened = assignment.first_token is not None
-        self._traces[assignment.key] = _Trace(job, prefill, submitted, tokens, opened)
+        self._traces[assignment.lease_id] = _Trace(job, prefill, submitted, tokens, opened)
         if assignment.first_token is not None:
             job.set_attribute("gen_ai.response.time_to_first_chunk", assignment.first_token)
 
     def saw(self, chunks: Iterable[EncodedChunk]) -> None:
         for chunk in chunks:
-            if (trace := self._traces.get(chunk.key)) is None:
+            if (trace := self._traces.get(chunk.lease_id)) is None:
                 continue
             trace.tokens += len(chunk.token_ids)
             if chunk.finish_reason or not trace.decoding:
                 self._read(trace, chunk)
             if chunk.finish_reason:
-                self._finish(chunk.key, chunk.finish_reason)
+                self._finish(chunk.lease_id, chunk.finish_reason)
             elif not trace.decoding:
                 trace.phase.end()
                 trace.phase, trace.decoding = self._open("decode", trace.job), True
 
-    def cancelled(self, key: str) -> None:
-        if key in self._traces:
-            self._finish(key, "cancelled")
+    def cancelled(self, lease_id: str) -> None:
+        if lease_id in self._traces:
+            self._finish(lease_id, "cancelled")
 
     def keep_only(self, held: Container[str]) -> None:
-        """The other jobs go on with another owner, who will export their span."""
-        for key in [key for key in self._traces if key not in held]:
-            phase = self._traces.pop(key).phase
+        """The other jobs go on with another worker, who will export their span."""
+        for lease_id in [lease_id for lease_id in self._traces if lease_id not in held]:
+            phase = self._traces.pop(lease_id).phase
             phase.set_attribute("tokenspool.interrupted", True)
             phase.end()
 
@@ -140,7 +140,7 @@ class Traces:
         )
 
     def _read(self, trace: _Trace, chunk: EncodedChunk) -> None:
-        """Counts and errors are in an owner's first chunk or its last."""
+        """Counts and errors are in an worker's first chunk or its last."""
         job, fields = trace.job, decode_chunk(chunk.payload)
         job.set_attributes(_numbers(fields, _CHUNK_NUMBERS))
         if chunk.prompt_tokens:
@@ -153,8 +153,8 @@ class Traces:
             job.set_attribute("gen_ai.response.time_to_first_chunk", seconds)
         trace.opened = True
 
-    def _finish(self, key: str, reason: str) -> None:
-        trace = self._traces.pop(key)
+    def _finish(self, lease_id: str, reason: str) -> None:
+        trace = self._traces.pop(lease_id)
         trace.phase.end()
         trace.job.set_attribute("gen_ai.usage.output_tokens", trace.tokens)
         trace.job.set_attribute("gen_ai.response.finish_reasons", [reason])

@@ -8,7 +8,6 @@ from transformers.utils import logging as transformers_logging
 from tokenspool.schemas.errors import SetupError, first_line
 from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.engine.interface import Engine
-from tokenspool.worker.text.replies.response_template import read_response_template
 from tokenspool.worker.text.text_engine import TextEngine
 
 
@@ -18,10 +17,13 @@ def load_text_engine(
     transformers_logging.set_verbosity_warning()  # It may know of a fault in the model's files.
     if not sys.stderr.isatty():
         transformers_logging.disable_progress_bar()
-    template = settings.response_template
-    replies = None if template is None else read_response_template(template)
     engine: Engine
+    replies = None
     try:
+        if settings.response_template is not None:
+            from tokenspool.worker.text.replies.response_template import read_response_template
+
+            replies = read_response_template(settings.response_template)
         # Each is imported only if it is chosen: one needs torch, and the other aiohttp.
         if settings.engine == "native":
             from tokenspool.worker.loading.native import load_native

@@ -11,10 +11,10 @@ from tokenspool.worker.engine.native.speculation.speculator import Speculator
 from tokenspool.worker.engine.native.step import Limits
 from tokenspool.worker.handoff import Profile
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
+from tokenspool.worker.loading.tensor_parallel import TensorParallelWorkers, limits_for, load_rank
 from tokenspool.worker.models.decoder import Decoder
 from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.interface import Model
-from tokenspool.worker.process.tensor_parallel import TensorParallelWorkers, limits_for, load_rank
 from tokenspool.worker.text.plan import Planner
 from tokenspool.worker.text.prompts.tokenizer import load_tokenizer
 

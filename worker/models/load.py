@@ -13,10 +13,10 @@ from tokenspool.worker.models.decoder import Decoder
 from tokenspool.worker.models.families import build_decoder, family_of
 from tokenspool.worker.models.files.checkpoint import Checkpoint
 from tokenspool.worker.models.files.lora import Merged
-from tokenspool.worker.models.files.tensors import Tensors
 from tokenspool.worker.models.interface import Model
 from tokenspool.worker.models.ranks import ALONE, Ranks
 from tokenspool.worker.models.schemes import scheme_of
+from tokenspool.worker.models.tensors import Tensors
 from tokenspool.worker.resources import usable_cores
 
 

@@ -22,10 +22,10 @@ from tokenspool.worker.kernels.quantised import (
 from tokenspool.worker.models.blocks import Dense, Experts, FeedForward, Mixer, SelfAttention
 from tokenspool.worker.models.decoder import Decoder, Layer
 from tokenspool.worker.models.files.checkpoint import is_tied
-from tokenspool.worker.models.files.tensors import Stored, Transposed
 from tokenspool.worker.models.ranks import Ranks
 from tokenspool.worker.models.rope import rope_table
 from tokenspool.worker.models.schemes import scheme_of
+from tokenspool.worker.models.tensors import Stored, Transposed
 
 Linear = tuple[Matrix, Tensor | None]  # A matrix [outputs, inputs], and its bias.
 

@@ -20,8 +20,8 @@ from tokenspool.worker.kernels.synthetic import batch_of
 from tokenspool.worker.models.cache_layout import Place, cache_layout
 from tokenspool.worker.models.files.checkpoint import LAYER_KINDS, Checkpoint, context_of, window_of
 from tokenspool.worker.models.files.lora import Merged
-from tokenspool.worker.models.files.tensors import refuse_unused
 from tokenspool.worker.models.ranks import ALONE
+from tokenspool.worker.models.tensors import refuse_unused
 
 
 @dataclass(slots=True)

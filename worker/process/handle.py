@@ -13,7 +13,7 @@ from tokenspool.worker.handoff import Assignment, EncodedChunk, Load, Profile, R
 from tokenspool.worker.process.pipe import Pipe
 
 # -P keeps the files of the current folder from being imported.
-HOST = (sys.executable, "-P", "-m", "tokenspool.worker.process.main")
+ENGINE_COMMAND = (sys.executable, "-P", "-m", "tokenspool.worker.process.main")
 _NO_LOAD = Load(0.0, False, 0, 0, [], 0, 0, 0)
 
 
@@ -49,13 +49,13 @@ class EngineProcess:
         self.pipe.flush(wait=True)
         self.profile: Profile | None = None  # Until the model is loaded.
         self.load = _NO_LOAD
-        self.silence = 0  # Seconds, as the watchdog counts them.
+        self.silence = 0.0  # Seconds, as the watchdog counts them.
 
     def start(self, assignment: Assignment) -> None:
         self.pipe.put("start", assignment)
 
-    def drop(self, key: str) -> None:
-        self.pipe.put("drop", key)
+    def drop(self, lease_id: str) -> None:
+        self.pipe.put("drop", lease_id)
 
     def receive(self) -> tuple[list[EncodedChunk], list[Returned]]:
         """Take in what the engine has said. Raises EngineDied, or SetupError from its loading."""

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.handoff import Assignment
-from tokenspool.worker.process.lifetime import die_with_parent
+from tokenspool.worker.lifetime import die_with_parent
 from tokenspool.worker.process.logs import start_logging
 from tokenspool.worker.process.pipe import Pipe
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _PULSE = 0.5  # Seconds of silence after which a step is reported, to show that it ended.
 
 
-def host(load_text_engine: Callable[[str, str, EngineSettings, int], "TextEngine"]) -> None:
+def run_engine(load_text_engine: Callable[[str, str, EngineSettings, int], "TextEngine"]) -> None:
     _live_with_the_worker()
     pipe = Pipe(socket.socket(fileno=sys.stdin.fileno()))
     with contextlib.suppress(EOFError):
@@ -86,4 +86,4 @@ def _load_text_engine(
 
 
 if __name__ == "__main__":
-    host(_load_text_engine)
+    run_engine(_load_text_engine)

@@ -1,7 +1,7 @@
 """The pipe between a worker and its engine process. A message is a msgpack array: kind, values.
 
 to the engine:    load, model, name, engine settings, log level, step timeout
-                  start, Assignment  |  drop, key
+                  start, Assignment  |  drop, lease id
 from the engine:  ready, Profile, Load  |  failed, message  |  step, EncodedChunks, Returneds, Load
 """
 

@@ -9,15 +9,15 @@ import logging
 import msgpack
 
 from tokenspool.schemas.errors import SetupError
-from tokenspool.worker.delivery.metrics import Metrics
 from tokenspool.worker.handoff import Assignment, EncodedChunk, Profile, Returned
+from tokenspool.worker.metrics import Metrics
 from tokenspool.worker.process.handle import EngineDied, EngineProcess
 
 logger = logging.getLogger(__name__)
 
 _MAX_FAILED_RESTARTS = 3
 _CANARY = Assignment(
-    key="canary",
+    lease_id="canary",
     payload=msgpack.packb({"prompt_token_ids": [0, 0], "max_tokens": 2, "ignore_eos": True}),
     seed=0,
     queued=0,
@@ -71,10 +71,10 @@ class Supervisor:
             self._testing = True
             self._engine.start(_CANARY)
 
-    def tick(self, *, has_jobs: bool) -> None:
-        """Call it once a second. Raises EngineDied for an engine that hangs."""
+    def tick(self, seconds: float, *, has_jobs: bool) -> None:
+        """Call it every `seconds`. Raises EngineDied for an engine that hangs."""
         # Counted in ticks and not on a clock, which would blame the engine if we had been paused.
-        self._engine.silence = self._engine.silence + 1 if has_jobs or self._testing else 0
+        self._engine.silence = self._engine.silence + seconds if has_jobs or self._testing else 0
         if self._engine.silence > self._step_timeout:
             raise EngineDied(f"has not finished a step in {self._step_timeout} s")
 

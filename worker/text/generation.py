@@ -25,7 +25,7 @@ def failure(assignment: Assignment, fault: Fault) -> EncodedChunk:
         "completion_tokens": len(assignment.token_ids),
         "error": fault._asdict(),
     }
-    return EncodedChunk(assignment.key, encode_chunk(chunk), [], "error")
+    return EncodedChunk(assignment.lease_id, encode_chunk(chunk), [], "error")
 
 
 class Generation:
@@ -40,7 +40,7 @@ class Generation:
     ) -> None:
         """`received` is when the job arrived, by `time.monotonic`. `take` is the engine's."""
         job = plan.job
-        self.key, self.requests = assignment.key, plan.requests
+        self.lease_id, self.requests = assignment.lease_id, plan.requests
         self.interruption: Interruption | None = None
         self.opened = assignment.first_token is not None  # The first chunk has been made.
         self.streamed = not assignment.interval  # Otherwise nobody reads it as it runs.
@@ -67,7 +67,7 @@ class Generation:
 
     def read(self, index: int = 0) -> bool:
         """Take in the progress of one of its requests. Return whether the job is over."""
-        progress = self._take((self.key, index))
+        progress = self._take((self.lease_id, index))
         self._prompt_scores[index] = progress.prompt_scores
         if not index:
             self._cached = progress.cached
@@ -123,7 +123,7 @@ class Generation:
     def returned(self) -> Returned:
         """A crash counts against the job only if it got no further under this owner."""
         crashed = self.interruption is Interruption.CRASHED and not self._has_published
-        return Returned(self.key, crashed)
+        return Returned(self.lease_id, crashed)
 
     def last_chunk(self, out_of_time: bool = False) -> EncodedChunk:
         fault, generated = self._fault, self.generated
@@ -191,13 +191,13 @@ class Generation:
         if "token_counts" in self._plan.job.include:
             chunk["token_counts"] = [len(tokens)]
         lengths = len(self._plan.prompt.ids), self._request.max_length if self._request else 0
-        return EncodedChunk(self.key, encode_chunk(chunk), tokens, finish_reason, *lengths)
+        return EncodedChunk(self.lease_id, encode_chunk(chunk), tokens, finish_reason, *lengths)
 
     def _opening(self) -> dict[str, Any]:
         self.opened, self._first_token = True, time.monotonic() - self._submitted
         plan, job, prompt = self._plan, self._plan.job, self._plan.prompt
         chunk: dict[str, Any] = {"prompt_tokens": len(prompt.ids)}
-        if self._assignment.usage or "cached_tokens" in job.include:
+        if self._assignment.usage or "cached_tokens" in job.include or "usage" in job.include:
             cached = min(self._cached or 0, len(prompt.ids))
             chunk["cached_tokens"] = cached - cached % CACHED_GRAIN
         if job.echo:

@@ -48,12 +48,12 @@ class Plan:
         return [None, *own] if self.prompt_from == 0 else [*own]
 
     def candidate_logprobs(self, scores: list[list[Score]]) -> list[float]:
-        """Candidates that differ only in their last token are the endings of one request."""
+        """Candidates that differ only in their last token share one request."""
         sums: dict[tuple[int, ...], float] = {}
         for request, own in [*zip(self.requests, scores, strict=True)][self.scores_prompt :]:
-            stem, logprobs = request.prompt[self.prompt.shared :], [each.logprob for each in own]
-            for ending, last in zip(request.last_tokens, logprobs[len(stem) :], strict=True):
-                sums[*stem, ending] = math.fsum([*logprobs[: len(stem)], last])
+            prefix, logprobs = request.prompt[self.prompt.shared :], [each.logprob for each in own]
+            for token, last in zip(request.last_tokens, logprobs[len(prefix) :], strict=True):
+                sums[*prefix, token] = math.fsum([*logprobs[: len(prefix)], last])
         return [sums[tuple(each)] for each in self.prompt.candidates]
 
 
@@ -138,7 +138,7 @@ class Planner:
             raise InvalidJob(f"{message} and leave no room for output", "prompt_too_long")
         if max_tokens := room if job.max_tokens is None else min(room, job.max_tokens):
             scored = job.logprobs or job.top_logprobs or "ranks" in job.include
-            reading = self._read(job, format, prompt, self._eos_ids)
+            reading = self._read(job, format, prompt.ids, prompt.text, self._eos_ids)
             if reading and eos_ids:
                 eos_ids = plan.eos_ids = reading.endings
             stop_ids = eos_ids.union(job.stop_token_ids) if job.stop_token_ids else eos_ids
@@ -178,12 +178,12 @@ class Planner:
                 request._replace(prompt_top=job.prompt_top_logprobs, prompt_ranks=ranks)
             )
 
-        endings: dict[tuple[int, ...], list[int]] = {}
-        for *tokens, ending in prompt.candidates:
-            endings.setdefault(tuple(tokens), []).append(ending)
-        for stem, lasts in endings.items():
-            with_stem = [*ids[: prompt.shared], *stem]
-            plan.requests.append(_scoring(job, assignment, with_stem, prompt.shared, lasts))
+        last_tokens: dict[tuple[int, ...], list[int]] = {}
+        for *tokens, last in prompt.candidates:
+            last_tokens.setdefault(tuple(tokens), []).append(last)
+        for prefix, lasts in last_tokens.items():
+            with_prefix = [*ids[: prompt.shared], *prefix]
+            plan.requests.append(_scoring(job, assignment, with_prefix, prompt.shared, lasts))
         if "cached_tokens" in job.include and plan.requests and assignment.first_token is None:
             plan.requests[0] = plan.requests[0]._replace(count_cached=True)
         return plan
@@ -197,11 +197,11 @@ def _caught(function: Callable[..., Value], *arguments: object) -> Value | Excep
 
 
 def _scoring(
-    job: Job, assignment: Assignment, tokens: list[int], start: int, endings: list[int]
+    job: Job, assignment: Assignment, tokens: list[int], start: int, last_tokens: list[int]
 ) -> Request:
     salt, priority = job.cache_salt or "", assignment.priority
     return Request(
-        tokens, 0, priority=priority, cache_salt=salt, score_from=start, last_tokens=(*endings,)
+        tokens, 0, priority=priority, cache_salt=salt, score_from=start, last_tokens=(*last_tokens,)
     )
 
 

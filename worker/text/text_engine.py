@@ -21,7 +21,6 @@ from tokenspool.worker.handoff import (
     Returned,
 )
 from tokenspool.worker.resources import background_threads
-from tokenspool.worker.text.constraints.grammars import constraint_field
 from tokenspool.worker.text.generation import Generation, failure
 from tokenspool.worker.text.plan import Plan, Planner
 from tokenspool.worker.text.unsupported import refuse_unsupported
@@ -86,22 +85,22 @@ class TextEngine:
         text_bytes = len(assignment.payload) * (1 + len(job.candidates or ()))
         # A reply with tools may need a grammar, and one that is taken over is read from its start.
         replying = job.tools or (assignment.token_ids and (job.wants_reasoning or job.messages))
-        if replying or constraint_field(job) or text_bytes > INLINE_BYTES:
+        if replying or job.constraint or text_bytes > INLINE_BYTES:
             cancelled = Event()
             plans = self._beside.submit(self._planner, [(job, assignment)], cancelled)
-            self._planning[assignment.key] = Planning(arrival, plans, cancelled)
+            self._planning[assignment.lease_id] = Planning(arrival, plans, cancelled)
         else:
-            self._arrived[assignment.key] = arrival
+            self._arrived[assignment.lease_id] = arrival
 
-    def drop(self, key: str) -> None:
-        self._due = [chunk for chunk in self._due if chunk.key != key]
+    def drop(self, lease_id: str) -> None:
+        self._due = [chunk for chunk in self._due if chunk.lease_id != lease_id]
         self._urgent &= bool(self._due)
-        self._arrived.pop(key, None)
-        if planning := self._planning.pop(key, None):
+        self._arrived.pop(lease_id, None)
+        if planning := self._planning.pop(lease_id, None):
             planning.plans.cancel()
             planning.cancelled.set()
-        if key in self._generations:
-            self._retire(self._generations[key])
+        if lease_id in self._generations:
+            self._retire(self._generations[lease_id])
 
     def wait(self, orders: socket) -> None:
         """Sleep until there is a step to take, or `orders` is readable."""
@@ -115,8 +114,8 @@ class TextEngine:
         self._admit_arrivals()
         changed = self.engine.step()
         now = time.monotonic()
-        for key, index in changed:
-            if not (generation := self._generations.get(key)):
+        for lease_id, index in changed:
+            if not (generation := self._generations.get(lease_id)):
                 continue
             if generation.read(index):
                 self._end(generation)
@@ -151,7 +150,11 @@ class TextEngine:
         return load._replace(
             free_tokens=load.free_tokens - wanted,
             # A job with several requests is left out: some may be done, and that would be lost.
-            stalled=[key for key in load.stalled if len(self._generations[key].requests) == 1],
+            stalled=[
+                lease_id
+                for lease_id in load.stalled
+                if len(self._generations[lease_id].requests) == 1
+            ],
             started=self._started,
         )
 
@@ -171,8 +174,10 @@ class TextEngine:
                 self._admit(arrival, plan)
         if self._planning and self.engine.idle and not self._due:
             wait([each.plans for each in self._planning.values()], CHUNK_INTERVAL, FIRST_COMPLETED)
-        for key in [key for key, each in self._planning.items() if each.plans.done()]:
-            arrival, planned, _ = self._planning.pop(key)
+        for lease_id in [
+            lease_id for lease_id, each in self._planning.items() if each.plans.done()
+        ]:
+            arrival, planned, _ = self._planning.pop(lease_id)
             self._admit(arrival, planned.result()[0])
 
     def _admit(self, arrival: Arrival, plan: Plan | Exception) -> None:
@@ -182,11 +187,11 @@ class TextEngine:
             return
         pieces, take = self._planner.pieces, self.engine.take
         generation = Generation(assignment, received, plan, pieces, self._model, take)
-        self._generations[generation.key] = generation
+        self._generations[generation.lease_id] = generation
         if generation.deadline < math.inf and plan.requests:
-            self._timed[generation.key] = generation
+            self._timed[generation.lease_id] = generation
         for index, request in enumerate(plan.requests):
-            self.engine.add((generation.key, index), request)
+            self.engine.add((generation.lease_id, index), request)
         if not plan.requests:
             self._end(generation)
 
@@ -217,7 +222,7 @@ class TextEngine:
         self._retire(generation)
 
     def _retire(self, generation: Generation) -> None:
-        del self._generations[generation.key]
-        self._timed.pop(generation.key, None)
+        del self._generations[generation.lease_id]
+        self._timed.pop(generation.lease_id, None)
         for index in range(len(generation.requests)):
-            self.engine.abort((generation.key, index))
+            self.engine.abort((generation.lease_id, index))

@@ -12,6 +12,7 @@ from tokenspool.schemas.chunk import Result, fold
 from tokenspool.schemas.errors import QueueFull, RedisFull, UnknownJob
 from tokenspool.schemas.formats import FORMAT
 from tokenspool.schemas.ledger import keys
+from tokenspool.schemas.submission import SubmitOptions
 
 DEFAULT_WINDOW = 1024  # Jobs in flight: enough to keep several GPUs busy.
 TRIM_EVERY = 1000
@@ -33,42 +34,19 @@ class Bulk:
         self._name = name
         self._lease = None if resumable else LEASE_SECONDS
         self._format = format
+        self._options: dict[str, Any] = {"notify": name, "caller": name, "lease": self._lease}
+        self._options |= {"group": name, "interval": CHUNK_SECONDS}
         self._endings: dict[bytes, asyncio.Future[Any]] = {}
         self._listening = self._used = False
         self._accepted = 0
         self._turn = asyncio.Lock()
 
-    async def run(
-        self,
-        model: str,
-        id: str,
-        payload: bytes,
-        priority: ledger.Priority,
-        *,
-        group: str | None = None,
-        affinity: str | None = None,
-        usage: bool = False,
-        pin: str | None = None,
-    ) -> Result:
+    async def run(self, model: str, id: str, payload: bytes, options: SubmitOptions) -> Result:
         """Submit a job, unless it is there already, and wait for it. It is not released.
 
         If Redis loses it, it is sent again. The jobs that name no group are in one of our own.
         """
-        call = ledger.submit(
-            model,
-            id,
-            payload,
-            priority=priority,
-            notify=self._name,
-            interval=CHUNK_SECONDS,
-            group=self._name if group is None else group,
-            affinity=affinity,
-            usage=usage,
-            pin=pin,
-            caller=self._name,
-            lease=self._lease,
-            format=self._format,
-        )
+        call = ledger.submit(model, id, payload, self._format, **self._options | options)
         while True:
             try:
                 return await self._run_once(id, call)

@@ -37,10 +37,10 @@ def decode_entries(entries: list[Any]) -> Entries:
 
 
 class Link:
-    def __init__(self, url: str, patience: float) -> None:
+    def __init__(self, url: str, outage_timeout: float) -> None:
         self._url = redact(url)
         self.connections = Connections(url)
-        self._patience = patience
+        self._outage_timeout = outage_timeout
         self._answered = False  # Whether Redis ever has. If not, the URL may well be wrong.
         self._loaded = self._closed = self._flushing = self._polling = False
         self._outbox: deque[tuple[Sequence[ledger.Call], asyncio.Future[list[Any]]]] = deque()
@@ -102,8 +102,8 @@ class Link:
                 self.lost_at = self.lost_at or time.monotonic()
                 failing_since = failing_since or self.lost_at
                 waited = time.monotonic() - failing_since
-                # A connection that was only cut deserves a second try from even the least patient.
-                if not self._answered or (waited >= self._patience and (pause or waited > 1)):
+                # A connection that was only cut gets a second try, however short the timeout.
+                if not self._answered or (waited >= self._outage_timeout and (pause or waited > 1)):
                     return [self._unreachable(error)] * len(calls)
                 await asyncio.sleep(pause)
                 pause = min(2 * pause + 0.05, 1)

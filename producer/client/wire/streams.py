@@ -12,28 +12,30 @@ from tokenspool.producer.client.wire.link import BLOCK_MS, Entries, Link, decode
 from tokenspool.schemas import ledger
 from tokenspool.schemas.ledger import keys
 
-REST_PER_READER = 20e-6  # Between reads, so that a crowded lane cannot keep Redis to itself.
+REST_PER_READER = 20e-6  # Between reads, so that a busy poller cannot keep Redis to itself.
 
 
 class Streams:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._flowing, *self._starting = self._lanes = [_Lane(link) for _ in range(4)]
+        self._flowing, *self._starting = self._pollers = [_Poller(link) for _ in range(4)]
 
     async def read(self, id: str, after: int) -> Entries:
         """Wait for the chunks after `after`. Gives none if the job is over or gone."""
-        lane = self._flowing if after else min(self._starting, key=lambda lane: len(lane.readers))
-        news = lane.add(keys.stream_key(id).encode(), after)
+        poller = (
+            self._flowing if after else min(self._starting, key=lambda poller: len(poller.readers))
+        )
+        news = poller.add(keys.stream_key(id).encode(), after)
         try:
             return decode_entries(await self._link.watch(id, news) or [])
         finally:
-            lane.readers.pop(news, None)
+            poller.readers.pop(news, None)
 
     def cleanup_calls(self) -> list[ledger.Call]:
-        return [("DEL", lane.wake_key) for lane in self._lanes if lane.was_woken]
+        return [("DEL", poller.wake_key) for poller in self._pollers if poller.was_woken]
 
 
-class _Lane:
+class _Poller:
     """One blocking XREAD, which also names a stream of its own: writing there wakes it up."""
 
     def __init__(self, link: Link) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Collection
 from contextlib import closing
 from typing import IO, Any, NamedTuple
 
-from tokenspool.producer.client.affinity import affinity_of
+from tokenspool.producer.client.affinity import with_affinity
 from tokenspool.producer.client.wire.bulk import Bulk
 from tokenspool.producer.gateway.batches.headroom import BATCH_SHARE, Headroom
 from tokenspool.producer.gateway.batches.lines import Line, read_lines
@@ -19,11 +19,11 @@ from tokenspool.producer.gateway.batches.records import BatchRecord
 from tokenspool.producer.gateway.batches.store import PART_BYTES, LineAnswer, Store
 from tokenspool.producer.openai.batch_lines import read_batch_line
 from tokenspool.producer.openai.errors import printable
-from tokenspool.producer.openai.request import ApiRequest
+from tokenspool.producer.openai.request import Translation
 from tokenspool.schemas import ledger
 from tokenspool.schemas.chunk import Result, fold
 from tokenspool.schemas.codec import encode_job
-from tokenspool.schemas.errors import ApiError, JobConflict, RedisFull
+from tokenspool.schemas.errors import ApiError, InvalidJob, JobConflict, RedisFull
 from tokenspool.schemas.ledger import keys
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class _Work(NamedTuple):
     """A line that is ready to run."""
 
     line: Line
-    request: ApiRequest
+    request: Translation
     payloads: dict[str, bytes]  # By job id.
 
 
@@ -131,7 +131,7 @@ class Feed:
                 may_have_jobs -= 1
                 try:
                     work = self._prepare(line, may_have_jobs >= 0)
-                except ApiError as error:
+                except InvalidJob as error:
                     self._resize_window({}, 1)
                     self._answers.put_nowait((line.failure(error), {}))
                 else:
@@ -145,7 +145,8 @@ class Feed:
             raise self._not_run()
         batch = self._batch
         defaults = {"reasoning": True} if batch.reasoning else {}
-        request = read_batch_line(line.row, None, defaults, batch.format)
+        # The pin keeps all its lines on the same weights.
+        request = read_batch_line(line.row, None, defaults, {"pin": batch.id}, batch.format)
         payloads = {
             f"{batch.id}-{line.number}-{index}": encode_job(job, batch.format)
             for index, job in enumerate(request.jobs)
@@ -201,14 +202,11 @@ class Feed:
             answer = line.answer(request, results)
         self._answers.put_nowait((answer, payloads))
 
-    async def _run_job(self, request: ApiRequest, id: str, payload: bytes) -> Result:
-        affinity = affinity_of(request.jobs[0], request.scheduling.affinity)
-        pin = self._batch.id  # All its lines run on the same weights.
+    async def _run_job(self, request: Translation, id: str, payload: bytes) -> Result:
+        options = with_affinity(request.options, request.jobs[0])
         while True:
             try:
-                return await self._bulk.run(
-                    request.model, id, payload, "low", affinity=affinity, usage=True, pin=pin
-                )
+                return await self._bulk.run(request.model, id, payload, options)
             except JobConflict:  # A gateway of another version made other bytes of this line.
                 await self._bulk.discard([id], cancel=True)
             except RedisFull:
@@ -242,12 +240,12 @@ class Feed:
             self._window_shrank.set()
 
 
-def error_entry(error: ApiError, line: int | None = None) -> dict[str, Any]:
+def error_entry(error: InvalidJob, line: int | None = None) -> dict[str, Any]:
     """For the `errors` of a batch that fails."""
     return {
         "code": error.code,
         "message": printable(str(error)),
-        "param": error.param,
+        "param": error.field,
         "line": line,
     }
 

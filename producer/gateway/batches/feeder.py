@@ -12,7 +12,7 @@ from tokenspool.producer.gateway.batches.feed import Feed, error_entry
 from tokenspool.producer.gateway.batches.records import BatchRecord, Ending, new_id
 from tokenspool.producer.gateway.batches.settings import BatchSettings
 from tokenspool.producer.gateway.batches.store import Store
-from tokenspool.producer.gateway.queue_client import READER_PATIENCE, REQUEST_PATIENCE, Spool
+from tokenspool.producer.gateway.queue_client import READER_TIMEOUT, REQUEST_TIMEOUT, QueueClient
 from tokenspool.schemas.errors import ApiError, TokenspoolError
 
 log = logging.getLogger(__name__)
@@ -31,11 +31,11 @@ class _Running(NamedTuple):
 class Feeder:
     """Feeds while it is entered. `store` is for requests, which hear of an outage at once."""
 
-    def __init__(self, url: str, spool: Spool, settings: BatchSettings) -> None:
+    def __init__(self, url: str, queue: QueueClient, settings: BatchSettings) -> None:
         self.settings = settings
-        self.store = Store(Link(url, REQUEST_PATIENCE))
-        self._feeds_store = Store(Link(url, READER_PATIENCE))
-        self._spool = spool
+        self.store = Store(Link(url, REQUEST_TIMEOUT))
+        self._feeds_store = Store(Link(url, READER_TIMEOUT))
+        self._spool = queue
         self._owner = new_id("gateway-")
         self._running: dict[str, _Running] = {}  # By batch id, the longest running first.
         self._woken = asyncio.Event()

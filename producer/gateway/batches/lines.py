@@ -10,11 +10,12 @@ from typing import IO, Any, NamedTuple, TextIO
 from tokenspool.producer.gateway.batches.store import LineAnswer
 from tokenspool.producer.gateway.transport import MAX_BODY_BYTES, strict_json
 from tokenspool.producer.openai.batch_lines import answer_line, error_line
-from tokenspool.producer.openai.request import ApiRequest, split_model
+from tokenspool.producer.openai.request import Translation
+from tokenspool.producer.openai.scheduling import Named
 from tokenspool.producer.run.readers.json_records import PADDING, parse_line
 from tokenspool.producer.run.readers.record import bounded_lines, encoding_fault
 from tokenspool.schemas.chunk import Result
-from tokenspool.schemas.errors import ApiError
+from tokenspool.schemas.errors import ApiError, InvalidJob
 
 _SHAPE = 'each line must be one JSON object with "custom_id", "method", "url" and "body"'
 
@@ -24,9 +25,9 @@ class Line(NamedTuple):
     number: int  # As an editor counts.
     row: dict[str, Any]
     model: str | None
-    fault: ApiError | None  # Why it cannot run.
+    fault: InvalidJob | None  # Why it cannot run.
 
-    def answer(self, request: ApiRequest, results: Sequence[Result]) -> LineAnswer:
+    def answer(self, request: Translation, results: Sequence[Result]) -> LineAnswer:
         line = answer_line(self.row, request, results)
         if error := line["error"]:
             return self.failure(ApiError(error["message"], error["code"]))
@@ -40,8 +41,9 @@ class Line(NamedTuple):
         }
         return LineAnswer(self.position, "output", strict_json(line) + b"\n", counts)
 
-    def failure(self, error: ApiError) -> LineAnswer:
-        line = error_line(self.row, error.code, f"line {self.number}: {error}")
+    def failure(self, error: InvalidJob) -> LineAnswer:
+        placed = InvalidJob(f"line {self.number}: {error}", error.code, error.field)
+        line = error_line(self.row, placed)
         return LineAnswer(self.position, "error", strict_json(line) + b"\n", {"failed": 1})
 
 
@@ -63,7 +65,7 @@ def read_lines(file: IO[bytes], endpoint: str, models: Collection[str]) -> Gener
                     row = _row(line, encoding)
                     custom_ids.add(row["custom_id"], number)
                     model, fault = _model(row, endpoint, models), None
-                except ApiError as error:
+                except InvalidJob as error:
                     model, fault = None, error
                 yield Line(position, number, row, model, fault)
     finally:
@@ -85,15 +87,15 @@ def _row(line: str | None, encoding: str) -> dict[str, Any]:
     if not isinstance(row, dict):
         raise ApiError(f"{fault or 'not an object'}; {_SHAPE}", "invalid_json_line")
     if type(row.get("custom_id")) not in (str, int):
-        raise ApiError(f'"custom_id" is missing or not a string; {_SHAPE}', param="custom_id")
+        raise ApiError(f'"custom_id" is missing or not a string; {_SHAPE}', field="custom_id")
     return row
 
 
 def _model(row: dict[str, Any], endpoint: str, models: Collection[str]) -> str:
     if (url := row.get("url")) not in (endpoint, endpoint.removeprefix("/v1")):
         message = f'"url" must be the batch\'s endpoint, {endpoint}, got {url!r:.60}'
-        raise ApiError(message, param="url")
-    model, _ = split_model(row.get("body"))
+        raise ApiError(message, field="url")
+    model = Named.read(row.get("body")).model
     if model not in models:
         raise ApiError(f'no worker serves the "model" {model!r:.200}', "model_not_found", "model")
     return model

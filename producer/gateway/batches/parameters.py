@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from tokenspool.producer.openai.errors import refusal
-from tokenspool.schemas.job import explain
+from tokenspool.schemas.errors import InvalidJob
+from tokenspool.schemas.faults import invalid
 
 MAX_LIFETIME = 30 * 86_400
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
@@ -21,11 +21,11 @@ P = TypeVar("P", bound=_Parameters)
 
 def read_parameters(kind: type[P], given: object) -> P:
     if not isinstance(given, dict):
-        raise refusal("the request's body must be a JSON object")
+        raise InvalidJob("the request's body must be a JSON object")
     try:
         return kind.model_validate({k: v for k, v in given.items() if v is not None})
     except ValidationError as error:
-        raise refusal(explain(error)) from None
+        raise invalid(error) from None
 
 
 class Expiry(_Parameters):
@@ -57,7 +57,7 @@ class NewBatch(_Parameters):
     @classmethod
     def _is_a_duration(cls, window: str) -> str:
         if not 0 < _seconds(window) <= MAX_LIFETIME:
-            raise ValueError('"completion_window" must be like 24h, 90m or 7d, and at most 30d')
+            raise ValueError("must be like 24h, 90m or 7d, and at most 30d")
         return window
 
     @property

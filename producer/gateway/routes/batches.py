@@ -24,7 +24,6 @@ from tokenspool.producer.gateway.batches.parameters import (
 from tokenspool.producer.gateway.batches.records import File
 from tokenspool.producer.gateway.batches.store import Kind, Store
 from tokenspool.producer.gateway.transport import json_response, limited_body, read_json
-from tokenspool.producer.openai.errors import refusal
 from tokenspool.schemas.errors import ApiError, TokenspoolError
 
 log = logging.getLogger(__name__)
@@ -42,7 +41,9 @@ def file_routes(feeder: Feeder) -> APIRouter:
         too_large = ApiError(f"the file is over {limit}; split it", "body_too_large", "file")
         async with _form(http, settings.max_file_bytes + _FORM_BYTES, too_large) as form:
             if not isinstance(sent := form.get("file"), UploadFile):
-                raise refusal('"file" must be a file, as curl sends with -F file=@batch.jsonl')
+                raise ApiError.about(
+                    "file", "must be a file, as curl sends with -F file=@batch.jsonl"
+                )
             if (size := sent.size or 0) > settings.max_file_bytes:
                 raise too_large
             given = read_parameters(Upload, _nested(form) | {"filename": sent.filename})
@@ -122,12 +123,12 @@ def batch_routes(feeder: Feeder, reasoning: bool) -> APIRouter:
 async def _form(http: Request, limit: int, too_large: ApiError) -> AsyncIterator[FormData]:
     """Starlette keeps a large file on disk while it arrives."""
     if not http.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        raise refusal("send the file as multipart/form-data, with the fields file and purpose")
+        raise ApiError("send the file as multipart/form-data, with the fields file and purpose")
     body = limited_body(http, limit, too_large)
     try:
         form = await MultiPartParser(http.headers, body, max_files=1, max_fields=8).parse()
     except (MultiPartException, FormParserError) as error:  # Older Starlette passes on the second.
-        raise refusal(f"the form cannot be read: {error}") from None
+        raise ApiError(f"the form cannot be read: {error}") from None
     try:
         yield form
     finally:

@@ -3,20 +3,16 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from dataclasses import asdict
-from typing import Any
 from urllib.parse import quote, unquote
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from fastapi.sse import format_sse_event
 
 from tokenspool.producer.client.async_client import AsyncHandle
 from tokenspool.producer.gateway.auth import events_url
-from tokenspool.producer.gateway.queue_client import Spool
+from tokenspool.producer.gateway.queue_client import QueueClient
 from tokenspool.producer.gateway.transport import EventStream, event, json_response, read_json
-from tokenspool.producer.openai.errors import refusal
-from tokenspool.producer.openai.request import split_model
-from tokenspool.producer.openai.scheduling import take_scheduling
+from tokenspool.producer.openai.scheduling import Scheduled
 from tokenspool.schemas.errors import (
     ApiError,
     JobFailed,
@@ -24,32 +20,30 @@ from tokenspool.schemas.errors import (
     RedisUnreachable,
     UnknownJob,
 )
-from tokenspool.schemas.job import explain, parse_large_job
+from tokenspool.schemas.job import parse_large_job
 from tokenspool.schemas.ledger import Status
 from tokenspool.schemas.ledger.keys import read_cursor
+from tokenspool.schemas.submission import Name
 
-_RETRY = b"retry: 1000\n\n"  # How many milliseconds a browser waits before it reconnects.
-
-
-class _Options(BaseModel):
-    """The keys that stand beside the model and a job's fields in `POST /jobs` alone."""
-
-    model_config = ConfigDict(strict=True)
-
-    id: str | None = Field(default=None, min_length=1)
-    interval: float | None = Field(default=None, gt=0, le=1e9)
+_RETRY = format_sse_event(retry=1000)  # Milliseconds that a browser waits before it reconnects.
 
 
-def job_routes(spool: Spool, api_key: str | None) -> APIRouter:
+class _NewJob(Scheduled):
+    """The body of `POST /jobs`: these keys, submit options, and a job's fields."""
+
+    id: Name | None = None
+
+
+def job_routes(queue: QueueClient, api_key: str | None) -> APIRouter:
     router = APIRouter(prefix="/jobs")
 
     @router.post("")
     async def submit(http: Request) -> Response:
-        model, fields = split_model(await read_json(http))
-        options = _take_options(fields).model_dump() | asdict(take_scheduling(fields))
-        job = await asyncio.to_thread(parse_large_job, fields)
-        await spool.require(model)
-        handle = await spool.client.submit(job, model=model, **options)
+        body = _NewJob.read(await read_json(http))
+        options = body.take_options()
+        job = await asyncio.to_thread(parse_large_job, body.rest)
+        await queue.require(body.model)
+        handle = await queue.client.submit(job, id=body.id, model=body.model, **options)
         path = f"/jobs/{quote(handle.id, safe='')}"
         response = json_response({"id": handle.id, "events": events_url(path, api_key)}, 201)
         response.headers["Location"] = path
@@ -57,7 +51,7 @@ def job_routes(spool: Spool, api_key: str | None) -> APIRouter:
 
     @router.get("/{id}")
     async def read(id: str) -> Response:
-        handle = spool.client.job(unquote(id))
+        handle = queue.client.job(unquote(id))
         status = _known(handle, await handle.status())
         if status != "done":
             return json_response({"id": handle.id, "status": status})
@@ -69,13 +63,13 @@ def job_routes(spool: Spool, api_key: str | None) -> APIRouter:
 
     @router.delete("/{id}")
     async def cancel(id: str) -> Response:
-        handle = spool.client.job(unquote(id))
+        handle = queue.client.job(unquote(id))
         return json_response({"id": handle.id, "status": _known(handle, await handle.cancel())})
 
     @router.get("/{id}/events")
     async def follow(id: str, http: Request) -> Response:
         after = _after(http)
-        handle = spool.client.job(unquote(id))
+        handle = queue.client.job(unquote(id))
         try:
             status = _known(handle, await handle.status())
         except RedisUnreachable:
@@ -88,16 +82,9 @@ def job_routes(spool: Spool, api_key: str | None) -> APIRouter:
                 async with aclosing(handle.stream(after)) as chunks:
                     if await anext(chunks, None) is None:
                         return Response(status_code=204)  # Tells an EventSource not to come back.
-        return EventStream(_events(spool.reader.job(handle.id), after))
+        return EventStream(_events(queue.reader.job(handle.id), after))
 
     return router
-
-
-def _take_options(fields: dict[str, Any]) -> _Options:
-    try:
-        return _Options(**{key: fields.pop(key) for key in _Options.model_fields if key in fields})
-    except ValidationError as error:
-        raise refusal(explain(error)) from None
 
 
 def _known(handle: AsyncHandle, status: Status) -> Status:

@@ -7,7 +7,7 @@ from fastapi import APIRouter, HTTPException, Request, Response
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _FOLDER = Path(__file__).parents[1] / "page"
 
-# By the path of their URL. They hold no secret, so the guard lets anyone have them.
+# By the path of their URL. They hold no secret, so they need no key.
 PAGE_FILES = {f"/page/{file.name}": file for file in _FOLDER.iterdir() if file.suffix in _TYPES}
 PAGE_FILES["/"] = PAGE_FILES.pop("/page/index.html")
 

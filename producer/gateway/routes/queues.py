@@ -5,26 +5,26 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from tokenspool.producer.gateway.metrics import MEDIA_TYPE, GatewayMetrics
-from tokenspool.producer.gateway.queue_client import Spool
+from tokenspool.producer.gateway.queue_client import QueueClient
 from tokenspool.producer.gateway.transport import json_response
 from tokenspool.schemas.errors import TokenspoolError
 from tokenspool.schemas.ledger.overview import ModelOverview
 
 
-def queue_routes(spool: Spool, metrics: GatewayMetrics) -> APIRouter:
+def queue_routes(redis: QueueClient, metrics: GatewayMetrics) -> APIRouter:
     router = APIRouter()
 
     @router.get("/queues")
     async def list_queues() -> Response:
-        names, overview = await spool.models(), await spool.client.overview()
+        names, overview = await redis.models(), await redis.client.overview()
         queues = [overview.get(name) or ModelOverview(name) for name in names]
         return json_response({"queues": list(map(_described, queues))})
 
     @router.get("/metrics")
     async def scrape() -> Response:
         try:
-            idle = {name: ModelOverview(name) for name in await spool.models()}
-            queues = idle | await spool.client.overview()
+            idle = {name: ModelOverview(name) for name in await redis.models()}
+            queues = idle | await redis.client.overview()
         except TokenspoolError:  # No value is better than a zero, to an autoscaler.
             queues = {}
         return Response(metrics.text(queues.values()), media_type=MEDIA_TYPE)

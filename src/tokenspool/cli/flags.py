@@ -3,14 +3,15 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args, get_type_hints
 
 import typer
 from pydantic import BaseModel, ValidationError
 
-from tokenspool.schemas.errors import SetupError
-from tokenspool.schemas.job import explain
+from tokenspool.schemas.errors import InvalidJob, SetupError
+from tokenspool.schemas.faults import invalid
 from tokenspool.schemas.settings import variable
+from tokenspool.schemas.submission import SubmitOptions, check_options
 
 Command = Callable[..., None]
 
@@ -49,10 +50,26 @@ def settings_flags(parameter: str, settings: type[BaseModel]) -> Callable[[Comma
         try:
             return settings.model_validate(given)
         except ValidationError as error:
-            raise SetupError(explain(error)) from None
+            raise SetupError(invalid(error)) from None
 
     flags = []
     for name, field in settings.model_fields.items():
         option = typer.Option(help=field.description, envvar=variable(name))
         flags.append(flag(name, field.annotation, field.default, option))
     return as_flags(parameter, flags, gather)
+
+
+def submit_flags(command: Command) -> Command:
+    """Replace a Typer command's `submit_options` with one flag for each."""
+
+    def gather(given: dict[str, Any]) -> SubmitOptions:
+        try:
+            return check_options(given)
+        except InvalidJob as error:
+            raise SetupError(f"--{error.field}: {error}") from None
+
+    flags = []
+    for name, kind in get_type_hints(SubmitOptions).items():
+        _, field = get_args(SubmitOptions.__annotations__[name])
+        flags.append(flag(name, kind, None, typer.Option(help=field.description)))
+    return as_flags("submit_options", flags, gather)(command)

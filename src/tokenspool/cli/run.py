@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tokenspool.cli.flags import settings_flags
+from tokenspool.cli.flags import settings_flags, submit_flags
 from tokenspool.cli.job_flags import job_flags, refuse_typed_newline
 from tokenspool.cli.options import (
     ChatOption,
@@ -18,7 +18,7 @@ from tokenspool.cli.options import (
     SystemOption,
 )
 from tokenspool.producer.client.wire.bulk import DEFAULT_WINDOW
-from tokenspool.producer.run.job_builder import Recipe
+from tokenspool.producer.run.job_builder import JobBuilder
 from tokenspool.producer.run.progress import Progress
 from tokenspool.producer.run.readers.record import Input
 from tokenspool.producer.run.readers.source import Spelling, open_source
@@ -28,9 +28,11 @@ from tokenspool.producer.run.writers.output import Stream
 from tokenspool.producer.terminal import json_line, tell
 from tokenspool.schemas.codec import job_fields
 from tokenspool.schemas.settings import EngineSettings
+from tokenspool.schemas.submission import SubmitOptions
 
 
 @settings_flags("settings", EngineSettings)
+@submit_flags
 @job_flags
 def run(
     jobs: Annotated[
@@ -70,31 +72,30 @@ def run(
     window: Annotated[
         int, typer.Option(min=1, envvar="TOKENSPOOL_WINDOW", help="The most jobs in flight.")
     ] = DEFAULT_WINDOW,
-    group: Annotated[
-        str | None, typer.Option(help="Share one turn in the queue with all jobs of this group.")
-    ] = None,
     encoding: Annotated[str | None, typer.Option(help="If not Unicode: cp1252, shift_jis.")] = None,
     delimiter: Annotated[str | None, typer.Option(help="If not a comma, tab, ; or |.")] = None,
     no_quotes: Annotated[bool, typer.Option("--no-quotes", help="Quotes are plain text.")] = False,
     *,
     fields: dict[str, Any],
+    submit_options: SubmitOptions,
     settings: EngineSettings,
 ) -> None:
     """Run a file of jobs, and write one result per row. Job fields are the rows' defaults."""
     refuse_typed_newline("--template", template, "use --template-file")
-    recipe = Recipe(model or None, fields, template_from(template, template_file), chat, system, n)
+    filler = template_from(template, template_file)
+    builder = JobBuilder(model or None, fields, submit_options, filler, chat, system, n)
     output = None if str(output) == "-" else output
-    options = Options(output, redis, settings, window, retry_failed, parse_json, prefix, group)
+    options = Options(output, redis, settings, window, retry_failed, parse_json, prefix)
     with open_source(jobs, Spelling(encoding, delimiter, not no_quotes)) as source:
-        options.check(source, recipe)
+        options.check(source, builder)
         bar = sys.stderr.isatty() and not (output is None and sys.stdout.isatty())
-        progress = Progress(source.name, recipe.survey(source), "terminal" if bar else "lines")
+        progress = Progress(source.name, builder.survey(source), "terminal" if bar else "lines")
         if dry_run:
-            raise typer.Exit(_check_rows(source, recipe))
+            raise typer.Exit(_check_rows(source, builder))
         readers = [] if output else [Stream(sys.stdout.buffer)]
         handler = signal.signal(signal.SIGTERM, _as_ctrl_c)
         try:
-            with running(source, recipe, options, progress, readers) as work:
+            with running(source, builder, options, progress, readers) as work:
                 if work:
                     gc.set_threshold(50_000)  # Or the window's rows are walked again and again.
                     asyncio.run(work)
@@ -116,9 +117,9 @@ def _as_ctrl_c(*_: object) -> None:
     (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, None)
 
 
-def _check_rows(source: Input, recipe: Recipe) -> int:
+def _check_rows(source: Input, builder: JobBuilder) -> int:
     good = bad = 0
-    for row in recipe.rows(source):
+    for row in builder.rows(source):
         if row.refusal:
             bad += 1
             tell(f"{source.name} {row.place}: {row.refusal['error']['message']}")

@@ -18,8 +18,8 @@ from tokenspool.producer.local.data_folder import data_folder
 from tokenspool.producer.local.stack import private_stack
 from tokenspool.producer.terminal import tell
 from tokenspool.schemas.errors import SetupError
-from tokenspool.schemas.ledger import is_name
 from tokenspool.schemas.settings import EngineSettings
+from tokenspool.schemas.submission import is_name
 
 HostOption = Annotated[str, typer.Option(envvar="TOKENSPOOL_HOST", help="The address to bind.")]
 PortOption = Annotated[

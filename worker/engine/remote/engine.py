@@ -218,7 +218,7 @@ class RemoteEngine:
             now, timeout = time.monotonic(), self._link.timeout
             if overdue := [each for each in self._running if now - each.heard_at > timeout]:
                 outage = Outage(f"has left a request without a token for {timeout:g} s")
-                self._give_up(outage, suspects=overdue)
+                self._give_up(outage, blamed=overdue)
             if self._recovery or (self._counts.total() > work and round % BUSY_ROUNDS):
                 continue
             try:
@@ -247,10 +247,10 @@ class RemoteEngine:
                 self._loop.stop()
             asked_at = time.monotonic()
 
-    def _give_up(self, outage: Outage, suspects: Container[RemoteSequence] = ()) -> None:
+    def _give_up(self, outage: Outage, blamed: Container[RemoteSequence] = ()) -> None:
         """All jobs go back to the queue, for other workers or for when the server is well again.
 
-        `suspects` are the requests that may have caused it.
+        `blamed` are the requests that may have caused it.
         """
         if self._recovery:
             return
@@ -262,7 +262,7 @@ class RemoteEngine:
                 task.cancel()
             else:
                 self._waiting.remove(sequence)
-            crashed = sequence in suspects
+            crashed = sequence in blamed
             sequence.interruption = Interruption.CRASHED if crashed else Interruption.UNAVAILABLE
             self._news[sequence.id] = None
         self._recovery = self._spawn(self._recover())

@@ -1,7 +1,7 @@
 """A server that the worker starts itself. It must end with the worker, however that ends.
 
 A server has processes of its own, which hold the GPU, so Linux's signal to a dead parent's child
-is not enough. This file is also a program, the guard, that stands between the two. It leads a
+is not enough. This file is also a program, the supervisor, that stands between the two. It leads a
 process group with the server in it, and ends that group when its standard input is closed.
 """
 
@@ -33,7 +33,7 @@ class ServerProcess:
                 " that is running, or --engine-command for one to start"
             )
         self._command, self._model, self._environment = command, model, environment
-        self._guard: subprocess.Popen[str] | None = None
+        self._supervisor: subprocess.Popen[str] | None = None
         self._last_lines: deque[str] = deque(maxlen=30)
 
     def start(self) -> str:
@@ -45,7 +45,7 @@ class ServerProcess:
             word.replace("{port}", str(port)).replace("{model}", self._model)
             for word in self._command
         ]
-        self._guard = subprocess.Popen(
+        self._supervisor = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, *words],
             env={**os.environ, **self._environment},
             stdin=subprocess.PIPE,
@@ -55,13 +55,13 @@ class ServerProcess:
             start_new_session=True,
         )
         self._last_lines.clear()
-        self._relay = threading.Thread(target=self._relay_log, args=[self._guard], daemon=True)
+        self._relay = threading.Thread(target=self._relay_log, args=[self._supervisor], daemon=True)
         self._relay.start()
         return f"http://127.0.0.1:{port}"
 
     @property
     def has_ended(self) -> bool:
-        return self._guard is not None and self._guard.poll() is not None
+        return self._supervisor is not None and self._supervisor.poll() is not None
 
     def last_words(self) -> str:
         """Once the server has ended: how it ended, and its last line that mentions an error."""
@@ -71,25 +71,27 @@ class ServerProcess:
         return f"{ending}: {(errors or lines)[-1]:.400}" if lines else ending
 
     def stop(self) -> None:
-        if guard := self._guard:
-            assert guard.stdin
-            guard.stdin.close()
+        if supervisor := self._supervisor:
+            assert supervisor.stdin
+            supervisor.stdin.close()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                guard.wait(GRACE_SECONDS + 1)
+                supervisor.wait(GRACE_SECONDS + 1)
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(guard.pid, signal.SIGKILL)  # In case somebody has killed the guard.
-            guard.wait()
-            self._guard = None
+                os.killpg(
+                    supervisor.pid, signal.SIGKILL
+                )  # In case somebody has killed the supervisor.
+            supervisor.wait()
+            self._supervisor = None
 
-    def _relay_log(self, guard: "subprocess.Popen[str]") -> None:
-        assert guard.stdout
-        with guard.stdout as lines:
+    def _relay_log(self, supervisor: "subprocess.Popen[str]") -> None:
+        assert supervisor.stdout
+        with supervisor.stdout as lines:
             for line in filter(None, map(str.rstrip, lines)):
                 self._last_lines.append(line)
                 log.info("server: %s", line)
 
 
-def _guard(command: list[str]) -> None:
+def _supervisor(command: list[str]) -> None:
     for ignored_by_the_engine in signal.SIGINT, signal.SIGTERM:
         signal.signal(ignored_by_the_engine, signal.SIG_DFL)
     try:
@@ -109,4 +111,4 @@ def _guard(command: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    _guard(sys.argv[1:])
+    _supervisor(sys.argv[1:])

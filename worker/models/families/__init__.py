@@ -12,9 +12,9 @@ from tokenspool.worker.kernels.interface import Kernels
 from tokenspool.worker.models.decoder import Decoder
 from tokenspool.worker.models.family import Family
 from tokenspool.worker.models.files.checkpoint import context_of
-from tokenspool.worker.models.files.tensors import Stored, refuse_unused
 from tokenspool.worker.models.ranks import ALONE, Ranks
 from tokenspool.worker.models.reader import Reader
+from tokenspool.worker.models.tensors import Stored, refuse_unused
 
 
 @cache

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tokenspool.schemas.errors import SetupError
-from tokenspool.worker.models.files.tensors import Tensors, is_harmless, stored_name
+from tokenspool.worker.models.tensors import Tensors, is_harmless, stored_name
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from tokenspool.worker.kernels.quantised import Quantised, bytes_of, nibbles_of
-from tokenspool.worker.models.files.tensors import Stored
 from tokenspool.worker.models.schemes.scheme import Scheme, Shape, integers, require, skip_zero_bias
+from tokenspool.worker.models.tensors import Stored
 
 LAYOUTS = None, "gemm", "GEMM"
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from tokenspool.worker.kernels.quantised import Quantised, nibbles_of
-from tokenspool.worker.models.files.tensors import Stored
 from tokenspool.worker.models.schemes import fp8
 from tokenspool.worker.models.schemes.scheme import Scheme, Shape, integers, require, unsupported
+from tokenspool.worker.models.tensors import Stored
 
 METHOD = "compressed-tensors"
 FORMATS = None, "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision"

@@ -7,8 +7,8 @@ import torch
 
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.kernels.quantised import Format, Quantised
-from tokenspool.worker.models.files.tensors import Stored, Transposed
 from tokenspool.worker.models.schemes.scheme import Scheme, Shape, group_size, require
+from tokenspool.worker.models.tensors import Stored, Transposed
 
 
 def scheme(settings: dict[str, Any]) -> Scheme:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from tokenspool.worker.kernels.quantised import Quantised, nibbles_of
-from tokenspool.worker.models.files.tensors import Stored
 from tokenspool.worker.models.schemes.scheme import Scheme, Shape, integers, require, skip_zero_bias
+from tokenspool.worker.models.tensors import Stored
 
 FORMATS = None, "gptq", "gptq_v2"
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from tokenspool.worker.kernels.quantised import Format, Quantised
-from tokenspool.worker.models.files.tensors import Stored
 from tokenspool.worker.models.schemes.scheme import Scheme, Shape
+from tokenspool.worker.models.tensors import Stored
 
 BLOCK = 32
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.kernels.quantised import ALIGNMENT, Format, Quantised, bytes_of, nibbles_of
-from tokenspool.worker.models.files.tensors import Stored
+from tokenspool.worker.models.tensors import Stored
 
 Shape = tuple[int, ...]
 # Given the name and the shape that a plain weight would have. Returns None if it is not quantised.

@@ -14,12 +14,11 @@ from tokenspool.worker.text.constraints.grammars import (
     compilable,
     compile_grammar,
     compiling,
-    constraint_field,
     grammar_of,
 )
 from tokenspool.worker.text.constraints.key_order import in_any_order
 from tokenspool.worker.text.constraints.lark import ANY_TEXT, MAX_MEMBERS, Lark, escape, lacking
-from tokenspool.worker.text.constraints.schemas import (
+from tokenspool.worker.text.json_schemas import (
     DEFINITIONS,
     LAYOUT,
     enforceable,
@@ -49,7 +48,7 @@ def compile_reply(
     job: Job, reading: Reading, tokens: llguidance.LLTokenizer, by_id: Mapping[str, int]
 ) -> llguidance.LLMatcher:
     """`by_id` are the tokens that llguidance matches only by id, never by their text."""
-    constraint, offer, format = constraint_field(job), reading.offer, reading.format
+    constraint, offer, format = job.constraint, reading.offer, reading.format
     with compiling(constraint or "tools"):
         answer = grammar_of(job, format) if constraint else None
     with compiling("tools"):

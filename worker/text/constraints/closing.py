@@ -7,7 +7,7 @@ those. Given the choice, a model invents keys until it is cut off, or repeats on
 from collections.abc import Iterator
 
 from tokenspool.schemas.json_schema import Schema, subschemas
-from tokenspool.worker.text.constraints.schemas import definition
+from tokenspool.worker.text.json_schemas import definition
 
 # With one of these, an object has said which other keys it takes, or that it needs some.
 _ABOUT_OTHER_KEYS = {

@@ -9,12 +9,12 @@ import llguidance
 
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.formats import FIRST_FORMAT
-from tokenspool.schemas.job import CONSTRAINT_FIELDS, Job
+from tokenspool.schemas.job import Job
 from tokenspool.schemas.json_schema import Schema
 from tokenspool.worker.text.constraints.closing import closed
 from tokenspool.worker.text.constraints.key_order import in_any_order
 from tokenspool.worker.text.constraints.lark import Lark
-from tokenspool.worker.text.constraints.schemas import (
+from tokenspool.worker.text.json_schemas import (
     FaultSearch,
     enforceable,
     grammar_error,
@@ -25,13 +25,6 @@ DEAD_END = (
     "it allowed the output so far, but nothing can complete that. Look for a part that nothing"
     ' matches, such as "patternProperties" that leave no key beyond those named in "properties"'
 )
-
-
-def constraint_field(job: Job) -> str | None:
-    for name in CONSTRAINT_FIELDS:
-        if getattr(job, name) is not None:
-            return name
-    return None
 
 
 def compile_grammar(

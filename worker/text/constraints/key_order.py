@@ -10,7 +10,7 @@ import json
 
 from tokenspool.schemas.json_schema import Schema
 from tokenspool.worker.text.constraints.lark import MAX_MEMBERS, Lark
-from tokenspool.worker.text.constraints.schemas import (
+from tokenspool.worker.text.json_schemas import (
     DEFINITIONS,
     LAYOUT,
     has_only_plain_references,

@@ -17,7 +17,7 @@ from tokenspool.schemas.job import Job
 from tokenspool.worker.handoff import Assignment
 from tokenspool.worker.text.constraints.budget import Budget, budget_for
 from tokenspool.worker.text.constraints.call_grammars import compile_reply
-from tokenspool.worker.text.constraints.grammars import compile_grammar, constraint_field, explain
+from tokenspool.worker.text.constraints.grammars import compile_grammar, explain
 from tokenspool.worker.text.replies.reader import Reading
 from tokenspool.worker.tokens import Mask, mask_words
 
@@ -131,7 +131,7 @@ class ConstraintCompiler:
     def __call__(
         self, job: Job, assignment: Assignment, cancelled: Event, reading: Reading | None
     ) -> Matcher | None:
-        field = reading.enforced_by if reading else constraint_field(job)
+        field = reading.enforced_by if reading else job.constraint
         if field is None and (reading is None or reading.budget is None):
             return None
         named = field or "reasoning_budget"

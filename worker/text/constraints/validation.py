@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 from tokenspool.schemas.errors import InvalidJob, first_line
 from tokenspool.schemas.job import Job
 from tokenspool.schemas.json_schema import Schema, subschemas
-from tokenspool.worker.text.constraints.schemas import ANNOTATIONS, enforceable, grammar_error
+from tokenspool.worker.text.json_schemas import ANNOTATIONS, enforceable, grammar_error
 from tokenspool.worker.text.replies.calls import Call
 
 Validate = Callable[[Any], None]  # Raises `ValueError` for a value that does not fit.

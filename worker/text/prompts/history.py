@@ -1,7 +1,5 @@
 """Earlier calls, from OpenAI's form into the one that a chat template expects."""
 
-import base64
-import hashlib
 import json
 import re
 from contextlib import suppress
@@ -9,16 +7,12 @@ from typing import Any
 
 from tokenspool.schemas.formats import FIRST_FORMAT
 from tokenspool.worker.text.prompts.messages import Message
+from tokenspool.worker.text.replies.calls import short_id
 from tokenspool.worker.text.replies.syntaxes import built_in_syntax
 
 _ASKS_FOR_NONE = re.compile(r"content\W* is none")
 _THOUGHT_KEYS = ("thinking", "reasoning_content", "reasoning")
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
-
-
-def short_id(text: str) -> str:
-    """Mistral's templates refuse an id that is not nine letters or digits."""
-    return base64.b32encode(hashlib.sha256(text.encode()).digest()).decode()[:9]
 
 
 def histories(messages: list[Message], template: str, format: int) -> list[list[Message]]:

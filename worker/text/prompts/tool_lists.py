@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenspool.schemas.formats import FIRST_FORMAT
 from tokenspool.schemas.json_schema import Schema
-from tokenspool.worker.text.constraints.schemas import definition
+from tokenspool.worker.text.json_schemas import definition
 from tokenspool.worker.text.replies.syntaxes import built_in_syntax
 
 Tool = dict[str, Any]

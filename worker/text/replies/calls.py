@@ -4,6 +4,8 @@ Arguments are passed on as the model wrote them. Decoding and encoding them agai
 number, such as 1e999 or one with thirty digits.
 """
 
+import base64
+import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -116,3 +118,8 @@ def _values(text: str) -> Iterator[str]:
 def _skip(pattern: re.Pattern[str], text: str, start: int) -> int:
     match = pattern.match(text, start)
     return match.end() if match else start
+
+
+def short_id(text: str) -> str:
+    """Mistral's templates refuse a call's id that is not nine letters or digits."""
+    return base64.b32encode(hashlib.sha256(text.encode()).digest()).decode()[:9]

@@ -11,14 +11,10 @@ from tokenspool.schemas.errors import InvalidJob, first_line
 from tokenspool.schemas.formats import FIRST_FORMAT
 from tokenspool.schemas.job import Job
 from tokenspool.schemas.tools import Offer
-from tokenspool.worker.text.constraints.grammars import constraint_field
 from tokenspool.worker.text.pieces import Pieces
-from tokenspool.worker.text.prompts.encoder import Prompt
-from tokenspool.worker.text.prompts.history import short_id
-from tokenspool.worker.text.replies.calls import Call
+from tokenspool.worker.text.replies.calls import Call, short_id
 from tokenspool.worker.text.replies.effort import budget_of
 from tokenspool.worker.text.replies.reply import ALL, Reply
-from tokenspool.worker.text.replies.response_template import template_syntax
 from tokenspool.worker.text.replies.scanner import Region, Scanner
 from tokenspool.worker.text.replies.syntaxes import Syntax, built_in_syntax
 
@@ -47,7 +43,7 @@ class Reading(NamedTuple):
             keys.add("reasoning")
         # A constraint may ask for whitespace of its own, after what its grammar puts there.
         thinking = self.syntax.thinking
-        gap = ALL if not constraint_field(job) else len(thinking.gap) if thinking else 0
+        gap = ALL if not job.constraint else len(thinking.gap) if thinking else 0
         call_id = partial(self._call_id, prompt, seed if job.temperature else 0)
         return Reply(job, copy.copy(self.scanner), call_id, skipped, keys, gap)
 
@@ -68,11 +64,15 @@ class ReplyReader:
         self._template = "".join(templates.values()) if isinstance(templates, dict) else templates
         self._pieces, self._added = pieces, tokenizer.get_added_vocab()
         self._enforcing = self._syntax = built_in_syntax(self._template)
+        if not (response_template or getattr(tokenizer, "response_template", None)):
+            return
+        from tokenspool.worker.text.replies.response_template import template_syntax
+
         if response_template:
             self._enforcing = self._syntax = template_syntax(response_template, self._template)
-        elif shipped := tokenizer.response_template:
+        else:
             try:
-                syntax = template_syntax(shipped, self._template)
+                syntax = template_syntax(tokenizer.response_template, self._template)
             except (TypeError, ValueError) as error:
                 log.warning("Ignoring the model's response template: %s", first_line(error))
                 return
@@ -86,14 +86,17 @@ class ReplyReader:
         return self._syntax.has("reasoning") or self._enforcing.has("reasoning")
 
     def __call__(
-        self, job: Job, format: int, prompt: Prompt, eos_ids: frozenset[int]
+        self, job: Job, format: int, ids: list[int], text: str | None, eos_ids: frozenset[int]
     ) -> Reading | None:
-        """None if there is nothing to read: the job has no tools, and no thinking to set apart."""
+        """None if there is nothing to read: the job has no tools, and no thinking to set apart.
+
+        `ids` and `text` are those of its prompt.
+        """
         # A chat's text is its answer alone. The text of a raw prompt is all that follows it.
         apart = job.wants_reasoning or (job.messages is not None and format != FIRST_FORMAT)
         if not (job.tools or (apart and self._thinks)):
             return None
-        offer, constraint = job.offer, constraint_field(job)
+        offer, constraint = job.offer, job.constraint
         enforced_by = offer.enforced_by or constraint
         # A response template can only parse. A grammar takes a syntax that we know ourselves.
         syntax = self._enforcing if enforced_by else self._syntax
@@ -106,7 +109,7 @@ class ReplyReader:
         if offer.functions:
             endings |= {self._added[name] for name in syntax.endings if name in self._added}
         scanner = Scanner(regions, offer.functions, self._pieces, endings)
-        scanner.prime(self._opening(job, prompt, syntax))
+        scanner.prime(self._opening(job, ids, text, syntax))
         # Unless it is asked for, thinking that the prompt has not begun does not delay a
         # constrained answer. But Harmony's models always think first.
         at_once = (constraint or offer.mode == "required") and syntax.family != "harmony"
@@ -130,11 +133,10 @@ class ReplyReader:
             budget = None
         return Reading(syntax, offer, scanner, endings, budget, enforced_by, format)
 
-    def _opening(self, job: Job, prompt: Prompt, syntax: Syntax) -> str:
+    def _opening(self, job: Job, ids: list[int], text: str | None, syntax: Syntax) -> str:
         """The markers of the reply that the prompt has already written."""
-        text = prompt.text
         if text is None:
-            text = b"".join(map(self._pieces.__getitem__, prompt.ids)).decode(errors="replace")
+            text = b"".join(map(self._pieces.__getitem__, ids)).decode(errors="replace")
         if (thinking := syntax.thinking) and syntax.family != "harmony":
             if text.rstrip().endswith(thinking.close):
                 return thinking.open + thinking.close

@@ -2,6 +2,9 @@
 
 transformers compiles the markers and parses each call. Its streaming parser is not used: that
 closes a call which was cut off, and neither keeps a malformed one's text nor can go on after it.
+
+What it imports from transformers is private, and a release may rename it. So this file is imported
+only for a model that has a template.
 """
 
 import json

@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tokenspool.schemas.json_schema import Schema
-from tokenspool.worker.text.constraints.schemas import resolved
+from tokenspool.worker.text.json_schemas import resolved
 from tokenspool.worker.text.replies.calls import (
     Call,
     Functions,

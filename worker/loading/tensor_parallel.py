@@ -23,11 +23,11 @@ from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.engine.native.device.runner import Runner
 from tokenspool.worker.engine.native.limits import choose_limits
 from tokenspool.worker.engine.native.step import Limits
+from tokenspool.worker.lifetime import die_with_parent
 from tokenspool.worker.models.files.checkpoint import Checkpoint, open_checkpoint
 from tokenspool.worker.models.interface import Model
 from tokenspool.worker.models.load import load_model
 from tokenspool.worker.models.ranks import Ranks
-from tokenspool.worker.process.lifetime import die_with_parent
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from redis import Redis
 
 from tokenspool.schemas import ledger
 from tokenspool.schemas.errors import SetupError
+from tokenspool.schemas.ledger.failures import CALL_ERRORS
 from tokenspool.schemas.ledger.overview import OVERVIEW, ModelOverview, read_overview
 from tokenspool.schemas.metrics import SECONDS_BUCKETS, queue_metrics
-from tokenspool.worker.delivery.connection import CALL_ERRORS
 
 _ENGINE_COUNTS = {  # Each is a field of the engine's `Load`.
     "prompt_tokens": "Prompt tokens processed.",

@@ -1,0 +1,131 @@
+"""/v1/chat/completions: its request as jobs, and their output as its answer."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tokenspool.producer.openai.agents import take_agent_fields
+from tokenspool.producer.openai.logprobs import chat_logprobs
+from tokenspool.producer.openai.request import Request
+from tokenspool.producer.openai.response import Response
+from tokenspool.producer.openai.scheduling import TIER_OF
+from tokenspool.schemas.chunk import Chunk, Result
+from tokenspool.schemas.errors import InvalidJob
+from tokenspool.schemas.job import Alternatives
+
+
+class ChatRequest(Request):
+    messages: Any = None  # `Job` checks them, without copying a wrong one of megabytes.
+    logprobs: bool = False
+    top_logprobs: Alternatives | None = None
+    # vLLM's switches for how messages become a prompt. They pass if they ask for what we do.
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    add_special_tokens: bool | None = None
+
+    def prompts(self) -> list[dict[str, Any]]:
+        messages = self.messages
+        if not isinstance(messages, list) or not all(isinstance(each, dict) for each in messages):
+            raise InvalidJob.about("messages", "must be a list of objects")
+        continuing = bool(messages) and messages[-1].get("role") == "assistant"
+        for name, ours in (
+            ("continue_final_message", continuing),
+            ("add_generation_prompt", not continuing),
+            ("add_special_tokens", False),
+        ):
+            if getattr(self, name) not in (None, ours):
+                raise InvalidJob.about(
+                    name,
+                    f"can only be {str(ours).lower()} here: the chat template writes the special"
+                    " tokens, a final assistant message is continued, and any other is answered",
+                )
+        return [{"messages": [_plain_message(each, index) for index, each in enumerate(messages)]}]
+
+    def own_fields(
+        self, sampling: dict[str, Any], defaults: Mapping[str, Any], format: int
+    ) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        if self.logprobs:
+            fields = {"logprobs": True, "top_logprobs": self.top_logprobs, "include": ["pieces"]}
+        elif self.top_logprobs:
+            raise InvalidJob.about("top_logprobs", 'needs "logprobs" to be true')
+        return fields | take_agent_fields(self.rest, defaults)
+
+
+class ChatResponse(Response):
+    id_prefix, body_object, event_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def events(self, index: int, chunk: Chunk) -> Iterator[dict[str, Any]]:
+        if index not in self._lengths and not (chunk.error or chunk.finish_reason == "cancelled"):
+            self._note_model(chunk)
+            delta = {"role": "assistant", "content": ""}
+            opening = {"index": index, "logprobs": None, "finish_reason": None, "delta": delta}
+            yield self._event(opening)
+        yield from super().events(index, chunk)
+
+    def _content(self, index: int, output: Chunk | Result) -> dict[str, Any]:
+        job = self._request.jobs[index]
+        content: dict[str, Any] = {"logprobs": chat_logprobs(output, job) if job.logprobs else None}
+        if isinstance(output, Chunk):
+            return content | {"delta": _delta(output, self._calls[index])}
+        return content | {"message": _message(output)}
+
+    def _envelope(self, object: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
+        tier = TIER_OF[self._request.options["priority"] or "normal"]
+        return super()._envelope(object, choices) | {"service_tier": tier}
+
+
+def _plain_message(message: dict[str, Any], index: int) -> dict[str, Any]:
+    """Chat templates know neither content parts nor OpenAI's newer name for `system`."""
+    plain = {key: value for key, value in message.items() if value is not None}
+    if "role" not in plain:
+        raise InvalidJob.about("messages", 'needs a "role"', index)
+    if plain["role"] == "developer":
+        plain["role"] = "system"
+    if isinstance(parts := plain.get("content"), list):
+        texts = [_part_text(part, index) for part in parts]
+        plain["content"] = "\n".join(text for is_thought, text in texts if not is_thought)
+        if thoughts := [text for is_thought, text in texts if is_thought]:
+            plain.setdefault("reasoning_content", "\n".join(thoughts))
+    if "content" not in plain and "tool_calls" not in plain and "refusal" in plain:
+        plain["content"] = plain.pop("refusal")
+    return plain
+
+
+def _part_text(part: object, index: int) -> tuple[bool, str]:
+    """Whether the part is thinking, and its text."""
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return False, text
+        case {"type": "thinking", "thinking": str(text)} | {"type": "reasoning", "text": str(text)}:
+            return True, text
+        case {"type": "thinking", "thinking": list(parts)} if all(
+            isinstance(each, dict) and isinstance(each.get("text"), str) for each in parts
+        ):  # As Mistral's API writes it.
+            return True, "".join(each["text"] for each in parts)
+        case {"type": str(kind)} if kind not in ("text", "refusal", "thinking"):
+            raise InvalidJob.about(
+                "messages", f"has a part of type {kind:.64}; only text is read", index
+            )
+    raise InvalidJob.about("messages", "has a part without its type or its text", index)
+
+
+def _message(result: Result) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": "assistant", "content": result.text, "refusal": None}
+    if result.reasoning:
+        message["reasoning_content"] = result.reasoning
+    if result.tool_calls:
+        message["content"] = result.text or None
+        message["tool_calls"] = [call.as_openai() for call in result.tool_calls]
+    return message
+
+
+def _delta(chunk: Chunk, earlier_calls: int) -> dict[str, Any]:
+    delta: dict[str, Any] = {}
+    if chunk.reasoning:
+        delta["reasoning_content"] = chunk.reasoning
+    if chunk.tool_calls:
+        calls = enumerate(chunk.tool_calls, earlier_calls)
+        delta["tool_calls"] = [{"index": index, **call.as_openai()} for index, call in calls]
+    if chunk.text or (chunk.pieces and not delta):
+        delta["content"] = chunk.text
+    return delta

@@ -1,0 +1,136 @@
+-- The ledger: every change of a job's state is one atomic call of a function in this folder.
+--
+-- Redis takes a library as one text, so `ledger.source()` joins the files. This one comes first, and
+-- its locals are in scope everywhere. Each of the others returns one table, such as `Queue`.
+--
+-- Keys, each under `tokenspool:`. What a user names always comes last, so names cannot collide.
+--
+--   job:<id>                hash     the record (below)
+--   stream:<id>             stream   the chunks, as entries 1-0, 2-0, ...
+--   tokens:<id>             string   the token ids that the chunks cover, 4 bytes each
+--   part:<seq>:<lease id>   string   what has arrived of a chunk that is sent in parts
+--   done:<name>             stream   the ids of finished jobs that asked for NOTIFY <name>
+--   queue:<model><suffix>   list     Celery's messages; one list for each queue (see queue.lua)
+--   waiting:<queue>:<model>      zset   the jobs on that list, by their place
+--   backlog:<priority>:<model>   zset   the jobs that wait behind that list, by age
+--   group:<priority>:<model><separator><name>   zset   one group's part of the backlog
+--   turns:<priority>:<model>     zset   the groups in the backlog, by whose turn is next
+--   resuming:<model>        hash     the started jobs that are on a list again -> its queue
+--   affinity:<model><separator><key>   string   the worker and the job that last had this key
+--   offers:<worker>         channel  jobs that this worker should claim (see routing.lua)
+--   deadlines:<model>       zset     the queued jobs that have EXPIRES, by deadline
+--   leases:<model>          zset     the jobs that a worker holds, by the end of their lease
+--   parked:<model>          hash     jobs that need another worker -> the weights that they need
+--   pin:<name>              hash     a model -> the fingerprint on which jobs with this PIN run
+--   caller:<name>           set      the unfinished jobs with this CALLER (see jobs.lua)
+--   callers                 zset     the callers that have a LEASE, by its end
+--   unread                  zset     finished jobs kept for a consumer group (see endings.lua)
+--   limits:<model>          hash     retention, max_queued and slots, as its workers set them
+--   capacity:<model>        string   the slots of the model's workers, cached for a moment
+--   rejected:<model>        list     the last things found in a queue that were not our messages
+--   wake:<random>           stream   what a Python client adds to, to interrupt its own XREAD
+--   cancelled:<model>       channel  the lease id of each job that is cancelled while it runs
+--   copy:                   stream   exists only within a call (see `compact`)
+--   models                  set      the models that have unfinished jobs
+--   served                  zset     the models that lately had a worker, by when that is forgotten
+--   workers, worker:<name>  zset, string   the live workers, and what each last said of itself
+--
+-- A job's record has these fields. They are stored data, so their names stay as they are.
+--
+--   always                  format, model, payload, digest, state, submitted, server
+--   from submit options     notify, deadline, interval, trace, group, affinity, pin, caller
+--   only in format 1        usage, which means what `include: ["usage"]` does
+--   while it waits          lane (its queue), popped, offered
+--   from its first claim    priority, started, seed, weights, seq, first_chunk, length
+--   while it is held        owner (the lease id), strike_limit (the most attempts, if it runs alone)
+--   after a crash           losses, lost_at, crowd (its bisection size), strikes (attempts used)
+--   all that stays at the end   format, model, digest, state, seq, losses, notify, notice
+--
+-- Times are milliseconds on Redis's clock. Chunks are opaque here, and so are jobs but for the
+-- names of their fields.
+
+local VERSION = 7
+local FORMAT = 2 -- Of a record and of its job. formats.py says what a job of format 1 means.
+
+local DEFAULT_LEASE = 5000
+local DEFAULT_RETENTION = 24 * 3600 * 1000
+local DEFAULT_SLOTS = 4
+local MAX_REAPED = 1000 -- Per kind and call, since Redis serves nobody else meanwhile.
+local SEPARATOR = '\6\22' -- kombu's. A model's name cannot hold it.
+
+local PRIORITIES = { 'high', 'normal', 'low' }
+local QUEUES = { 'takeover', 'high', 'normal', 'low' }
+
+local MODELS, SERVED, WORKERS = 'tokenspool:models', 'tokenspool:served', 'tokenspool:workers'
+local CALLERS, UNREAD = 'tokenspool:callers', 'tokenspool:unread'
+
+local call -- It is `redis.call`, which does not exist yet while the library loads.
+
+local function key(kind, name) return 'tokenspool:' .. kind .. ':' .. name end
+
+-- What stays true for the rest of this call, which may be about hundreds of jobs.
+local known
+
+local function clock()
+  if not known.now then
+    local time = call('TIME')
+    known.now = time[1] * 1000 + math.floor(time[2] / 1000)
+  end
+  return known.now
+end
+
+local function limit(model, name, default)
+  local tag = name .. ':' .. model
+  known[tag] = known[tag] or tonumber(call('HGET', key('limits', model), name)) or default
+  return known[tag]
+end
+
+local function find(id)
+  local record = key('job', id)
+  local fields = call('HMGET', record, 'state', 'model', 'owner', 'seq', 'lane', 'deadline',
+    'notify', 'digest', 'losses', 'priority', 'affinity', 'format', 'server', 'pin', 'caller')
+  if not fields[1] then return nil end
+  return {
+    id = id, record = record, state = fields[1], model = fields[2], lease_id = fields[3],
+    seq = tonumber(fields[4]) or 0, queue = fields[5], deadline = tonumber(fields[6]),
+    notify = fields[7], digest = fields[8], losses = tonumber(fields[9]) or 0,
+    priority = fields[10], affinity = fields[11], format = tonumber(fields[12]),
+    server = fields[13], pin = fields[14], caller = fields[15],
+  }
+end
+
+-- It cannot fail, since a job must be able to end even if somebody has spoilt this key.
+local function count_tokens(job)
+  return (tonumber(redis.pcall('STRLEN', key('tokens', job.id))) or 0) / 4
+end
+
+-- A number that changes whenever Redis may have lost writes: at each restart and each failover. It
+-- is always 0 if an ACL denies INFO.
+local function server()
+  if not known.server then
+    local info = redis.pcall('INFO', 'replication')
+    local id = type(info) == 'string' and info:match('master_replid:(%x%x%x%x%x%x%x)')
+    known.server = tostring(id and tonumber(id, 16) + 1 or 0)
+  end
+  return known.server
+end
+
+-- A lost chunk is made again under its old number, perhaps with other text. So a chunk that is not
+-- written by the server which took its job names its own, and a reader can tell the two apart.
+local function add_chunk(send, job, seq, chunk)
+  local stream, entry = key('stream', job.id), seq .. '-0'
+  if job.server == server() then return send('XADD', stream, entry, 'chunk', chunk) end
+  return send('XADD', stream, entry, 'chunk', chunk, 'era', server())
+end
+
+local function live_workers()
+  local workers = {}
+  for _, name in ipairs(call('ZRANGE', WORKERS, 0, -1)) do
+    local presence = call('GET', key('worker', name))
+    if presence then workers[#workers + 1] = cmsgpack.unpack(presence) end
+  end
+  return workers
+end
+
+-- How long a worker's leases last, by its --lease.
+local function lease_time(request) return request.lease or DEFAULT_LEASE end
