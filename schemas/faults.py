@@ -1,6 +1,8 @@
 """pydantic's validation errors, as one line that names the field."""
 
-from pydantic import ValidationError
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from tokenspool.schemas.errors import InvalidJob
 
@@ -15,3 +17,19 @@ def invalid(error: ValidationError) -> InvalidJob:
     where = "".join(f"[{step}]" for step in path if isinstance(step, int))
     rule = cause or fault["msg"].replace("Input ", "", 1)
     return InvalidJob(f'"{name!s:.64}"{where}: {rule}, got {fault["input"]!r:.60}', field=str(name))
+
+
+class Body(BaseModel):
+    """The parameters of a request."""
+
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+    @classmethod
+    def read(cls, body: object) -> Self:
+        """Raises `InvalidJob`. A key that is null counts as absent."""
+        if not isinstance(body, dict):
+            raise InvalidJob("the request's body must be a JSON object")
+        try:
+            return cls.model_validate({k: v for k, v in body.items() if v is not None})
+        except ValidationError as error:
+            raise invalid(error) from None

@@ -1,7 +1,7 @@
 """A job: what to generate or score, and what to report about it."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -290,55 +290,42 @@ class Job(BaseModel):
         if (self.prompt, self.messages, self.prompt_token_ids).count(None) != 2:
             message = 'a job needs exactly one of "prompt", "messages", "prompt_token_ids"'
             raise InvalidJob(message, field="prompt")
-        if self.chat_template_kwargs and self.messages is None:
-            raise InvalidJob.about("chat_template_kwargs", 'needs "messages"')
-        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise InvalidJob.about("min_tokens", 'is more than "max_tokens"')
-        constraints = [name for name in CONSTRAINT_FIELDS if getattr(self, name) is not None]
-        if len(constraints) > 1:
-            message = 'a job takes at most one of "json_schema", "regex", "grammar"'
-            raise InvalidJob(message, field=constraints[-1])
-        if constraints and self.ignore_eos:
-            raise InvalidJob.about(
-                "ignore_eos", f'cannot go with "{constraints[0]}", which ends by EOS'
-            )
-        if self.tools or self.tool_choice != "auto":
-            self._check_tools(self.offer)
-        if "reasoning_tokens" in self.include and not self.wants_reasoning:
-            raise InvalidJob.about("reasoning_tokens", 'needs "reasoning"')
-        if self.candidates is not None:
-            self._check_candidates(self.candidates, constraints)
-        elif self.candidate_eos or "candidate_token_ids" in self.include:
-            name = "candidate_eos" if self.candidate_eos else "candidate_token_ids"
-            raise InvalidJob.about(name, 'needs "candidates"')
+        for field, complaint in self._conflicts():
+            raise InvalidJob.about(field, complaint)
         return self
 
-    def _check_tools(self, offer: Offer) -> None:
+    def _conflicts(self) -> Iterator[tuple[str, str]]:
+        """Each field that does not fit the others, and why."""
+        if self.chat_template_kwargs and self.messages is None:
+            yield "chat_template_kwargs", 'needs "messages"'
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            yield "min_tokens", 'is more than "max_tokens"'
+        constraints = [name for name in CONSTRAINT_FIELDS if getattr(self, name) is not None]
+        if len(constraints) > 1:
+            yield constraints[1], f'cannot go with "{constraints[0]}": a job takes at most one'
+        enforced_by = self.offer.enforced_by if self.tools or self.tool_choice != "auto" else None
+        if self.ignore_eos and (ending := self.constraint or enforced_by):
+            yield "ignore_eos", f'cannot go with "{ending}", which ends by EOS'
         if self.tools and self.messages is None:
-            raise InvalidJob.about(
-                "tools", 'needs "messages", since the chat template describes them'
-            )
+            yield "tools", 'needs "messages", since the chat template describes them'
         if self.tools and "tools" in (self.chat_template_kwargs or ()):
-            raise InvalidJob.about("tools", 'is also in "chat_template_kwargs"; remove it there')
-        if self.ignore_eos and offer.enforced_by:
-            raise InvalidJob.about(
-                "ignore_eos", f'cannot go with "{offer.enforced_by}", which ends by EOS'
-            )
-
-    def _check_candidates(
-        self, candidates: list[str] | list[list[int]], constraints: list[str]
-    ) -> None:
+            yield "tools", 'is also in "chat_template_kwargs"; remove it there'
+        if "reasoning_tokens" in self.include and not self.wants_reasoning:
+            yield "reasoning_tokens", 'needs "reasoning"'
+        if (candidates := self.candidates) is None:
+            if self.candidate_eos or "candidate_token_ids" in self.include:
+                name = "candidate_eos" if self.candidate_eos else "candidate_token_ids"
+                yield name, 'needs "candidates"'
+            return
         if not 1 <= len(candidates) <= MAX_CANDIDATES:
-            raise InvalidJob.about("candidates", f"takes 1 to {MAX_CANDIDATES} items")
-        if isinstance(candidates[0], str) == (self.prompt_token_ids is not None):
-            raise InvalidJob.about(
-                "candidates", 'are id lists after "prompt_token_ids", else strings'
-            )
+            yield "candidates", f"takes 1 to {MAX_CANDIDATES} items"
+        elif isinstance(candidates[0], str) == (self.prompt_token_ids is not None):
+            yield "candidates", 'are id lists after "prompt_token_ids", else strings'
         if not (self.candidate_eos or all(candidates)):
-            raise InvalidJob('one of the "candidates" is empty', field="candidates")
+            yield "candidates", "has one that is empty"
         for name in ("max_tokens", "min_tokens", *constraints):
             if getattr(self, name):
-                raise InvalidJob.about(name, 'cannot go with "candidates", which generate nothing')
+                yield name, 'cannot go with "candidates", which generate nothing'
 
 
 def parse_job(fields: object) -> Job:
@@ -388,9 +375,8 @@ def _plain(field: str, value: Any, depth: int) -> Any:
         try:
             value.encode()
         except UnicodeEncodeError as error:
-            raise InvalidJob.about(
-                field, f"has a lone surrogate at character {error.start}"
-            ) from None
+            complaint = f"has a lone surrogate at character {error.start}"
+            raise InvalidJob.about(field, complaint) from None
     elif isinstance(value, dict | list):
         if depth == 0:
             raise InvalidJob.about(field, f"nests more than {MAX_DEPTH} deep")

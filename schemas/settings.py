@@ -1,12 +1,14 @@
 """How a worker runs its model. Producers know these too, to pass them to a private worker."""
 
 import shlex
+from collections.abc import Mapping
 from typing import Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from tokenspool.schemas.errors import SetupError
+from tokenspool.schemas.faults import invalid
 
 # The settings that `vllm serve` has too, with its flag for each.
 VLLM_FLAGS = {
@@ -29,11 +31,23 @@ def variable(setting: str) -> str:
     return f"TOKENSPOOL_{setting.upper()}"
 
 
-class EngineSettings(BaseModel):
-    """Each is a flag and a variable: `step_tokens`, `--step-tokens`, `TOKENSPOOL_STEP_TOKENS`."""
+class Settings(BaseModel):
+    """Each is a flag and a variable: `step_tokens`, `--step-tokens`, `TOKENSPOOL_STEP_TOKENS`.
+
+    If a field has a `title`, its variable is named for that.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
+    @classmethod
+    def read(cls, given: Mapping[str, object]) -> Self:
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise SetupError(invalid(error)) from None
+
+
+class EngineSettings(Settings):
     engine: Literal["native", "vllm", "llama.cpp"] = Field(
         default="native", description="What computes the tokens: our own engine, or a server."
     )

@@ -4,6 +4,7 @@ They stay the maps that were sent, since a chat template prints them as they are
 """
 
 import re
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from tokenspool.schemas.errors import InvalidJob
@@ -64,21 +65,18 @@ def read_offer(tools: list[dict[str, Any]], choice: object, parallel: bool) -> O
 
 
 def _function(tool: dict[str, Any], index: int) -> Function:
+    fault = partial(InvalidJob.about, "tools", index=index)
     if tool.get("type") != "function" or not isinstance(fields := tool.get("function"), dict):
-        raise InvalidJob.about(
-            "tools", f"must be {_TOOL}; no other kind of tool is supported", index
-        )
+        raise fault(f"must be {_TOOL}; no other kind of tool is supported")
     name, parameters, strict = map(fields.get, ("name", "parameters", "strict"))
     if not (isinstance(name, str) and re.fullmatch(FUNCTION_NAME, name)):
         rule = "1 to 128 letters, digits or any of _ . : / -"
-        raise InvalidJob.about("tools", f"needs a name of {rule}, got {name!r:.60}", index)
+        raise fault(f"needs a name of {rule}, got {name!r:.60}")
     parameters = {} if parameters is None else parameters
     if not (isinstance(parameters, dict) and parameters.get("type", "object") == "object"):
-        raise InvalidJob.about(
-            "tools", "needs the JSON Schema of an object as its parameters", index
-        )
+        raise fault("needs the JSON Schema of an object as its parameters")
     if not isinstance(strict, bool | None):
-        raise InvalidJob.about("tools", f"needs true or false as strict, got {strict!r:.60}", index)
+        raise fault(f"needs true or false as strict, got {strict!r:.60}")
     return Function(name, parameters or {"properties": {}}, bool(strict))
 
 
@@ -89,9 +87,8 @@ def _chosen(tools: list[Any], functions: dict[str, Function]) -> dict[str, Funct
             case {"function": {"name": str(name)}} if name in functions:
                 chosen[name] = functions[name]
             case {"function": {"name": name}}:
-                raise InvalidJob.about(
-                    "tool_choice", f'names {name!r:.60}, which is not among "tools"'
-                )
+                complaint = f'names {name!r:.60}, which is not among "tools"'
+                raise InvalidJob.about("tool_choice", complaint)
             case _:
                 raise InvalidJob.about("tool_choice", f"must name a function as {_TOOL}")
     return chosen

@@ -18,7 +18,6 @@ from support.plain import fold, follow, stream
 from support.stack import DURABLE, Worker, wait_until
 from support.users import Users
 from tokenspool.schemas import ledger
-from tokenspool.schemas.ledger import keys
 
 MODEL = "tiny"
 LEASES = f"tokenspool:leases:{MODEL}"
@@ -72,7 +71,7 @@ class Reader(threading.Thread):
             for key, entries in replies:
                 id = key.decode().removeprefix(stream(""))
                 self.entries[id] += entries
-                if "finish_reason" in msgpack.unpackb(entries[-1][1][keys.CHUNK_FIELD]):
+                if "finish_reason" in msgpack.unpackb(entries[-1][1][b"chunk"]):
                     self.open.remove(id)
 
 

@@ -7,24 +7,22 @@ from collections.abc import Iterator
 from http.server import ThreadingHTTPServer
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, MetricsHandler
-from prometheus_client.core import Metric
-from prometheus_client.registry import Collector
 from redis import Redis
 
 from tokenspool.schemas import ledger
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.ledger.failures import CALL_ERRORS
 from tokenspool.schemas.ledger.overview import OVERVIEW, ModelOverview, read_overview
-from tokenspool.schemas.metrics import SECONDS_BUCKETS, queue_metrics
+from tokenspool.schemas.metrics import SECONDS_BUCKETS, QueueCollector
 
 _ENGINE_COUNTS = {  # Each is a field of the engine's `Load`.
     "prompt_tokens": "Prompt tokens processed.",
     "generated_tokens": "Tokens generated.",
-    "drafted_tokens": "Guessed tokens that a step checked.",
+    "drafted_tokens": "Draft tokens that a step checked.",
     "accepted_tokens": "Drafted tokens that were right.",
     "cache_queried_tokens": "Prompt tokens that were looked up in the prefix cache.",
     "cached_tokens": "Prompt tokens that came from the prefix cache.",
-    "preemptions": "Sequences that were paused, for a higher priority or for lack of pages.",
+    "preemptions": "Sequences that were preempted, for a higher priority or for lack of pages.",
 }
 
 
@@ -32,7 +30,7 @@ class Metrics:
     def __init__(self, redis: Redis, model: str) -> None:
         self.healthy_until = 0.0  # On the monotonic clock, so a stuck worker turns unhealthy.
         self._registry = registry = CollectorRegistry()
-        registry.register(_QueueCollector(redis, model))
+        registry.register(QueueCollector(lambda: _own_queue(redis, model)))
 
         def counter(name: str, help: str, *labels: str) -> Counter:
             return Counter(f"tokenspool_{name}", help, labels, registry=registry)
@@ -44,7 +42,7 @@ class Metrics:
         self.engine = {name: counter(name, help) for name, help in _ENGINE_COUNTS.items()}
         self.takeovers = counter("takeovers", "Started jobs that this worker went on with.")
         self.engine_restarts = counter("engine_restarts", "Engine processes that died or hung.")
-        self.running = gauge("running_jobs", "Jobs that this worker owns.")
+        self.running = gauge("running_jobs", "Jobs that this worker holds.")
         self.kv_use = gauge("kv_use_ratio", "The share of KV pages that running jobs hold.")
         self.first_token = Histogram(
             "tokenspool_first_token_seconds",
@@ -76,13 +74,7 @@ class Metrics:
         threading.Thread(target=server.serve_forever, args=(3600,), daemon=True).start()
 
 
-class _QueueCollector(Collector):
-    """Asks Redis at each scrape. Every worker of a model reports the same values."""
-
-    def __init__(self, redis: Redis, model: str) -> None:
-        self._redis, self._model = redis, model
-
-    def collect(self) -> Iterator[Metric]:
-        with contextlib.suppress(*CALL_ERRORS):  # No value is better than a zero, to an autoscaler.
-            models = read_overview(ledger.accepted(*ledger.execute(self._redis, [OVERVIEW])))
-            yield from queue_metrics([models.get(self._model) or ModelOverview(self._model)])
+def _own_queue(redis: Redis, model: str) -> Iterator[ModelOverview]:
+    with contextlib.suppress(*CALL_ERRORS):  # No value is better than a zero, to an autoscaler.
+        models = read_overview(ledger.accepted(*ledger.execute(redis, [OVERVIEW])))
+        yield models.get(model) or ModelOverview(model)

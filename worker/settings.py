@@ -2,14 +2,12 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
+
+from tokenspool.schemas.settings import Settings
 
 
-class WorkerSettings(BaseModel):
-    """Each is a flag and a variable: `max_queued`, `--max-queued`, `TOKENSPOOL_MAX_QUEUED`."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
-
+class WorkerSettings(Settings):
     redis: str = Field(
         default="redis://localhost:6379",
         description="A redis://, rediss://, unix://, sentinel:// or sentinels:// URL.",

@@ -1,8 +1,5 @@
 """The gateway as an ASGI application."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
@@ -18,31 +15,21 @@ from tokenspool.producer.gateway.routes.jobs import job_routes
 from tokenspool.producer.gateway.routes.openai import openai_routes
 from tokenspool.producer.gateway.routes.page import PAGE_FILES, page_routes
 from tokenspool.producer.gateway.routes.queues import queue_routes
+from tokenspool.producer.gateway.settings import GatewaySettings
 from tokenspool.producer.gateway.telemetry import REQUEST_ID, TelemetryMiddleware
 from tokenspool.producer.gateway.transport import error_response, json_response, quiet_departures
 from tokenspool.schemas.errors import TokenspoolError
 from tokenspool.schemas.tracing import start_tracing
 
 
-def create_app(
-    queue: QueueClient,
-    api_key: str | None,
-    origins: Sequence[str],
-    *,
-    hosts: Sequence[str] = (),
-    feeder: Feeder | None = None,
-    defaults: Mapping[str, Any] = {},
-    metrics_port: int | None = None,
-) -> ASGIApp:
-    """With no `feeder`, it has no routes for files and batches."""
+def create_app(queue: QueueClient, feeder: Feeder, settings: GatewaySettings) -> ASGIApp:
     metrics = GatewayMetrics()
     # FastAPI's own spans would repeat ours, and hold the token in a job's `events` URL.
     app = FastAPI(openapi_url=None, telemetry={"tracing": False})
-    app.include_router(openai_routes(queue, defaults))
-    app.include_router(job_routes(queue, api_key))
-    if feeder:
-        app.include_router(file_routes(feeder))
-        app.include_router(batch_routes(feeder, reasoning=bool(defaults.get("reasoning"))))
+    app.include_router(openai_routes(queue, {"reasoning": True} if settings.reasoning else {}))
+    app.include_router(job_routes(queue, settings.api_key))
+    app.include_router(file_routes(feeder))
+    app.include_router(batch_routes(feeder, settings.reasoning))
     app.include_router(queue_routes(queue, metrics))
     app.include_router(page_routes())
 
@@ -55,18 +42,11 @@ def create_app(
     for kind in (TokenspoolError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)
     app.add_middleware(quiet_departures)
-    app.add_middleware(
-        AuthMiddleware,
-        open_paths={*PAGE_FILES, "/health"},
-        api_key=api_key,
-        origins=origins,
-        hosts=hosts,
-        metrics_port=metrics_port,
-    )
-    if origins:
+    app.add_middleware(AuthMiddleware, settings, open_paths={*PAGE_FILES, "/health"})
+    if settings.origins:
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=origins,
+            allow_origins=settings.origins,
             allow_methods=["*"],
             allow_headers=["*"],
             expose_headers=[REQUEST_ID],

@@ -1,13 +1,13 @@
 """Who may call: the API key, the token that opens one job's events, and other sites' pages."""
 
 import hmac
-from collections.abc import Collection
 from contextlib import suppress
 from ipaddress import ip_address
 
 from fastapi import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tokenspool.producer.gateway.settings import GatewaySettings
 from tokenspool.producer.gateway.transport import error_response
 from tokenspool.schemas.errors import ApiError
 
@@ -29,18 +29,10 @@ def _same(given: str, expected: str) -> bool:
 class AuthMiddleware:
     """Stands before every route, so that a new one is closed until it is listed as open."""
 
-    def __init__(
-        self,
-        app: ASGIApp,
-        open_paths: Collection[str],
-        api_key: str | None,
-        origins: Collection[str],
-        hosts: Collection[str],
-        metrics_port: int | None,
-    ) -> None:
-        self._app, self._open_paths = app, open_paths
-        self._api_key, self._metrics_port = api_key, metrics_port
-        self._origins, self._hosts = origins, {each.lower() for each in ("localhost", *hosts)}
+    def __init__(self, app: ASGIApp, settings: GatewaySettings, open_paths: set[str]) -> None:
+        self._app, self._open_paths, self._origins = app, open_paths, settings.origins
+        self._api_key, self._metrics_port = settings.api_key, settings.metrics_port
+        self._hosts = {each.lower() for each in ("localhost", *settings.allow_host)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Routes see the path still escaped, or a slash in a job's id would pick another route.

@@ -3,11 +3,9 @@
 from collections.abc import Iterable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
-from prometheus_client.core import Metric
-from prometheus_client.registry import Collector
 
 from tokenspool.schemas.ledger.overview import ModelOverview
-from tokenspool.schemas.metrics import SECONDS_BUCKETS, queue_metrics
+from tokenspool.schemas.metrics import SECONDS_BUCKETS, QueueCollector
 
 MEDIA_TYPE = "text/plain; version=0.0.4"
 
@@ -31,12 +29,4 @@ class GatewayMetrics:
         self.open = Gauge("tokenspool_http_open_requests", "Requests under way.", registry=registry)
 
     def text(self, queues: Iterable[ModelOverview]) -> bytes:
-        return generate_latest(self._registry) + generate_latest(_Queues(queues))
-
-
-class _Queues(Collector):
-    def __init__(self, queues: Iterable[ModelOverview]) -> None:
-        self._queues = queues
-
-    def collect(self) -> list[Metric]:
-        return queue_metrics(self._queues)
+        return generate_latest(self._registry) + generate_latest(QueueCollector(lambda: queues))

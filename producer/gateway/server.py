@@ -4,9 +4,9 @@ import asyncio
 import gc
 import signal
 import socket
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from ipaddress import ip_address
 
 import uvicorn
 from redis import Redis, RedisError
@@ -15,6 +15,7 @@ from tokenspool.producer.gateway.app import create_app
 from tokenspool.producer.gateway.batches.feeder import Feeder
 from tokenspool.producer.gateway.batches.settings import BatchSettings
 from tokenspool.producer.gateway.queue_client import QueueClient
+from tokenspool.producer.gateway.settings import GatewaySettings
 from tokenspool.producer.terminal import tell
 from tokenspool.schemas.errors import RedisUnreachable, SetupError
 from tokenspool.schemas.ledger import refuse_eviction
@@ -23,13 +24,25 @@ from tokenspool.schemas.ledger.address import sync_pool
 GRACE_SECONDS = 5  # For requests under way at a SIGTERM. Docker kills after ten.
 
 
-def bind(host: str, port: int) -> socket.socket:
-    """The socket does not listen yet, so callers are refused until there is someone to answer."""
+@contextmanager
+def bound_sockets(settings: GatewaySettings) -> Iterator[list[socket.socket]]:
+    """The main one first. They do not listen yet, so callers are refused until we can answer."""
+    host, ports = settings.host, [settings.port, *filter(None, [settings.metrics_port])]
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(_bind(host, port)) for port in ports]
+        is_private = ip_address(sockets[0].getsockname()[0]).is_loopback
+        if not (settings.api_key or settings.no_auth or is_private):
+            raise SetupError(
+                f"anyone who can reach {host} could run and read jobs; set TOKENSPOOL_API_KEY, or"
+                " give --no-auth if something else keeps them out"
+            )
+        yield sockets
+
+
+def _bind(host: str, port: int) -> socket.socket:
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            host, port, type=socket.SOCK_STREAM
-        )[0]
-        bound = socket.socket(family, kind, protocol)
+        family, kind, proto, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        bound = socket.socket(family, kind, proto)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.bind(address)
     except (OSError, UnicodeError) as error:
@@ -43,40 +56,25 @@ def _refuse_eviction(url: str) -> None:
 
 
 async def run(
-    bound: socket.socket,
+    sockets: list[socket.socket],
     url: str,
-    api_key: str | None,
-    origins: Sequence[str],
+    settings: GatewaySettings,
+    batches: BatchSettings,
     *,
     private: bool,
-    hosts: Sequence[str] = (),
-    batches: BatchSettings | None = None,
-    defaults: Mapping[str, Any] = {},
-    expected_models: Sequence[str] = (),
-    for_metrics: socket.socket | None = None,
 ) -> None:
     """Serve until a signal comes or, if it is `private`, until Redis is gone."""
     async with (
-        QueueClient(url, expected_models) as queue,
-        Feeder(url, queue, batches or BatchSettings()) as feeder,
+        QueueClient(url, settings.expect_model) as queue,
+        Feeder(url, queue, batches) as feeder,
     ):
         try:
             await queue.models()
             await asyncio.to_thread(_refuse_eviction, url)
         except RedisUnreachable as error:
             tell(f"warning: {error}; requests get a 503 until it answers")
-        sockets = [bound, for_metrics] if for_metrics else [bound]
-        app = create_app(
-            queue,
-            api_key,
-            origins,
-            hosts=hosts,
-            feeder=feeder,
-            defaults=defaults,
-            metrics_port=for_metrics.getsockname()[1] if for_metrics else None,
-        )
         config = uvicorn.Config(
-            app,
+            create_app(queue, feeder, settings),
             lifespan="off",
             ws="none",
             log_level="warning",
@@ -92,7 +90,7 @@ async def run(
             signal.signal(number, server.handle_exit)
         for each in sockets:
             each.listen(config.backlog)
-        host, port = bound.getsockname()[:2]
+        host, port = sockets[0].getsockname()[:2]
         tell(f"serving on http://{f'[{host}]' if ':' in host else host}:{port}")
         serving = asyncio.create_task(server.serve(sockets))
         try:

@@ -14,12 +14,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from pydantic import ValidationError
-
 from tokenspool.producer.client.sync_client import Client
 from tokenspool.producer.terminal import ERROR_PREFIX, tell
 from tokenspool.schemas.errors import RedisUnreachable, SetupError
-from tokenspool.schemas.faults import invalid
 from tokenspool.schemas.settings import EngineSettings, variable
 
 _MAX_FOLDER_BYTES = 70  # A socket's whole path must fit in 104.
@@ -31,11 +28,7 @@ def local(model: str | os.PathLike[str], **settings: Any) -> Client:
     They end when the client is closed or this process ends, even by a kill. `settings` are the
     worker's flags: `dtype="float32"`, `max_jobs=16`.
     """
-    try:
-        engine = EngineSettings(**settings)
-    except ValidationError as error:
-        raise SetupError(invalid(error)) from None
-    return _LocalClient(os.fspath(model), engine)
+    return _LocalClient(os.fspath(model), EngineSettings.read(settings))
 
 
 class _LocalClient(Client):

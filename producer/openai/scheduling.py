@@ -1,35 +1,24 @@
 """The parameters of a request that say when and where its jobs run, as submit options."""
 
 import hashlib
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
+from pydantic import ConfigDict, Field, field_validator
 
 from tokenspool.schemas.errors import InvalidJob
-from tokenspool.schemas.faults import invalid
+from tokenspool.schemas.faults import Body
 from tokenspool.schemas.submission import Priority, SubmitOptions, is_name, take_options
 
 _PRIORITY_OF: dict[str, Priority] = {"priority": "high", "fast": "high", "flex": "low"}
 TIER_OF: dict[Priority, str] = {"high": "priority", "normal": "default", "low": "flex"}
 
 
-class Named(BaseModel):
+class Named(Body):
     """A body that names a model. Keys that no subclass declares are left in `rest`."""
 
-    model_config = ConfigDict(strict=True, extra="allow", defer_build=True)
+    model_config = ConfigDict(strict=True, extra="allow")
 
-    model: str
-
-    @classmethod
-    def read(cls, body: object) -> Self:
-        """Raises `InvalidJob`. A key that is null counts as absent."""
-        if not isinstance(body, dict):
-            raise InvalidJob("the request's body must be a JSON object")
-        try:
-            given = {name: value for name, value in body.items() if value is not None}
-            return cls.model_validate({"model": None} | given)
-        except ValidationError as error:
-            raise invalid(error) from None
+    model: str = Field(default="", validate_default=True)
 
     @field_validator("model", mode="before")
     @classmethod

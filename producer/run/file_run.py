@@ -100,10 +100,7 @@ class FileRun:
         return None
 
     async def run(
-        self,
-        pending_rows: Iterable[PendingRow | None],
-        link: Link,
-        only_model: str | None,
+        self, pending_rows: Iterable[PendingRow | None], link: Link, only_model: str | None
     ) -> None:
         """`only_model` is that of a private worker; no other can ever be served."""
         journal = self._journal

@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from tokenspool.producer.client.wire.bulk import DEFAULT_WINDOW
 from tokenspool.producer.run.job_builder import JobBuilder
@@ -25,8 +25,7 @@ from tokenspool.producer.run.running import MAX_SAMPLES, Options, running
 from tokenspool.producer.run.template import template_from
 from tokenspool.producer.terminal import tell
 from tokenspool.schemas.errors import InvalidJob, SetupError
-from tokenspool.schemas.faults import invalid
-from tokenspool.schemas.job import PROMPT_FIELDS, Job
+from tokenspool.schemas.job import PROMPT_FIELDS, Job, parse_job
 from tokenspool.schemas.json_schema import schema_of
 from tokenspool.schemas.settings import EngineSettings, variable
 from tokenspool.schemas.submission import SubmitOptions, take_options
@@ -128,13 +127,11 @@ def _split(fields: dict[str, Any]) -> tuple[SubmitOptions, dict[str, Any], Engin
     try:
         options = take_options(fields)
         if unknown := {name: True for name in fields if name not in Job.model_fields}:
-            Job.model_validate(unknown)  # For its "did you mean".
-        defaults = {name: value for name, value in fields.items() if value is not None}
-        return options, defaults, EngineSettings(**settings)
-    except ValidationError as error:
-        raise SetupError(invalid(error)) from None
+            parse_job(unknown)  # For its "did you mean".
     except InvalidJob as error:
         raise SetupError(error) from None
+    defaults = {name: value for name, value in fields.items() if value is not None}
+    return options, defaults, EngineSettings.read(settings)
 
 
 def _path(path: PathLike) -> Path:

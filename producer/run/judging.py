@@ -58,7 +58,7 @@ def _cut_by(job: Job, output: Mapping[str, Any]) -> str | None:
     cause, text = _CUTS.get(output["finish_reason"]), output.get("text", "")
     if output.get("tool_calls") or job.max_tokens == 0 or job.candidates:
         return None  # A call is reported only once it is whole.
-    if job.json_schema is None and job.regex is None and job.grammar is None:
+    if job.constraint is None:
         # A chat's thinking is not in its text, whether or not it is reported.
         only_thought = not text and (job.messages is not None or output.get("reasoning"))
         return cause if only_thought or (job.tools and job.offer.mode == "required") else None

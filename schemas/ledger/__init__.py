@@ -104,9 +104,8 @@ async def execute_async(redis: "AsyncRedis", calls: Sequence[Call]) -> list[Any]
     replies = bundles.unpack(await _send_async(redis, bundles.calls))
     if any(map(_needs_loading, replies)):
         await load_async(redis)
-        # One by one, since a full Redis keeps an older library, which may know no bundles.
-        replies = await _send_async(redis, calls)
-    elif reads := [call for call, reply in zip(calls, replies, strict=True) if left_out(reply)]:
+        replies = bundles.unpack(await _send_async(redis, bundles.calls))
+    if reads := [call for call, reply in zip(calls, replies, strict=True) if left_out(reply)]:
         late = iter(await _send_async(redis, reads))
         replies = [next(late) if left_out(reply) else reply for reply in replies]
     return [from_reply(reply) if isinstance(reply, ResponseError) else reply for reply in replies]

@@ -4,8 +4,6 @@ import re
 from typing import SupportsIndex
 
 PREFIX = "tokenspool:"
-CHUNK_FIELD = b"chunk"
-DONE_FIELD = b"id"
 
 Cursor = SupportsIndex | str | bytes
 

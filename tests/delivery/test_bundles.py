@@ -58,17 +58,13 @@ def test_a_key_of_the_wrong_type_fails_its_own_call_alone(server):
     assert "WRONGTYPE" in str(spoilt)
 
 
-def test_a_full_redis_refuses_only_new_jobs_even_if_its_library_knows_no_bundles(server):
-    older = ledger.source().replace(f"VERSION = {ledger.VERSION}", "VERSION = 2")
-    for library in ledger.source(), older.replace("bundle'", "unknown'"):
-        server.redis.config_set("maxmemory", 0)
-        server.redis.function_load(library, replace=True)
-        ledger.execute(server.redis, [ledger.submit("m", id, b"") for id in "abcd"])
-        server.redis.config_set("maxmemory", 1)
-        refused = bundled(server, [ledger.submit("m", id, b"") for id in "efgh"])
-        assert [type(each) for each in refused] == [RedisFull] * 4
-        replies = bundled(server, about("cancel", "abcd") + about("release", "abcd"))
-        assert replies == [b"queued"] * 4 + [b"done"] * 4
+def test_a_full_redis_refuses_only_new_jobs(server):
+    ledger.execute(server.redis, [ledger.submit("m", id, b"") for id in "abcd"])
+    server.redis.config_set("maxmemory", 1)
+    refused = bundled(server, [ledger.submit("m", id, b"") for id in "efgh"])
+    assert [type(each) for each in refused] == [RedisFull] * 4
+    replies = bundled(server, about("cancel", "abcd") + about("release", "abcd"))
+    assert replies == [b"queued"] * 4 + [b"done"] * 4
 
 
 def test_large_streams_are_read_whole_but_not_in_one_call(server):

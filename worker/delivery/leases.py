@@ -94,9 +94,7 @@ class Leases:
             )
         except CALL_ERRORS:
             # The claim may have been made. Handing back is right whether it was or not.
-            self._outbox.returns += [
-                Return(id, lease_id, False) for id, lease_id, _ in reversed(jobs)
-            ]
+            self._outbox.returns += [Return(*job[:2], crashed=False) for job in reversed(jobs)]
             raise
         self.decline(ids[len(answers) :])
         claims, offered = [], []
@@ -104,10 +102,8 @@ class Leases:
             if answer is True:
                 offered.append(id)
             elif answer and b"incomplete" in answer:
-                self.incomplete[lease_id], self._part_bytes = (
-                    self._hold(id, lease_id, answer),
-                    CALL_BYTES,
-                )
+                self.incomplete[lease_id] = self._hold(id, lease_id, answer)
+                self._part_bytes = CALL_BYTES
             elif answer:
                 claims.append(self._hold(id, lease_id, answer))
         return claims, offered
@@ -146,11 +142,8 @@ class Leases:
         size, began = self._part_bytes, time.monotonic()
         part = ask(self._redis, "read_part", id=id, owner=lease_id, offset=len(payload), size=size)
         # Redis copies the whole job for each part, so parts grow for as long as they come quickly.
-        self._part_bytes = (
-            2 * size
-            if time.monotonic() - began < self._settings.renewal_interval / 2
-            else CALL_BYTES
-        )
+        was_quick = time.monotonic() - began < self._settings.renewal_interval / 2
+        self._part_bytes = 2 * size if was_quick else CALL_BYTES
         if part is False:  # It was cancelled, or another worker has it.
             self.drop(lease_id)
             return []
@@ -204,6 +197,7 @@ class Leases:
         self, profile: Profile, *, ready: bool, room: int, kv_use: float
     ) -> tuple[list[str], list[str]]:
         """Returns the ids of the leases that we have lost, and of jobs that need our weights."""
+        held = {(lease.id, lease_id) for lease_id, lease in self.held.items()}
         refused, offered = ask(
             self._redis,
             "renew",
@@ -220,10 +214,7 @@ class Leases:
             lease=self._lease_ms,
             retention=round(self._settings.retention * 1000),
             max_queued=self._settings.max_queued,
-            jobs=[
-                *{(lease.id, lease_id) for lease_id, lease in self.held.items()}
-                | self._outbox.leases()
-            ],
+            jobs=[*held | self._outbox.leases()],
         )
         return [lease_id.decode() for lease_id in refused], [id.decode() for id in offered]
 

@@ -55,9 +55,7 @@ class Bisection:
     def forget(self, lease_id: str) -> None:
         self._on_trial.pop(lease_id, None)
         if self.waiting:
-            self.waiting = deque(
-                each for each in self.waiting if each.assignment.lease_id != lease_id
-            )
+            self.waiting = deque(c for c in self.waiting if c.assignment.lease_id != lease_id)
 
     def _size(self) -> float:
         return min((each.size for each in self._on_trial.values()), default=math.inf)

@@ -140,7 +140,7 @@ class Traces:
         )
 
     def _read(self, trace: _Trace, chunk: EncodedChunk) -> None:
-        """Counts and errors are in an worker's first chunk or its last."""
+        """Counts and errors are in a worker's first chunk or its last."""
         job, fields = trace.job, decode_chunk(chunk.payload)
         job.set_attributes(_numbers(fields, _CHUNK_NUMBERS))
         if chunk.prompt_tokens:

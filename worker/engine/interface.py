@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol, Self
 from tokenspool.worker.handoff import NORMAL, Load
 from tokenspool.worker.tokens import Mask, without
 
-# A job's key, and which of its requests this is. Only a job with candidates has more than one.
+# A job's lease id, and which of its requests this is. Only one with candidates has several.
 RequestId = tuple[str, int]
 
 # The logprob of a token that the model rules out, since logprobs are always finite.
@@ -67,7 +67,7 @@ class Request(NamedTuple):
     stop_ids: frozenset[int] = frozenset()
     sampling: Sampling = Sampling()
     constraint: Constraint | None = None  # It has seen `resumed`.
-    resumed: Sequence[int] = ()  # Tokens that earlier owners generated. They count as output.
+    resumed: Sequence[int] = ()  # Tokens that earlier workers generated. They count as output.
     priority: int = NORMAL
     cache_salt: str = ""  # It shares prefixes and drafts only with requests that have the same.
     watched: bool = False  # Report it after every token, so that its reader can end it there.

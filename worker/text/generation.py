@@ -19,7 +19,7 @@ CACHED_GRAIN = 16
 
 
 def failure(assignment: Assignment, fault: Fault) -> EncodedChunk:
-    """The last chunk of a job to which this owner has added nothing."""
+    """The last chunk of a job to which this worker has added nothing."""
     chunk = {
         "finish_reason": "error",
         "completion_tokens": len(assignment.token_ids),
@@ -110,7 +110,7 @@ class Generation:
 
     def flush(self) -> EncodedChunk | None:
         """All that has been read and may be published, of a job that goes on."""
-        # With all its tokens it awaits its last mask. A next owner must have a token left to draw.
+        # With all its tokens it awaits its last mask. A next worker must have a token left to draw.
         if not (self._request and 0 < len(self._tokens) < self._request.max_tokens):
             return None
         tokens, chunk = self._body(*(self._reply or self._transcript).release())
@@ -121,7 +121,7 @@ class Generation:
         return self._seal(chunk, tokens, None)
 
     def returned(self) -> Returned:
-        """A crash counts against the job only if it got no further under this owner."""
+        """A crash counts against the job only if it got no further under this worker."""
         crashed = self.interruption is Interruption.CRASHED and not self._has_published
         return Returned(self.lease_id, crashed)
 
@@ -164,7 +164,7 @@ class Generation:
         return self._seal(chunk, tokens, finish_reason)
 
     def _misfit(self, validators: Validators) -> Fault | None:
-        """Of the whole output, with what earlier owners have published."""
+        """Of the whole output, with what earlier workers have published."""
         if reply := self._reply:
             message = validators.fault_in("".join(reply.whole_text), reply.all_calls)
         else:

@@ -129,8 +129,8 @@ class TextEngine:
             if generation.generated:
                 self._end(generation, out_of_time=True)
         if now >= self._next_chunks:
-            crowding = max(len(self._generations) / JOBS_AT_FULL_RATE, 1)
-            self._next_chunks = now + CHUNK_INTERVAL * crowding
+            slowdown = max(len(self._generations) / JOBS_AT_FULL_RATE, 1)
+            self._next_chunks = now + CHUNK_INTERVAL * slowdown
             for generation in self._generations.values():
                 self._take_chunk(generation, now)
         elif not self._urgent and len(self._due) < self._worth_gathering():
@@ -150,11 +150,7 @@ class TextEngine:
         return load._replace(
             free_tokens=load.free_tokens - wanted,
             # A job with several requests is left out: some may be done, and that would be lost.
-            stalled=[
-                lease_id
-                for lease_id in load.stalled
-                if len(self._generations[lease_id].requests) == 1
-            ],
+            stalled=[id for id in load.stalled if len(self._generations[id].requests) == 1],
             started=self._started,
         )
 
@@ -174,9 +170,7 @@ class TextEngine:
                 self._admit(arrival, plan)
         if self._planning and self.engine.idle and not self._due:
             wait([each.plans for each in self._planning.values()], CHUNK_INTERVAL, FIRST_COMPLETED)
-        for lease_id in [
-            lease_id for lease_id, each in self._planning.items() if each.plans.done()
-        ]:
+        for lease_id in [id for id, each in self._planning.items() if each.plans.done()]:
             arrival, planned, _ = self._planning.pop(lease_id)
             self._admit(arrival, planned.result()[0])
 

@@ -22,9 +22,7 @@ class Streams:
 
     async def read(self, id: str, after: int) -> Entries:
         """Wait for the chunks after `after`. Gives none if the job is over or gone."""
-        poller = (
-            self._flowing if after else min(self._starting, key=lambda poller: len(poller.readers))
-        )
+        poller = self._flowing if after else min(self._starting, key=lambda each: len(each.readers))
         news = poller.add(keys.stream_key(id).encode(), after)
         try:
             return decode_entries(await self._link.watch(id, news) or [])

@@ -35,7 +35,7 @@ class Feeder:
         self.settings = settings
         self.store = Store(Link(url, REQUEST_TIMEOUT))
         self._feeds_store = Store(Link(url, READER_TIMEOUT))
-        self._spool = queue
+        self._queue = queue
         self._owner = new_id("gateway-")
         self._running: dict[str, _Running] = {}  # By batch id, the longest running first.
         self._woken = asyncio.Event()
@@ -93,7 +93,7 @@ class Feeder:
 
     async def _feed(self, batch: BatchRecord) -> None:
         try:
-            await Feed(self._feeds_store, batch, self._spool.accepted_models).run()
+            await Feed(self._feeds_store, batch, self._queue.accepted_models).run()
         except* (TokenspoolError, OSError, sqlite3.OperationalError) as errors:
             log.warning("%s pauses for a few seconds: %s", batch.id, _first(errors))
         except* Exception:

@@ -1,34 +1,17 @@
 """What callers send to the routes for files and batches."""
 
 import re
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import ConfigDict, Field, field_validator
 
-from tokenspool.schemas.errors import InvalidJob
-from tokenspool.schemas.faults import invalid
+from tokenspool.schemas.faults import Body
 
 MAX_LIFETIME = 30 * 86_400
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
-class _Parameters(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-
-P = TypeVar("P", bound=_Parameters)
-
-
-def read_parameters(kind: type[P], given: object) -> P:
-    if not isinstance(given, dict):
-        raise InvalidJob("the request's body must be a JSON object")
-    try:
-        return kind.model_validate({k: v for k, v in given.items() if v is not None})
-    except ValidationError as error:
-        raise invalid(error) from None
-
-
-class Expiry(_Parameters):
+class Expiry(Body):
     anchor: Literal["created_at"] = "created_at"
     seconds: int = Field(ge=1)
 
@@ -38,13 +21,13 @@ def retention(asked: Expiry | None, longest: int) -> int:
     return min(asked.seconds, longest) if asked else longest
 
 
-class Upload(_Parameters):
+class Upload(Body):
     purpose: Literal["batch"]
     filename: str = Field(max_length=1024)
     expires_after: Expiry | None = None
 
 
-class NewBatch(_Parameters):
+class NewBatch(Body):
     input_file_id: str = Field(max_length=1024)
     endpoint: Literal["/v1/chat/completions", "/v1/completions"]
     completion_window: str = "24h"
@@ -73,7 +56,7 @@ def _seconds(duration: str) -> int:
     return int(match[1]) * _UNITS[match[2]] if match else 0
 
 
-class Page(_Parameters):
+class Page(Body):
     model_config = ConfigDict(extra="ignore")  # Proxies and clients add their own to a URL.
 
     after: str | None = Field(default=None, max_length=1024)

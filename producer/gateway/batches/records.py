@@ -74,10 +74,6 @@ class BatchRecord(BaseModel):
     def model(self) -> str | None:
         return self.models[0] if len(self.models) == 1 else None
 
-    @property
-    def unanswered(self) -> int:
-        return (self.total or 0) - self.completed - self.failed
-
     def as_openai(self) -> dict[str, Any]:
         same = {"id", "endpoint", "completion_window", "metadata", "status"}
         same |= {"input_file_id", "output_file_id", "error_file_id"}

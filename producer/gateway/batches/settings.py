@@ -1,15 +1,12 @@
 """The limits on files and batches. This file must import without the `gateway` extra."""
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from tokenspool.producer.client.wire.bulk import DEFAULT_WINDOW
+from tokenspool.schemas.settings import Settings
 
 
-class BatchSettings(BaseModel):
-    """Each is a flag and a variable: `--batch-window`, `TOKENSPOOL_BATCH_WINDOW`."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
-
+class BatchSettings(Settings):
     max_file_bytes: int = Field(
         default=200 * 2**20, ge=1, description="The largest upload to /v1/files."
     )

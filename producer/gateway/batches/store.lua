@@ -19,7 +19,7 @@
 
 local FORMAT = 2 -- A batch of format 1 lacks `reasoning`, and its jobs are of format 1 too.
 local LEASE = 5000
-local UPLOAD_PATIENCE = 60 * 1000 -- After its last part, an unfinished upload is dropped.
+local UPLOAD_TIMEOUT = 60 * 1000 -- After its last part, an unfinished upload is dropped.
 local SMALL_PART_BYTES = 64 * 1024
 local MAX_SWEPT = 1000
 
@@ -118,7 +118,7 @@ function functions.begin_upload(request)
   if stored + request.bytes > request.max_stored_bytes then return stored end
   add_file(request.id,
     { filename = request.filename, purpose = request.purpose, bytes = request.bytes, received = 0 })
-  keep('file', request.id, UPLOAD_PATIENCE)
+  keep('file', request.id, UPLOAD_TIMEOUT)
   return false
 end
 
@@ -129,7 +129,7 @@ function functions.upload_part(request)
   if tonumber(file.received) == request.offset then
     append(file.id, request.part)
     if call('HINCRBY', key('file', file.id), 'received', #request.part) < tonumber(file.bytes) then
-      keep('file', file.id, UPLOAD_PATIENCE)
+      keep('file', file.id, UPLOAD_TIMEOUT)
     else
       publish_file(file.id, request.retention)
     end
@@ -181,14 +181,6 @@ function functions.cancel(request)
     update('batch', batch.id, { status = 'cancelling', cancelling_at = now, ending = 'cancelled' })
   end
   return find_visible('batch', request.id)
-end
-
-function functions.unfinished()
-  local batches = {}
-  for _, id in ipairs(call('ZRANGE', FEEDS, 0, -1)) do
-    batches[#batches + 1] = find('batch', id) or nil
-  end
-  return batches
 end
 
 ---------------------------------------------------------------------------------------------------

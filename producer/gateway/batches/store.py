@@ -116,9 +116,6 @@ class Store:
     async def cancel(self, id: str) -> BatchRecord:
         return BatchRecord(**_found("batch", id, await self._call("cancel", id=id)))
 
-    async def unfinished(self) -> list[BatchRecord]:
-        return [BatchRecord(**record) for record in await self._call("unfinished")]
-
     # Feeding
 
     async def renew(self, owner: str, ids: Iterable[str], room: int) -> list[BatchRecord]:

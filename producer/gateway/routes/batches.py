@@ -18,7 +18,6 @@ from tokenspool.producer.gateway.batches.parameters import (
     NewBatch,
     Page,
     Upload,
-    read_parameters,
     retention,
 )
 from tokenspool.producer.gateway.batches.records import File
@@ -46,7 +45,7 @@ def file_routes(feeder: Feeder) -> APIRouter:
                 )
             if (size := sent.size or 0) > settings.max_file_bytes:
                 raise too_large
-            given = read_parameters(Upload, _nested(form) | {"filename": sent.filename})
+            given = Upload.read(_nested(form) | {"filename": sent.filename})
             seconds = retention(given.expires_after, settings.file_retention)
             file = await store.upload(
                 sent.file, size, given.filename, seconds, settings.max_stored_bytes
@@ -55,7 +54,7 @@ def file_routes(feeder: Feeder) -> APIRouter:
 
     @router.get("")
     async def list_files(http: Request) -> Response:
-        page = read_parameters(FilePage, dict(http.query_params))
+        page = FilePage.read(dict(http.query_params))
         return await _list(store, "file", page, page.purpose)
 
     @router.get("/{id}")
@@ -88,7 +87,7 @@ def batch_routes(feeder: Feeder, reasoning: bool) -> APIRouter:
 
     @router.post("")
     async def create(http: Request) -> Response:
-        given = read_parameters(NewBatch, await read_json(http))
+        given = NewBatch.read(await read_json(http))
         limits = {"window": settings.batch_window, "max_lines": settings.max_batch_lines}
         kept = settings.file_retention
         batch = await store.create(
@@ -102,7 +101,7 @@ def batch_routes(feeder: Feeder, reasoning: bool) -> APIRouter:
 
     @router.get("")
     async def list_batches(http: Request) -> Response:
-        return await _list(store, "batch", read_parameters(Page, dict(http.query_params)))
+        return await _list(store, "batch", Page.read(dict(http.query_params)))
 
     @router.get("/{id}")
     async def retrieve(id: str) -> Response:

@@ -6,11 +6,8 @@ from collections.abc import Callable
 from typing import Annotated, Any, get_args, get_type_hints
 
 import typer
-from pydantic import BaseModel, ValidationError
 
-from tokenspool.schemas.errors import InvalidJob, SetupError
-from tokenspool.schemas.faults import invalid
-from tokenspool.schemas.settings import variable
+from tokenspool.schemas.settings import Settings, variable
 from tokenspool.schemas.submission import SubmitOptions, check_options
 
 Command = Callable[..., None]
@@ -43,33 +40,20 @@ def as_flags(
     return decorate
 
 
-def settings_flags(parameter: str, settings: type[BaseModel]) -> Callable[[Command], Command]:
+def settings_flags(parameter: str, settings: type[Settings]) -> Callable[[Command], Command]:
     """One flag, and one variable, per setting."""
-
-    def gather(given: dict[str, Any]) -> BaseModel:
-        try:
-            return settings.model_validate(given)
-        except ValidationError as error:
-            raise SetupError(invalid(error)) from None
-
     flags = []
     for name, field in settings.model_fields.items():
-        option = typer.Option(help=field.description, envvar=variable(name))
+        option = typer.Option(help=field.description, envvar=variable(field.title or name))
         flags.append(flag(name, field.annotation, field.default, option))
-    return as_flags(parameter, flags, gather)
+    return as_flags(parameter, flags, settings.read)
 
 
 def submit_flags(command: Command) -> Command:
     """Replace a Typer command's `submit_options` with one flag for each."""
 
-    def gather(given: dict[str, Any]) -> SubmitOptions:
-        try:
-            return check_options(given)
-        except InvalidJob as error:
-            raise SetupError(f"--{error.field}: {error}") from None
-
     flags = []
     for name, kind in get_type_hints(SubmitOptions).items():
         _, field = get_args(SubmitOptions.__annotations__[name])
         flags.append(flag(name, kind, None, typer.Option(help=field.description)))
-    return as_flags("submit_options", flags, gather)(command)
+    return as_flags("submit_options", flags, check_options)(command)

@@ -5,8 +5,7 @@ from typing import Annotated
 import typer
 
 ModelOption = Annotated[
-    str | None,
-    typer.Option(envvar="TOKENSPOOL_MODEL", help="A Hugging Face name or a folder."),
+    str | None, typer.Option(envvar="TOKENSPOOL_MODEL", help="A Hugging Face name or a folder.")
 ]
 RedisOption = Annotated[
     str | None,

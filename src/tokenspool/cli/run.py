@@ -11,12 +11,7 @@ import typer
 
 from tokenspool.cli.flags import settings_flags, submit_flags
 from tokenspool.cli.job_flags import job_flags, refuse_typed_newline
-from tokenspool.cli.options import (
-    ChatOption,
-    ModelOption,
-    RedisOption,
-    SystemOption,
-)
+from tokenspool.cli.options import ChatOption, ModelOption, RedisOption, SystemOption
 from tokenspool.producer.client.wire.bulk import DEFAULT_WINDOW
 from tokenspool.producer.run.job_builder import JobBuilder
 from tokenspool.producer.run.progress import Progress

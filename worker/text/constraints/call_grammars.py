@@ -28,11 +28,7 @@ from tokenspool.worker.text.json_schemas import (
     shared_parts,
 )
 from tokenspool.worker.text.replies.reader import Reading
-from tokenspool.worker.text.replies.syntaxes import (
-    HARMONY_FINAL,
-    HARMONY_START,
-    LLAMA_CALL,
-)
+from tokenspool.worker.text.replies.syntaxes import HARMONY_FINAL, HARMONY_START, LLAMA_CALL
 from tokenspool.worker.text.replies.xml_calls import parameter, unquoted
 
 _LISTING = {"type", "properties", "required", "additionalProperties"}

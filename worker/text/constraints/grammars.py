@@ -14,12 +14,7 @@ from tokenspool.schemas.json_schema import Schema
 from tokenspool.worker.text.constraints.closing import closed
 from tokenspool.worker.text.constraints.key_order import in_any_order
 from tokenspool.worker.text.constraints.lark import Lark
-from tokenspool.worker.text.json_schemas import (
-    FaultSearch,
-    enforceable,
-    grammar_error,
-    loosened,
-)
+from tokenspool.worker.text.json_schemas import FaultSearch, enforceable, grammar_error, loosened
 
 DEAD_END = (
     "it allowed the output so far, but nothing can complete that. Look for a part that nothing"

@@ -48,7 +48,7 @@ class Reading(NamedTuple):
         return Reply(job, copy.copy(self.scanner), call_id, skipped, keys, gap)
 
     def _call_id(self, prompt: list[int], seed: int, index: int, call: Call) -> str:
-        """The same for every owner of the job, and different in each turn of a conversation."""
+        """The same for every worker of the job, and different in each turn of a conversation."""
         text = json.dumps([prompt, seed, index, call])
         if self.syntax.family in ("mistral", "mistral_array"):
             return short_id(text)

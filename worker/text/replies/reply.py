@@ -22,7 +22,7 @@ class Lengths(NamedTuple):
 class Reply:
     """Stands in for a `Transcript`. It also releases no token while a marker or call is under way.
 
-    What it releases depends only on the tokens so far. So a next owner adds the published ones,
+    What it releases depends only on the tokens so far. So a next worker adds the published ones,
     throws their output away, and goes on exactly as this one would have.
     """
 

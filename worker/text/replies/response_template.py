@@ -20,13 +20,7 @@ from transformers.utils.chat_parsing.response_templates import (
 )
 
 from tokenspool.schemas.errors import SetupError, first_line
-from tokenspool.worker.text.replies.calls import (
-    Call,
-    Functions,
-    Groups,
-    InJsonString,
-    json_object,
-)
+from tokenspool.worker.text.replies.calls import Call, Functions, Groups, InJsonString, json_object
 from tokenspool.worker.text.replies.scanner import Region
 from tokenspool.worker.text.replies.syntaxes import Syntax, Thinking, tags_in
 from tokenspool.worker.text.replies.xml_calls import as_json, parameter
