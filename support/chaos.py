@@ -78,12 +78,13 @@ class Reader(threading.Thread):
 class Fleet:
     """Each fault is a method that takes the worker to strike."""
 
-    def __init__(self, server, folder, rng):
-        self.server, self.folder, self.rng = server, folder, rng
+    def __init__(self, server, folder, rng, lease):
+        self.server, self.folder, self.rng, self.lease = server, folder, rng, lease
         self.workers, self.large_jobs = [], []
 
     def hire(self):
         settings = {"name": MODEL, "threads": 1, "max_jobs": 16, "kv_tokens": 2048}
+        settings["lease"] = self.lease
         self.workers.append(Worker(self.server, self.folder, wait=False, **settings))
         # A worker that cannot reach Redis as it starts is meant to exit. This one is past that.
         wait_until(self.workers[-1].engine_pid)
@@ -126,7 +127,7 @@ class Fleet:
 
     def sigstop(self, worker):
         worker.process.send_signal(signal.SIGSTOP)
-        time.sleep(self.rng.uniform(6, 8))  # Past its leases.
+        time.sleep(self.lease + self.rng.uniform(1, 3))  # Past its leases.
         worker.process.send_signal(signal.SIGCONT)
 
     def engine_kill(self, worker):
@@ -196,13 +197,13 @@ def disturb(fleet, reader, jobs, faults):
     return struck
 
 
-def run(folder, model_folder, kind, *, seed, count, rounds, max_tokens=200):
+def run(folder, model_folder, kind, *, seed, count, rounds, max_tokens=200, lease=5):
     """Raises AssertionError if a promise is broken, and returns what happened if none is."""
     kinds, rng = FAULTS[kind], random.Random(seed)
     jobs = {str(number): make_job(rng, max_tokens) for number in range(count)}
     faults = [fault for _ in range(rounds) for fault in rng.sample(kinds, len(kinds))]
     with kind(folder, *DURABLE) as server:
-        redis, fleet, reader = server.redis, Fleet(server, model_folder, rng), Reader(server)
+        redis, fleet, reader = server.redis, Fleet(server, model_folder, rng, lease), Reader(server)
         try:
             fleet.hire()
             fleet.hire()

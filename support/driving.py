@@ -20,7 +20,7 @@ from tokenspool.worker.text.text_engine import TextEngine
 @functools.lru_cache(maxsize=4)
 def _loaded(model, backend, dtype):
     checkpoint = open_checkpoint(str(model))
-    loaded = load_model(checkpoint, "cpu", dtype, backend)
+    loaded = load_model(checkpoint, "cpu", dtype, backend, threads=1)
     tokenizer = load_tokenizer(checkpoint.folder, model_type=checkpoint.config.model_type)
     sizes = loaded.vocabulary, loaded.context
     return loaded, Planner(

@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[1]
 # scripts/test-versions runs clients on versions of redis-py that are too old for a worker.
 WORKER_PYTHON = os.environ.get("WORKER_PYTHON", sys.executable)
 WORKER = (WORKER_PYTHON, "-m", "tokenspool", "worker")
+SHORT_LEASE = 1.5  # Seconds, for tests that wait for a takeover.
 DURABLE = ("--appendonly", "yes", "--appendfsync", "always")
 
 

@@ -1,7 +1,12 @@
 """Fixtures that all suites share. Imports wait until a fixture is used, so that the engine's
 tests also run on a host that has no redis package."""
 
+import os
+
 import pytest
+
+# Several tests run at once, and threads that spin while they wait would only slow each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -43,5 +48,5 @@ def smol_stack(tmp_path_factory):
     from support.checkpoints import SMOL
     from support.stack import Stack
 
-    with Stack(tmp_path_factory.mktemp("stack"), SMOL, dtype="float32") as stack:
+    with Stack(tmp_path_factory.mktemp("stack"), SMOL, dtype="float32", threads=1) as stack:
         yield stack

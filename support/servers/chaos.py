@@ -80,7 +80,7 @@ class Fleet:
         engine = worker.engine_pid()
         with worker.paused():
             os.kill(engine, signal.SIGSTOP)
-            time.sleep(7)  # Past its leases.
+            time.sleep(self.settings.get("lease", 5) + 2)  # Past its leases.
             os.kill(engine, signal.SIGCONT)
 
     def kill_server(self, _):

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from support import standin
-from support.stack import Worker
+from support.stack import SHORT_LEASE, Worker
 
 
 @pytest.fixture
@@ -14,6 +14,7 @@ def start_worker(server):
 
         def start(model="m", on=server, **settings):
             settings.setdefault("step_seconds", 0.01)
+            settings.setdefault("lease", SHORT_LEASE)
             return workers.enter_context(Worker(on, model, command=standin.COMMAND, **settings))
 
         yield start

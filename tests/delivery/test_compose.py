@@ -63,7 +63,7 @@ def test_every_setting_is_passed_on(service):
     options = typer.main.get_command(application).params
     wanted = {each.envvar for each in options if each.opts[0] not in described["command"]}
     if service == "gateway":  # These are for a private worker.
-        wanted -= {*map(variable, ["model", *EngineSettings.model_fields])}
+        wanted -= {*map(variable, ["model", "data_dir", *EngineSettings.model_fields])}
     else:  # A secret has no flag, since other users can see those.
         wanted.add(variable("engine_api_key"))
     assert {name for name in described["environment"] if name.startswith("TOKENSPOOL_")} == wanted

@@ -7,7 +7,7 @@ import pytest
 
 from support import standin
 from support.plain import fcall, follow, published, result, stream, submit, wait_for_chunk
-from support.stack import DURABLE, RedisServer, is_alive, wait_until
+from support.stack import DURABLE, SHORT_LEASE, RedisServer, is_alive, wait_until
 
 
 def start_job(redis, tokens=100):
@@ -31,10 +31,10 @@ def record(redis, id, field):
 
 def test_a_job_whose_every_step_outlasts_a_lease_runs_once(server, start_worker):
     redis = server.redis
-    start_worker(step_seconds=6.5)
+    start_worker(step_seconds=SHORT_LEASE + 1)
     id = submit(redis, "m", {"seed": 5, "max_tokens": 1})
     wait_until(lambda: fcall(redis, "status", id) == "running")
-    start_worker(step_seconds=6.5)
+    start_worker(step_seconds=SHORT_LEASE + 1)
     assert_unbroken(redis, id, 1)
     assert record(redis, id, "losses") is None
 
@@ -140,13 +140,15 @@ def test_a_started_job_goes_on_only_with_the_same_weights_and_dtype(server, star
 def test_a_redis_outage_longer_than_a_lease_costs_no_job_its_owner(tmp_path, start_worker):
     with RedisServer(tmp_path, *DURABLE) as server:
         workers = [start_worker(on=server) for _ in range(2)]
-        ids = [start_job(server.redis, 700) for _ in range(2)]
+        ids = [start_job(server.redis, 400) for _ in range(2)]
         server.stop()
         with pytest.raises(TimeoutError):
-            wait_until(lambda: any(w.process.poll() is not None for w in workers), timeout=5.5)
+            wait_until(
+                lambda: any(w.process.poll() is not None for w in workers), SHORT_LEASE + 0.5
+            )
         server.start()
         for id in ids:
-            assert_unbroken(server.redis, id, 700)
+            assert_unbroken(server.redis, id, 400)
             assert record(server.redis, id, "losses") is None
 
 

@@ -407,7 +407,7 @@ def test_an_older_library_is_replaced_and_a_newer_one_is_kept(redis, step):
 def load_version_1(redis):
     """It differs from ours in taking no INTERVAL."""
     source = ledger.source().replace(f"local VERSION = {ledger.VERSION}", "local VERSION = 1")
-    redis.function_load(source.replace(", INTERVAL = false", ""), replace=True)
+    redis.function_load(source.replace("INTERVAL = seconds_option,", ""), replace=True)
     with pytest.raises(ResponseError, match="the options are"):
         submit(redis, "m", {}, "INTERVAL", 1)
 

@@ -2,12 +2,12 @@
 
 from support import standin
 from support.plain import fcall, result, submit, wait_for_chunk
-from support.stack import Worker, wait_until
+from support.stack import SHORT_LEASE, Worker, wait_until
 
 
 def test_a_started_job_waits_for_a_worker_whose_context_can_hold_it(server, tiny_folder):
-    redis, settings = server.redis, {"name": "m", "threads": 1}
-    job = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True, "seed": 1}
+    redis, settings = server.redis, {"name": "m", "threads": 1, "lease": SHORT_LEASE}
+    job = {"prompt": "a", "max_tokens": 700, "ignore_eos": True, "seed": 1}
     with Worker(server, tiny_folder, context=512, **settings) as small:
         with small.paused(), Worker(server, tiny_folder, **settings) as large:
             wait_for_chunk(redis, long := submit(redis, "m", job))

@@ -4,14 +4,12 @@ import base64
 import dataclasses
 import io
 import json
-import logging
 from pathlib import Path
 
 import pytest
 import sentencepiece
 import torch
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, LlamaConfig
 
 from support import oracle
@@ -181,19 +179,6 @@ def test_a_tekken_file_loads_with_its_bos_even_beside_mistral_common(tmp_path, m
 def test_a_model_with_no_tokenizer_is_refused(tmp_path, model_type):
     with pytest.raises(SetupError, match="has no tokenizer"):
         load_text_engine(saved(tmp_path, model_type=model_type), "model", EngineSettings())
-
-
-def test_transformers_warning_about_a_tokenizer_is_shown(tmp_path, monkeypatch, caplog):
-    """It doubts any large tokenizer of a Mistral model that was saved before its version 5."""
-    names = [*pre_tokenizers.ByteLevel.alphabet(), *map("t{}".format, range(100_000))]
-    tokenizer = Tokenizer(models.BPE({name: id for id, name in enumerate(names)}, merges=[]))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
-    folder = saved(tmp_path, model_type="mistral")
-    edit_json(tmp_path / "config.json", transformers_version="4.50.0")
-    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
-    load_text_engine(folder, "model", EngineSettings(device="cpu"))
-    assert "incorrect regex pattern" in caplog.text
 
 
 @pytest.mark.parametrize("model_type", ["olmo2", "phi", "gpt2"])

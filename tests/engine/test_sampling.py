@@ -109,11 +109,11 @@ def test_one_seed_samples_independently_at_each_position(tiny_folder):
     assert chisquare(list(pairs.values())).pvalue > 0.01
 
 
-def test_temperature_0_ignores_the_penalty_in_a_models_generation_config(tmp_path):
+def test_a_job_overrides_the_penalty_in_a_models_generation_config_and_keeps_its_eos(tmp_path):
     folder = tiny_model(tmp_path)
     settings = '{"eos_token_id": [2, 7], "repetition_penalty": 0.01, "top_k": 1}'
     (folder / "generation_config.json").write_text(settings)
-    job = {"prompt": "a b c", "max_tokens": 30, "temperature": 0}
+    job = {"prompt": "a b c", "max_tokens": 30, "temperature": 0, "repetition_penalty": 1}
     plain, ended = results_of(
         engine_for(folder),
         job | {"include": ["ranks"]},

@@ -47,7 +47,8 @@ def test_a_file_written_for_openai_gets_the_gateways_answers(tiny, tiny_stack, t
         (check(ChatCompletion, first), chat(tiny, "tiny", **CHAT, max_tokens=5)),
         (check_completion(second), complete(tiny, "tiny", **COMPLETION)),
     ]:
-        assert body | {name: served[name] for name in ("id", "created", "usage")} == served
+        tier = {"service_tier": "flex"} if "service_tier" in served else {}
+        assert body | {name: served[name] for name in ("id", "created", "usage")} == served | tier
         assert counts(body) == counts(served)
     assert run(tmp_path, tiny_stack, lines, *flags) == (0, answers)
 

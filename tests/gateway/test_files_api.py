@@ -107,7 +107,7 @@ def test_a_full_redis_takes_no_file_and_lets_one_be_read_and_deleted(small, redi
 
 def test_a_file_of_a_later_format_is_neither_shown_nor_touched(small, redis):
     file = upload(small, b"{}")
-    redis.hset(f"tokenspool:file:{file.id}", "format", 2)
+    redis.hset(f"tokenspool:file:{file.id}", "format", 3)
     assert small.openai.files.list().data == []
     with pytest.raises(openai.NotFoundError):
         small.openai.files.delete(file.id)

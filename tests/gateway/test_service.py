@@ -16,7 +16,7 @@ from support.gateway import Gateway, events
 from support.stack import DURABLE, RedisServer, Worker, clean_environment, wait_until
 from tests.gateway.shapes import check, check_error, complete
 from tokenspool import Client
-from tokenspool.producer.gateway.queue_client import REQUEST_PATIENCE
+from tokenspool.producer.gateway.queue_client import REQUEST_TIMEOUT
 
 # The package marks the whole completions route as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -184,7 +184,7 @@ def test_the_job_of_a_caller_who_leaves_during_an_outage_ends_once_redis_is_back
         wait_until(lambda: request_jobs(server))
         server.stop()
         connection.close()
-        time.sleep(3 * REQUEST_PATIENCE)
+        time.sleep(3 * REQUEST_TIMEOUT)
         server.start()
         wait_until(lambda: not request_jobs(server), timeout=30)
 

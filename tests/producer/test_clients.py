@@ -45,8 +45,8 @@ def test_a_stream_goes_on_from_any_cursor_and_agrees_with_the_result(client):
     assert list(again.stream(after=5)) == chunks[5:]
     assert list(again.stream(after="5-0")) == list(again.stream(after=b"5-0")) == chunks[5:]
     assert list(again.stream(after=8)) == []
-    for cursor in (-1, 2**63, "5-1", "$"):
-        with pytest.raises(ValueError, match="entry id"):
+    for cursor in (-1, 2**63, "5-", "$"):
+        with pytest.raises(ValueError, match="a cursor like"):
             next(again.stream(after=cursor))
     assert again.result(timeout=0).logprobs is None
     assert "logprobs" not in again.result().model_dump()

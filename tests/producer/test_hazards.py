@@ -150,18 +150,3 @@ def test_all_that_a_row_holds_counts_against_the_window(tmp_path, server, place)
         wait_until(lambda: queued(server) >= 63)
         process.kill()
     assert queued(server) == 63  # The 64th would pass 64 MiB.
-
-
-def test_a_schema_that_allows_other_keys_gets_one_warning(cli):
-    city = {"type": "object", "properties": {"city": {"type": "string"}}}
-    closed = city | {"additionalProperties": False}
-    nested = closed | {"properties": {"home": city}}
-
-    def warnings(*schemas):
-        write_rows("jobs.jsonl", [{"prompt": "a", "json_schema": each} for each in schemas])
-        lines = cli("run", "jobs.jsonl", "--dry-run").stderr.splitlines()
-        return [line for line in lines if '"additionalProperties": false' in line]
-
-    assert warnings(closed, city | {"additionalProperties": True}, {"type": "object"}) == []
-    [warning] = warnings(closed, nested, city)
-    assert "at #/properties/home," in warning

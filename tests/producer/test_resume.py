@@ -226,7 +226,7 @@ def test_a_run_that_began_in_another_dtype_is_told_the_flag_that_resumes_it(resu
 
 
 def test_a_journal_from_a_later_release_is_refused(resume):
-    JOURNAL.write_text('{"tokenspool_journal":2,"run":"x"}\n')
+    JOURNAL.write_text('{"tokenspool_journal":3,"run":"x"}\n')
     assert "newer tokenspool" in resume(ROWS).stderr
 
 

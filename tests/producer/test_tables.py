@@ -163,7 +163,7 @@ def test_a_column_with_a_dot_in_its_name_wins_over_a_field(cli):
     assert outcome.lines == [{"prompt": "column inner"}]
 
 
-def test_a_value_that_its_column_cannot_hold_is_null_there_with_a_warning(run_tiny):
+def test_a_value_that_its_column_cannot_hold_fails_its_row(run_tiny):
     write_rows("a.jsonl", [{"prompt": "a", "json_schema": {"type": "integer", "minimum": 1}}])
     run_tiny("a.jsonl", *ONE, "-o", "out.parquet")
     journal = Path("out.parquet.journal")
@@ -173,11 +173,8 @@ def test_a_value_that_its_column_cannot_hold_is_null_there_with_a_warning(run_ti
     write_rows(journal, records)
     outcome = run_tiny("a.jsonl", *ONE, "-o", "out.parquet")
     [row] = read_table("out.parquet")
-    assert (row["text"], row["parsed"], "1 values are null" in outcome.stderr) == (
-        "9" * 30,
-        None,
-        True,
-    )
+    assert (row["text"], row["parsed"], outcome.status) == ("9" * 30, None, 1)
+    assert "cannot hold the output" in outcome.stderr
 
 
 def test_samples_scores_and_candidates_are_typed_too(run_tiny):

@@ -154,6 +154,7 @@ CASES = {
         {"prompt": "Hi", "logprobs": True, "logprobs_mode": "sampled", "max_tokens": 2},
         is_(logprobs=[0, 0]),
     ),
+    "usage": ({"prompt": "Hi", "max_tokens": 2, "include": ["usage"]}, is_(cached_tokens=0)),
     "salted": {"prompt": "Hi", "cache_salt": "a"},
     "hot": {"prompt": "Hi", "temperature": 5, "max_tokens": 3, "top_k": 50},
     "many alternatives": {"prompt": "Hi", "top_logprobs": 100, "max_tokens": 2},
