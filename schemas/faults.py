@@ -13,7 +13,9 @@ def invalid(error: ValidationError) -> InvalidJob:
     cause = fault.get("ctx", {}).get("error")
     if isinstance(cause, InvalidJob):
         return cause
-    name, *path = fault["loc"]
+    name, *path = fault["loc"] or ["a key"]  # There is no place if the key itself is no Unicode.
+    if fault["type"] == "missing":
+        return InvalidJob.about(str(name), f'needs "{path[-1]}"' if path else "is required")
     where = "".join(f"[{step}]" for step in path if isinstance(step, int))
     rule = cause or fault["msg"].replace("Input ", "", 1)
     return InvalidJob(f'"{name!s:.64}"{where}: {rule}, got {fault["input"]!r:.60}', field=str(name))

@@ -153,9 +153,9 @@ class EngineSettings(Settings):
         if self.engine == "native" and has_server:
             flag = "--engine-url" if self.engine_url else "--engine-command"
             raise SetupError(f"{flag} needs --engine vllm or --engine llama.cpp")
-        if self.engine == "llama.cpp" and not has_server:
+        if self.engine not in ("native", "vllm") and not has_server:
             example = '--engine-command "llama-server -m MODEL.gguf --port {port}"'
-            raise SetupError(f"--engine llama.cpp needs --engine-url, or {example}")
+            raise SetupError(f"--engine {self.engine} needs --engine-url, or {example}")
         # Without these two, the results would not be what was asked for.
         if "exact" in self.unused:
             raise SetupError(f"--exact is for our own engine, and {self.engine} cannot promise it")

@@ -33,10 +33,11 @@ Priority = Literal["high", "normal", "low"]
 Name = Annotated[str, AfterValidator(_name)]
 NameOrEmpty = Annotated[str, AfterValidator(lambda text: text and _name(text))]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
+Trace = Annotated[str, Field(pattern=r"^$|^(?i)[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")]
 
 
 class SubmitOptions(TypedDict, total=False):
-    """An option that is None counts as absent."""
+    """An option that is None counts as absent. Its description is the help of its flag."""
 
     priority: Annotated[Priority | None, Field(description="Higher ones go first, and preempt.")]
     expires: Annotated[Seconds | None, Field(description="Fail unless started in these seconds.")]
@@ -44,12 +45,12 @@ class SubmitOptions(TypedDict, total=False):
     affinity: Annotated[NameOrEmpty | None, Field(description="Prefer this key's last worker.")]
     interval: Annotated[Seconds | None, Field(description="Seconds between a job's chunks.")]
     pin: Annotated[Name | None, Field(description="Jobs of this name run on the same weights.")]
-    trace: Annotated[str | None, Field(description="A W3C traceparent for the worker's spans.")]
+    trace: Annotated[Trace | None, Field(description="A W3C traceparent for the worker's spans.")]
 
 
 @with_config(ConfigDict(strict=True, extra="forbid", defer_build=True))
 class SingleSubmitOptions(SubmitOptions, total=False):
-    """`submit` also takes these, which `map` and `run` have to set themselves."""
+    """Only `submit` takes these. `map` and `run` use them to follow their own jobs."""
 
     notify: Name | None
     caller: Name | None

@@ -68,7 +68,7 @@ class AuthMiddleware:
         return None
 
     def _is_ours(self, host: str) -> bool:
-        """Nobody else can own an address, or a name under localhost."""
+        """DNS rebinding needs a name that its attacker owns: no IP address, and no localhost."""
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
         with suppress(ValueError):
             return bool(ip_address(name))

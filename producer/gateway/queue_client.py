@@ -19,7 +19,7 @@ from tokenspool.schemas.errors import (
 
 REQUEST_TIMEOUT = 1.0
 READER_TIMEOUT = 30.0
-LEASE = 10.0  # Seconds after a gateway's death in which its requests' jobs are cancelled.
+CALLER_LEASE = 10.0  # Seconds from a gateway's death until its requests' jobs are cancelled.
 WORKERS_RETURN_WITHIN = 5.0  # Seconds after an outage, which has taken them off Redis's list.
 
 
@@ -55,7 +55,7 @@ class QueueClient:
         """Run the request's jobs. However it ends, none goes on and none is left in Redis."""
         ids = [f"{id}-{index}" for index in range(len(request.jobs))]
         pin = id if len(ids) > 1 else None  # All the choices come from the same weights.
-        options: dict[str, Any] = {"pin": pin, "caller": self.name, "lease": LEASE}
+        options: dict[str, Any] = {"pin": pin, "caller": self.name, "lease": CALLER_LEASE}
         options |= request.options
         submits = (
             self.client.submit(job, id=job_id, model=request.model, **options)
@@ -100,7 +100,7 @@ class QueueClient:
     async def tick(self) -> None:
         """Call it every second. It is also how we learn of an outage that no request has met."""
         try:
-            await self.client.renew(self.name, LEASE)
+            await self.client.renew(self.name, CALLER_LEASE)
             await self.client.expire_overdue()
         except TokenspoolError:  # Requests and the health check report it.
             self._failed_at = time.monotonic()

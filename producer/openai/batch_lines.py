@@ -37,7 +37,7 @@ def read_batch_line(
         raise InvalidJob.about("body", "must be an object")
     for name in OPTION_NAMES:
         if body.get(name) is not None:
-            raise InvalidJob.about(name, "is not for a batch, whose lines all run as one group")
+            raise InvalidJob.about(name, "is not for a batch, whose lines are all submitted alike")
     if model is not None:
         body = body | {"model": model}
     request = endpoint.request.read(body).translate(defaults, format)

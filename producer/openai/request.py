@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from tokenspool.producer.client.samples import samples
 from tokenspool.producer.openai.answer_size import check_answer_size
-from tokenspool.producer.openai.scheduling import Scheduled
+from tokenspool.producer.openai.scheduling import SubmitBody
 from tokenspool.schemas.codec import encode_job
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.formats import FIRST_FORMAT, FORMAT
@@ -42,7 +42,7 @@ _IGNORED = (
     *("prompt_cache_options", "prompt_cache_retention", "parallel_tool_calls"),
 )
 # These we do not honour, so they pass only with a value that asks for nothing.
-_IDLE_VALUES: dict[str, tuple[object, ...]] = {
+_NO_OP_VALUES: dict[str, tuple[object, ...]] = {
     "tools": ([],),
     "functions": ([],),
     "tool_choice": ("none", "auto"),
@@ -76,7 +76,7 @@ class Translation:
     options: SubmitOptions
 
 
-class Request(Scheduled):
+class Request(SubmitBody):
     """Parameters that are job fields are not declared here, since `Job` checks them."""
 
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES), BeforeValidator(whole)] = 1
@@ -96,15 +96,17 @@ class Request(Scheduled):
         """The job fields that this endpoint adds to `sampling`."""
 
     def translate(self, defaults: Mapping[str, Any] = {}, format: int = FORMAT) -> Translation:
-        """Raises `InvalidJob`. `defaults` are job fields that the request may override."""
-        # Each step takes the parameters that it honours out of `rest`.
+        """Raises `InvalidJob`. `defaults` are job fields that the request may override.
+
+        Call it once, since each step takes the parameters that it honours out of `rest`.
+        """
         options, prompts = self.take_options(), self.prompts()
         usable = {name: defaults[name] for name in defaults if name in _JOB_FIELDS}
         fields = over_defaults(self._take_sampling(), usable)
         fields |= self.own_fields(fields, defaults, format)
-        idle = _IDLE_VALUES | {"best_of": (1, self.n)}
+        no_ops = _NO_OP_VALUES | {"best_of": (1, self.n)}
         for name, value in self.rest.items():
-            if name not in _IGNORED and value not in idle.get(name, ()):
+            if name not in _IGNORED and value not in no_ops.get(name, ()):
                 raise InvalidJob.about(name, "is not supported here")
         jobs = _jobs(fields, prompts, self.n, format)
         return Translation(self.model, jobs, self.n, self.stream, self._wants_usage(), options)

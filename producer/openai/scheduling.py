@@ -13,7 +13,7 @@ _PRIORITY_OF: dict[str, Priority] = {"priority": "high", "fast": "high", "flex":
 TIER_OF: dict[Priority, str] = {"high": "priority", "normal": "default", "low": "flex"}
 
 
-class Named(Body):
+class ModelBody(Body):
     """A body that names a model. Keys that no subclass declares are left in `rest`."""
 
     model_config = ConfigDict(strict=True, extra="allow")
@@ -33,7 +33,7 @@ class Named(Body):
         return self.model_extra
 
 
-class Scheduled(Named):
+class SubmitBody(ModelBody):
     service_tier: Literal["auto", "default", "scale", "priority", "fast", "flex"] = "auto"
     prompt_cache_key: Any = None
 

@@ -2,12 +2,15 @@
 
 import os
 import signal
+import time
 
 import pytest
 
 from support import standin
 from support.plain import fcall, follow, published, result, stream, submit, wait_for_chunk
 from support.stack import DURABLE, SHORT_LEASE, RedisServer, is_alive, wait_until
+from tokenspool.schemas import ledger
+from tokenspool.worker.delivery.connection import ask
 
 
 def start_job(redis, tokens=100):
@@ -150,6 +153,19 @@ def test_a_redis_outage_longer_than_a_lease_costs_no_job_its_owner(tmp_path, sta
         for id in ids:
             assert_unbroken(server.redis, id, 400)
             assert record(server.redis, id, "losses") is None
+
+
+def test_after_an_outage_a_short_lease_leaves_callers_time_to_renew_theirs(server, start_worker):
+    redis = server.redis
+    ledger.load(redis)
+    caller = submit(redis, "m", {"max_tokens": 10**6}, "CALLER", "gateway", "LEASE", 0.001)
+    orphan = submit(redis, "m", {"seed": 5, "max_tokens": 3})
+    ask(redis, "claim", jobs=[(orphan, "dead", "5")], model="m", weights="w", slots=1, lease=1)
+    began = time.monotonic()
+    start_worker(lease=0.5)  # To a worker that starts, Redis may be only just back.
+    assert_unbroken(redis, orphan, 3)
+    wait_until(lambda: fcall(redis, "status", caller) == "unknown")
+    assert time.monotonic() - began >= 5  # A slow machine can only make it later.
 
 
 def test_when_redis_comes_back_empty_the_worker_reloads_the_ledger(server, start_worker):

@@ -104,7 +104,7 @@ def test_an_option_that_is_none_has_its_default(unstaffed, way, priority):
 
 
 @pytest.mark.parametrize("way", IN_PYTHON)
-@pytest.mark.parametrize(("name", "value"), [("priority", "top"), ("expires", 0), ("group", "")])
+@pytest.mark.parametrize(("name", "value"), [("priority", "top"), ("expires", 0), ("trace", "x")])
 def test_a_bad_option_is_refused_by_name_before_anything_is_sent(unstaffed, way, name, value):
     unstaffed.redis.flushall()
     with pytest.raises(tokenspool.TokenspoolError, match=f'"{name}"'):

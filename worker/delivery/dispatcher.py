@@ -275,7 +275,7 @@ class Dispatcher:
         if self._draining:
             self._review_drain(profile)
         self._outages.renewed(now)
-        leases.reap(leases_too=self._outages.is_steady(now))
+        leases.reap(**self._outages.reapable(now))
         if load.stalled:
             self._give_away(self._admission.pass_on(profile, load, leases.others(), now))
         self._metrics.healthy_until = now + self._settings.lease if ready else 0

@@ -198,7 +198,7 @@ class Leases:
     ) -> tuple[list[str], list[str]]:
         """Returns the ids of the leases that we have lost, and of jobs that need our weights."""
         held = {(lease.id, lease_id) for lease_id, lease in self.held.items()}
-        refused, offered = ask(
+        refused, parked = ask(
             self._redis,
             "renew",
             worker={
@@ -216,7 +216,7 @@ class Leases:
             max_queued=self._settings.max_queued,
             jobs=[*held | self._outbox.leases()],
         )
-        return [lease_id.decode() for lease_id in refused], [id.decode() for id in offered]
+        return [lease_id.decode() for lease_id in refused], [id.decode() for id in parked]
 
     def others(self) -> list[WorkerOverview]:
         """The model's other workers, if no job is queued that they will take anyway."""
@@ -232,8 +232,10 @@ class Leases:
         found, orphans = ask(self._redis, "drain", name=self.name, **self._described(profile))
         return bool(found), [id.decode() for id in orphans]
 
-    def reap(self, *, leases_too: bool) -> None:
-        ask(self._redis, "reap", model=self._model, owners_too=leases_too, lease=self._lease_ms)
+    def reap(self, *, leases_too: bool, only_leases: bool) -> None:
+        """With `only_leases`, no job is ended because its caller or its weights seem to be gone."""
+        scope = {"owners_too": leases_too, "only_leases": only_leases}
+        ask(self._redis, "reap", model=self._model, lease=self._lease_ms, **scope)
 
     def leave(self) -> None:
         ask(self._redis, "leave", name=self.name)

@@ -8,6 +8,8 @@ from tokenspool.worker.delivery.connection import RETRY_DELAY
 
 logger = logging.getLogger(__name__)
 
+RECONNECT_SECONDS = 5  # After an outage, every live worker and gateway is back within these.
+
 
 class Outages:
     """Times are those of the monotonic clock."""
@@ -30,7 +32,7 @@ class Outages:
         self.retry_at, self._refused = now + RETRY_DELAY, refused
 
     def renewed(self, now: float) -> None:
-        if self.retry_at or now - self._renewed_at > self._lease / 2:
+        if self.retry_at or now - self._renewed_at > min(self._lease, RECONNECT_SECONDS) / 2:
             self._steady_since = now
         self._renewed_at = now
 
@@ -43,7 +45,9 @@ class Outages:
         """If so, nobody can have taken over a job of ours."""
         return now - self._renewed_at < self._lease
 
-    def is_steady(self, now: float) -> bool:
-        """If Redis was out of our reach it may have been out of everybody's, so the others get a
-        whole lease to renew theirs before we take their jobs."""
-        return now - self._steady_since >= self._lease
+    def reapable(self, now: float) -> dict[str, bool]:
+        """If Redis was out of our reach it may have been out of everybody's, so the others get time
+        to come back. A takeover loses nothing, so with a short lease it need not wait as long."""
+        steady = now - self._steady_since
+        leases = steady >= min(self._lease, RECONNECT_SECONDS)
+        return {"leases_too": leases, "only_leases": steady < RECONNECT_SECONDS}

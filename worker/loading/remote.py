@@ -36,6 +36,11 @@ from tokenspool.worker.text.prompts.tokenizer import load_tokenizer
 
 log = logging.getLogger(__name__)
 
+# By `--engine`: its class, and the variable from which such a server reads its key.
+SERVERS: dict[str, tuple[type[Vllm | LlamaCpp], str]] = {
+    "vllm": (Vllm, "VLLM_API_KEY"),
+    "llama.cpp": (LlamaCpp, "LLAMA_API_KEY"),
+}
 VLLM_SERVE = (
     "vllm serve {model} --host 127.0.0.1 --port {port} --max-logprobs 100"
     " --enable-prompt-tokens-details --disable-uvicorn-access-log"
@@ -103,13 +108,12 @@ def _read_any_config(model: str, folder: Path) -> Any:
 async def _connect(
     model: str, settings: EngineSettings, expected: Expected, timeout: float
 ) -> tuple[Link, Checked]:
+    kind, key_variable = SERVERS[settings.engine]
     key, process = os.environ.get(variable("engine_api_key"), "").strip(), None
     if settings.engine_url is None:
         # Every user of this host can reach loopback, and so can a page in their browser.
         key = key or secrets.token_hex(16)
-        key_variable = "VLLM_API_KEY" if settings.engine == "vllm" else "LLAMA_API_KEY"
         process = ServerProcess(_command(settings), model, {key_variable: key})
-    kind = Vllm if settings.engine == "vllm" else LlamaCpp
     http = Http(settings.engine_url or "", key, len(expected.pieces), kind.keep_alive)
     link = Link(kind(http, expected), http, expected, process, timeout)
     try:

@@ -11,7 +11,7 @@ from tokenspool.producer.gateway.batches.store import LineAnswer
 from tokenspool.producer.gateway.transport import MAX_BODY_BYTES, strict_json
 from tokenspool.producer.openai.batch_lines import answer_line, error_line
 from tokenspool.producer.openai.request import Translation
-from tokenspool.producer.openai.scheduling import Named
+from tokenspool.producer.openai.scheduling import ModelBody
 from tokenspool.producer.run.readers.json_records import PADDING, parse_line
 from tokenspool.producer.run.readers.record import bounded_lines, encoding_fault
 from tokenspool.schemas.chunk import Result
@@ -95,7 +95,7 @@ def _model(row: dict[str, Any], endpoint: str, models: Collection[str]) -> str:
     if (url := row.get("url")) not in (endpoint, endpoint.removeprefix("/v1")):
         message = f'"url" must be the batch\'s endpoint, {endpoint}, got {url!r:.60}'
         raise ApiError(message, field="url")
-    model = Named.read(row.get("body")).model
+    model = ModelBody.read(row.get("body")).model
     if model not in models:
         raise ApiError(f'no worker serves the "model" {model!r:.200}', "model_not_found", "model")
     return model

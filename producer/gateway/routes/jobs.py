@@ -12,7 +12,7 @@ from tokenspool.producer.client.async_client import AsyncHandle
 from tokenspool.producer.gateway.auth import events_url
 from tokenspool.producer.gateway.queue_client import QueueClient
 from tokenspool.producer.gateway.transport import EventStream, event, json_response, read_json
-from tokenspool.producer.openai.scheduling import Scheduled
+from tokenspool.producer.openai.scheduling import SubmitBody
 from tokenspool.schemas.errors import (
     ApiError,
     JobFailed,
@@ -28,7 +28,7 @@ from tokenspool.schemas.submission import Name
 _RETRY = format_sse_event(retry=1000)  # Milliseconds that a browser waits before it reconnects.
 
 
-class _NewJob(Scheduled):
+class _NewJob(SubmitBody):
     """The body of `POST /jobs`: these keys, submit options, and a job's fields."""
 
     id: Name | None = None

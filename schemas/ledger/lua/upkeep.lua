@@ -122,6 +122,8 @@ function Upkeep.reap(request, now)
     local lost = {}
     Endings.each_job(key('leases', model), now, function(job) lost[#lost + 1] = job end)
     Crashes.died_together(lost, now)
+  end
+  if request.owners_too and not request.only_leases then
     reap_parked(model, now)
     Jobs.reap_callers(now)
   end

@@ -44,7 +44,10 @@ def settings_flags(parameter: str, settings: type[Settings]) -> Callable[[Comman
     """One flag, and one variable, per setting."""
     flags = []
     for name, field in settings.model_fields.items():
-        option = typer.Option(help=field.description, envvar=variable(field.title or name))
+        spelling = [f"--{name.replace('_', '-')}"] if name.startswith("no_") else []  # No --no-no-.
+        option = typer.Option(
+            *spelling, help=field.description, envvar=variable(field.title or name)
+        )
         flags.append(flag(name, field.annotation, field.default, option))
     return as_flags(parameter, flags, settings.read)
 
