@@ -16,9 +16,14 @@ def network(model, dtype="float32"):
     return AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="eager")
 
 
-@torch.inference_mode()
 def logits(model, ids, dtype="float32"):
     """Row i predicts token i + 1."""
+    return _logits(model, tuple(ids), dtype).clone()
+
+
+@functools.lru_cache(maxsize=80)  # Every engine is asked the same, before and after a takeover.
+@torch.inference_mode()
+def _logits(model, ids, dtype):
     return network(model, dtype)(torch.tensor([ids]), use_cache=False).logits[0].float()
 
 

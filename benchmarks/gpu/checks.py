@@ -37,7 +37,7 @@ def check(shape: str, exact: bool) -> None:
     peer = random_weights(config_of(shape), device)
     kernels = choose_kernels("auto", device, "auto", peer.dtype, exact=exact)
     model = build_decoder(peer.config, peer.state_dict(), kernels)
-    kernels.tune(model.products, model.attentions)
+    kernels.tune(model.matmuls, model.attentions)
     problem = "the back end fell back to the reference" if kernels.name == "reference" else None
     try:
         checked(model, exact)

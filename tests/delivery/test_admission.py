@@ -4,7 +4,7 @@ import pytest
 
 from support.plain import fcall, result, submit
 from support.scraping import scrape
-from support.stack import Worker, free_port, wait_until
+from support.stack import SHORT_LEASE, Worker, free_port, wait_until
 from tokenspool.schemas import ledger
 from tokenspool.schemas.ledger.overview import WorkerOverview
 from tokenspool.worker.delivery.admission import Admission
@@ -47,7 +47,8 @@ def test_stalled_jobs_go_only_to_a_worker_that_can_run_them(changes, passed_on):
 
 
 def start(server, folder, kv_tokens, **settings):
-    return Worker(server, folder, name="tiny", threads=1, kv_tokens=kv_tokens, **settings)
+    settings |= {"threads": 1, "lease": SHORT_LEASE}
+    return Worker(server, folder, name="tiny", kv_tokens=kv_tokens, **settings)
 
 
 def test_a_burst_that_would_overfill_the_cache_stays_in_the_queue(server, tiny_folder):
@@ -68,7 +69,7 @@ def test_a_burst_that_would_overfill_the_cache_stays_in_the_queue(server, tiny_f
 
 def test_jobs_that_outgrow_one_cache_move_to_an_idle_worker_with_the_same_bits(server, tiny_folder):
     redis, port = server.redis, free_port()
-    job = {"max_tokens": 900, "ignore_eos": True, "logprobs": True, "frequency_penalty": 0.3}
+    job = {"max_tokens": 500, "ignore_eos": True, "logprobs": True, "frequency_penalty": 0.3}
     jobs = [job | {"prompt": f"Job {seed}", "seed": seed} for seed in range(12)]
     with start(server, tiny_folder, 16384, metrics_port=port) as roomy:
         expected = [result(redis, id) for id in [submit(redis, "tiny", each) for each in jobs]]

@@ -14,7 +14,7 @@ from support.checkpoints import random_model
 from support.families import FAMILIES
 from support.plain import fold, result, stream, submit, wait_for_chunk
 from support.quantising import write_quantised
-from support.stack import ROOT, Worker, clean_environment, is_alive, wait_until
+from support.stack import ROOT, SHORT_LEASE, Worker, clean_environment, is_alive, wait_until
 from tests.engine.ranks import SIZES
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.kernels.cpu.packing import Arena
@@ -101,8 +101,8 @@ def ranks_of(worker):
 
 
 def test_a_job_outlives_a_dead_rank_a_hung_one_and_the_move_to_one_rank(server, tiny_folder):
-    redis = server.redis
-    with Worker(server, tiny_folder, name="m", tensor_parallel=2, step_timeout=5) as split:
+    redis, quick = server.redis, {"step_timeout": 3, "lease": SHORT_LEASE}
+    with Worker(server, tiny_folder, name="m", tensor_parallel=2, **quick) as split:
         id = submit(redis, "m", JOB)
         for fault in signal.SIGKILL, signal.SIGSTOP:
             wait_for_chunk(redis, id, after=redis.xlen(stream(id)) + 2)
@@ -112,7 +112,7 @@ def test_a_job_outlives_a_dead_rank_a_hung_one_and_the_move_to_one_rank(server, 
         wait_for_chunk(redis, id, after=redis.xlen(stream(id)) + 2)
         ranks = ranks_of(split)
     wait_until(lambda: not any(map(is_alive, ranks)))
-    with Worker(server, tiny_folder, name="m", threads=1):
+    with Worker(server, tiny_folder, name="m", threads=1, **quick):
         wait_for_chunk(redis, id, after=redis.xlen(stream(id)))
         # The job is far longer than the test needs, so only what it has said by now is compared.
         said = fold(msgpack.unpackb(fields[b"chunk"]) for _, fields in redis.xrange(stream(id)))

@@ -31,7 +31,7 @@ class Forecast(BaseModel):
 
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory):
-    with Stack(tmp_path_factory.mktemp("stack"), GRANITE, name="m") as stack:
+    with Stack(tmp_path_factory.mktemp("stack"), GRANITE, name="m", threads=1) as stack:
         yield stack
 
 

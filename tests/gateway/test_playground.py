@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from support import standin
 from support.checkpoints import SMOL
 from support.gateway import Gateway
-from support.stack import Worker, wait_until
+from support.stack import SHORT_LEASE, Worker, wait_until
 from tests.gateway.page import *  # noqa: F403
 from tests.gateway.page import button, generate, on_a_phone, on_both, output, submissions
 from tokenspool import Client, Job
@@ -261,7 +261,7 @@ def test_with_the_gateway_down_stop_is_kept_and_generate_says_why_not(
 
 
 def test_it_says_what_it_waits_for_when_there_is_no_worker(page, status, server, tmp_path):
-    settings = {"command": standin.COMMAND, "step_seconds": 0.01}
+    settings = {"command": standin.COMMAND, "step_seconds": 0.01, "lease": SHORT_LEASE}
     with Gateway(tmp_path, redis=server.url) as gateway:
         page.goto(gateway.url)
         status.to_have_text("No worker serves a model yet.")

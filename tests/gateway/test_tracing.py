@@ -14,7 +14,7 @@ from support import oracle, standin
 from support.checkpoints import SMOL
 from support.collector import Collector
 from support.gateway import SERVE, Gateway
-from support.stack import WORKER, Stack, Worker, wait_until
+from support.stack import SHORT_LEASE, WORKER, Stack, Worker, wait_until
 from tokenspool import Client, Job
 
 CALLER = "00f067aa0ba902b7"
@@ -65,6 +65,7 @@ def test_one_trace_runs_from_the_caller_through_a_killed_worker_to_the_end(
 ):
     messages = [{"role": "user", "content": "The password is xylophone."}]
     settings = {"command": collector.traced(WORKER), "name": "tiny", "threads": 1, "wait": False}
+    settings["lease"] = SHORT_LEASE
     with ExitStack() as running:
         workers = [running.enter_context(Worker(server, tiny_folder, **settings)) for _ in "ab"]
         gateway = Gateway(tmp_path, command=collector.traced(SERVE), redis=server.url)

@@ -49,7 +49,7 @@ def test_a_chat_that_is_cut_short_in_thinking_that_it_did_not_ask_for_fails():
 
 
 def test_an_openai_line_that_is_cut_short_fails_and_keeps_its_text(run_tiny):
-    body = {"model": "tiny", "prompt": "a", "regex": r"\d{40}", "max_tokens": 5}
+    body = {"model": "tiny", "prompt": "a", "regex": "[0-9]{40}", "max_tokens": 5}
     write_rows("in.jsonl", [batches.line("1", **body)])
     outcome = run_tiny("in.jsonl")
     [line] = outcome.lines

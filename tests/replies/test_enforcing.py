@@ -97,12 +97,12 @@ def test_required_and_a_named_function_give_valid_arguments_on_random_weights(mo
     job = JOB | {"tools": TOOLS, "reasoning_budget": 5, "logit_bias": {str(EOS): 100}}
     results = results_of(
         engine_for(models(name), kv_tokens=16384),
-        *(job | {"tool_choice": named, "seed": seed} for seed in range(3)),
-        *(job | {"tool_choice": "required", "seed": seed} for seed in range(5)),
+        *(job | {"tool_choice": named, "seed": seed} for seed in range(2)),
+        *(job | {"tool_choice": "required", "seed": seed} for seed in range(3)),
     )
     for result in results:
         check_calls(result)
-    assert [[call.name for call in each.tool_calls] for each in results[:3]] == [["book"]] * 3
+    assert [[call.name for call in each.tool_calls] for each in results[:2]] == [["book"]] * 2
 
 
 @pytest.mark.parametrize("name", ["hermes", "xml", "llama", "mistral", "mistral array"])

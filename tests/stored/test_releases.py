@@ -66,7 +66,7 @@ def test_a_real_worker_ends_a_release_s_work_as_that_release_would_have(release,
         begun = published(server.redis, "story")
         assert 0 < len("".join(chunk["text"] for chunk in begun)) < len(calm_story["text"])
         assert len(read_rows(tmp_path / "out.jsonl")) < len(calm_rows)
-        with Worker(server, SMOL, name="smol", dtype="float32"):
+        with Worker(server, SMOL, name="smol", dtype="float32", threads=1):
             arguments = "jobs.jsonl", "-o", "out.jsonl", "--redis", server.url, "--model", "smol"
             assert spawn("run", *arguments, cwd=tmp_path).wait(timeout=120) == 0
             assert client.job("story").result(timeout=120).text == calm_story["text"]

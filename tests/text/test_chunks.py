@@ -88,7 +88,8 @@ def test_any_mix_of_fields_gives_exactly_the_keys_asked_for(tiny_folder, batch):
 
     for job, chunks, twin in zip(batch, chunks_of(engine, *batch), twins, strict=True):
         result = fold("job", chunks).model_dump()
-        asked = {*job["include"], *filter(job.get, SWITCHES)}
+        asked = {"cached_tokens" if each == "usage" else each for each in job["include"]}
+        asked |= {*filter(job.get, SWITCHES)}
         asked |= {"prompt"} if job.get("echo") else set()
         asked |= {"candidate_logprobs"} if "candidates" in job else set()
         always = {"id", "text", "prompt_tokens", "completion_tokens", "finish_reason"}

@@ -41,4 +41,5 @@ def load_text_engine(
     transformers_logging.set_verbosity_error()  # From here on it would be warning about jobs.
     gc.freeze()  # Or a full collection would walk all of torch and transformers between two steps.
     gc.set_threshold(20_000)  # A step makes thousands of small objects, and next to no cycles.
+    gc.enable()
     return TextEngine(engine, planner, name, profile._replace(revision=settings.revision))

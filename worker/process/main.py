@@ -1,6 +1,7 @@
 """The engine process: a `TextEngine` that takes its orders from the pipe on its standard input."""
 
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -78,6 +79,7 @@ def _run(engine: "TextEngine", pipe: Pipe) -> None:
 def _load_text_engine(
     model: str, name: str, settings: EngineSettings, timeout: int
 ) -> "TextEngine":
+    gc.disable()  # The imports make a million objects and no garbage. It goes on once they are frozen.
     if settings.engine != "native":  # Or transformers would advise installing torch.
         os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     from tokenspool.worker.loading import load_text_engine
