@@ -9,6 +9,15 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Each file stays on one runner. So do the folders that share the stacks below, or every runner
+    would start its own."""
+    for item in items:
+        shared = item.path.parent.name in ("gateway", "producer")
+        item.add_marker(pytest.mark.xdist_group("stacks" if shared else item.path.stem))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def data_home(tmp_path_factory):
     """`serve --model` would keep its data among the developer's own."""

@@ -17,7 +17,7 @@ ENDLESS = {"max_tokens": 10**6}
 
 @pytest.fixture
 def fleet(start_worker):
-    """Three workers, by the prefix of their lease ids. A dead one stays on the list for the test."""
+    """Three workers, by the prefix of their lease ids. A dead one stays listed."""
     workers = [start_worker(max_jobs=4, lease=120, wait=False) for _ in range(3)]
     return {wait_until(worker.presence).name[-12:]: worker for worker in workers}
 

@@ -79,8 +79,10 @@ def _run(engine: "TextEngine", pipe: Pipe) -> None:
 def _load_text_engine(
     model: str, name: str, settings: EngineSettings, timeout: int
 ) -> "TextEngine":
-    gc.disable()  # The imports make a million objects and no garbage. It goes on once they are frozen.
-    if settings.engine != "native":  # Or transformers would advise installing torch.
+    gc.disable()  # Until the model is loaded. The imports make many objects, and no garbage.
+    if settings.engine != "native":
+        # transformers would spend seconds on importing torch, or advise installing it.
+        sys.modules["torch"] = None  # type: ignore[assignment]
         os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     from tokenspool.worker.loading import load_text_engine
 
