@@ -45,7 +45,8 @@ class Outbox:
     def leases(self) -> set[tuple[str, str]]:
         """The job id and lease id of each lease that is needed until something here is sent."""
         unsent = itertools.chain(self._batch, self.entries, *self._large.values())
-        return {(each[0], each[1]) for each in (*unsent, *self.returns) if each[1]}
+        returned = {each[:2] for each in self.returns if each.lease_id}
+        return {entry[:2] for entry in unsent} | returned
 
     def publish(self) -> list[str]:
         """Send one call's worth of chunks. Returns the ids of the leases that we have lost."""
