@@ -243,7 +243,9 @@ class Job(BaseModel):
     @property
     def constraint(self) -> str | None:
         """The name of the field that constrains the output, if one does."""
-        return next((name for name in CONSTRAINT_FIELDS if getattr(self, name) is not None), None)
+        if self.json_schema is not None:
+            return "json_schema"
+        return "regex" if self.regex is not None else None if self.grammar is None else "grammar"
 
     @property
     def offer(self) -> Offer:
@@ -300,9 +302,9 @@ class Job(BaseModel):
             yield "chat_template_kwargs", 'needs "messages"'
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             yield "min_tokens", 'is more than "max_tokens"'
-        constraints = [name for name in CONSTRAINT_FIELDS if getattr(self, name) is not None]
-        if len(constraints) > 1:
-            yield constraints[1], f'cannot go with "{constraints[0]}": a job takes at most one'
+        if (self.json_schema, self.regex, self.grammar).count(None) < 2:
+            name = "regex" if self.grammar is None else "grammar"
+            yield name, f'cannot go with "{self.constraint}": a job takes at most one'
         enforced_by = self.offer.enforced_by if self.tools or self.tool_choice != "auto" else None
         if self.ignore_eos and (ending := self.constraint or enforced_by):
             yield "ignore_eos", f'cannot go with "{ending}", which ends by EOS'
@@ -323,7 +325,7 @@ class Job(BaseModel):
             yield "candidates", 'are id lists after "prompt_token_ids", else strings'
         if not (self.candidate_eos or all(candidates)):
             yield "candidates", "has one that is empty"
-        for name in ("max_tokens", "min_tokens", *constraints):
+        for name in ("max_tokens", "min_tokens", *CONSTRAINT_FIELDS):
             if getattr(self, name):
                 yield name, 'cannot go with "candidates", which generate nothing'
 

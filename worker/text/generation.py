@@ -54,7 +54,7 @@ class Generation:
         self._reply = plan.reply  # If there is one, it takes the transcript's place.
         self._take = take
         # The request that generates. A job that has none only scores, or only echoes.
-        self._request = next((each for each in plan.requests[:1] if each.max_tokens), None)
+        self._request = plan.requests[0] if plan.requests and plan.requests[0].max_tokens else None
         self._tokens = [*assignment.token_ids]  # The output, as far as it has been read.
         self._scores: list[Score] = []  # Of its tokens that are not released yet.
         self._released = len(self._tokens)

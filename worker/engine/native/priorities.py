@@ -15,7 +15,7 @@ from tokenspool.worker.engine.native.cache.pages import PagePool
 from tokenspool.worker.engine.native.sequence import Sequence
 from tokenspool.worker.engine.native.step_builder import StepBuilder
 from tokenspool.worker.engine.waiting import Waiting
-from tokenspool.worker.handoff import HIGH, PRIORITIES
+from tokenspool.worker.handoff import HIGH, LOW, NORMAL, PRIORITIES
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
 from tokenspool.worker.kernels.ragged import Ints
 
@@ -47,17 +47,17 @@ class PriorityPolicy:
     def count(self, priority: int, change: int) -> None:
         """Note that a sequence has started (+1) or stopped (-1) running."""
         self._running_at[priority] += change
-        self.lowest = next((each for each in PRIORITIES if self._running_at[each]), HIGH)
+        self.lowest = LOW if self._running_at[LOW] else NORMAL if self._running_at[NORMAL] else HIGH
 
     def end_step(self) -> None:
         for priority, running in enumerate(self._running_at):
             self._steps_since[priority] = 0 if running else self._steps_since[priority] + 1
 
     def must_yield(self, priority: int) -> bool:
-        return any(
-            self._running_at[higher] or self._steps_since[higher] < YIELDING_STEPS
-            for higher in PRIORITIES[priority + 1 :]
-        )
+        for higher in PRIORITIES[priority + 1 :]:
+            if self._running_at[higher] or self._steps_since[higher] < YIELDING_STEPS:
+                return True
+        return False
 
     def preemptible_tokens(self) -> list[int]:
         """For each priority: the tokens that lower ones have pages for, or are waiting with."""
