@@ -30,9 +30,9 @@ def test_an_answer_names_its_tier(gateway, asked, named):
 
 def test_a_constrained_completion_has_no_default_limit_of_16_tokens(tiny):
     answer = tiny.openai.completions.create(
-        model="tiny", prompt="a", extra_body={"regex": r"\d{40}"}
+        model="tiny", prompt="a", extra_body={"regex": "[0-9]{40}"}
     )
-    assert re.fullmatch(r"\d{40}", answer.choices[0].text)
+    assert re.fullmatch("[0-9]{40}", answer.choices[0].text)
 
 
 def test_a_body_with_too_many_items_is_refused_unparsed(gateway):
