@@ -59,3 +59,18 @@ def smol_stack(tmp_path_factory):
 
     with Stack(tmp_path_factory.mktemp("stack"), SMOL, dtype="float32", threads=1) as stack:
         yield stack
+
+
+@pytest.fixture(scope="module")
+def workerless(tmp_path_factory):
+    """A gateway that expects the model `m`. Its `server` has no worker, so jobs stay queued."""
+    from support.gateway import Gateway
+    from support.stack import RedisServer
+
+    folder = tmp_path_factory.mktemp("workerless")
+    with (
+        RedisServer(folder) as server,
+        Gateway(folder, redis=server.url, expect_model="m") as gateway,
+    ):
+        gateway.server = server
+        yield gateway

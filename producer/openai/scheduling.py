@@ -40,8 +40,8 @@ class SubmitBody(ModelBody):
     def take_options(self) -> SubmitOptions:
         """Our own names, taken out of `rest`, win over OpenAI's."""
         options: SubmitOptions = {"priority": _PRIORITY_OF.get(self.service_tier, "normal")}
-        if key := self.prompt_cache_key:
-            # It is only a hint, so no value is refused: one that is no name goes as its digest.
-            digest = hashlib.sha256(ascii(key).encode()).hexdigest()
-            options["affinity"] = key if is_name(key) else digest
+        if is_name(key := self.prompt_cache_key):
+            options["affinity"] = key
+        elif key:  # It is only a hint, so no value is refused: any other goes as its digest.
+            options["affinity"] = hashlib.sha256(ascii(key).encode()).hexdigest()
         return options | take_options(self.rest)

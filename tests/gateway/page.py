@@ -9,10 +9,9 @@ from playwright.sync_api import expect, sync_playwright
 
 from support import plain
 from support.gateway import Gateway
-from support.stack import RedisServer
 
 # The fixtures, which a test module takes with `import *`.
-__all__ = ["browser", "locked", "page", "pick", "screen", "status", "workerless"]
+__all__ = ["browser", "locked", "page", "pick", "screen", "status"]
 
 expect.set_options(timeout=60_000)
 
@@ -66,18 +65,6 @@ def status(page):
 def locked(standin_stack, tmp_path_factory):
     settings = {"redis": standin_stack.url, "api_key": "sesame"}
     with Gateway(tmp_path_factory.mktemp("gateway"), **settings) as gateway:
-        yield gateway
-
-
-@pytest.fixture(scope="module")
-def workerless(tmp_path_factory):
-    """A gateway that queues the jobs of the model `m`, whose chunks a test writes with `write`."""
-    folder = tmp_path_factory.mktemp("workerless")
-    with (
-        RedisServer(folder) as server,
-        Gateway(folder, redis=server.url, expect_model="m") as gateway,
-    ):
-        gateway.server = server
         yield gateway
 
 

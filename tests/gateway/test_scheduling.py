@@ -10,7 +10,7 @@ import pytest
 from support import standin
 from support.gateway import Gateway
 from support.plain import fcall
-from support.stack import RedisServer, Worker, wait_until
+from support.stack import Worker, wait_until
 from tests.gateway.shapes import check_error
 from tokenspool.producer.openai.batch_lines import read_batch_line
 from tokenspool.schemas.errors import InvalidJob
@@ -18,17 +18,6 @@ from tokenspool.schemas.formats import FORMAT
 
 JSON = {"content-type": "application/json"}
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
-
-
-@pytest.fixture(scope="module")
-def unstaffed(tmp_path_factory):
-    """A gateway that expects the model "m", and the Redis on which its jobs stay queued."""
-    folder = tmp_path_factory.mktemp("unstaffed")
-    with (
-        RedisServer(folder) as server,
-        Gateway(folder, redis=server.url, expect_model="m") as gateway,
-    ):
-        yield gateway, server.redis
 
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/jobs"])
@@ -47,8 +36,8 @@ def unstaffed(tmp_path_factory):
         ({"prompt_cache_key": "\ud800" * 2000}, {"state": "queued"}),
     ],
 )
-def test_parameters_reach_the_ledger(unstaffed, path, parameters, recorded):
-    gateway, redis = unstaffed
+def test_parameters_reach_the_ledger(workerless, path, parameters, recorded):
+    gateway, redis = workerless, workerless.server.redis
     redis.flushall()
     body = json.dumps({"model": "m", **CHAT, **parameters})
     with concurrent.futures.ThreadPoolExecutor() as pool:
@@ -65,8 +54,8 @@ def test_parameters_reach_the_ledger(unstaffed, path, parameters, recorded):
 
 
 @pytest.mark.parametrize("tier", ["fastest", ["flex"], 1])
-def test_an_unknown_service_tier_is_refused(unstaffed, tier):
-    answer = unstaffed[0].http.post("/jobs", json={"model": "m", **CHAT, "service_tier": tier})
+def test_an_unknown_service_tier_is_refused(workerless, tier):
+    answer = workerless.http.post("/jobs", json={"model": "m", **CHAT, "service_tier": tier})
     assert (answer.status_code, answer.json()["error"]["param"]) == (400, "service_tier")
 
 
@@ -79,8 +68,8 @@ def test_an_unknown_service_tier_is_refused(unstaffed, tier):
         *(("group", value) for value in ("", 7, "é" * 513)),
     ],
 )
-def test_a_bad_parameter_is_refused_by_name(unstaffed, path, name, value):
-    response = unstaffed[0].http.post(path, json={"model": "m", **CHAT, name: value})
+def test_a_bad_parameter_is_refused_by_name(workerless, path, name, value):
+    response = workerless.http.post(path, json={"model": "m", **CHAT, name: value})
     assert (response.status_code, check_error(response)["param"]) == (400, name)
 
 
@@ -90,8 +79,8 @@ def test_a_batch_line_cannot_leave_its_batch_s_place_in_the_queue():
         read_batch_line(row, "m", {}, {}, FORMAT)
 
 
-def test_an_expected_model_is_listed_and_its_request_can_expire(unstaffed):
-    gateway, _ = unstaffed
+def test_an_expected_model_is_listed_and_its_request_can_expire(workerless):
+    gateway = workerless
     assert [model.id for model in gateway.openai.models.list()] == ["m"]
     response = gateway.http.post(
         "/v1/chat/completions", json={"model": "m", **CHAT, "expires": 0.05}

@@ -7,9 +7,8 @@ import pytest
 from celery import Celery
 
 import tokenspool
-from support.gateway import Gateway
 from support.plain import fcall
-from support.stack import RedisServer, wait_until
+from support.stack import wait_until
 from tests.producer.support import job_ids, spawn, write_rows
 from tokenspool import AsyncClient, Client, InvalidJob
 from tokenspool.schemas.submission import OPTION_NAMES
@@ -20,16 +19,11 @@ OPTIONS = {"priority": "high", "expires": 900, "group": "模", "affinity": "a", 
 OPTIONS |= {"pin": "p", "trace": TRACE}
 
 
-@pytest.fixture(scope="module")
-def unstaffed(tmp_path_factory):
-    """A Redis with no worker, so that its jobs stay queued, and a gateway."""
-    folder = tmp_path_factory.mktemp("unstaffed")
-    with (
-        RedisServer(folder) as server,
-        Gateway(folder, redis=server.url, expect_model="m") as gateway,
-    ):
-        server.http = gateway.http
-        yield server
+@pytest.fixture
+def unstaffed(workerless):
+    """Its Redis, with the gateway's HTTP client."""
+    workerless.server.http = workerless.http
+    return workerless.server
 
 
 def by_submit(server, options):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.settings import EngineSettings
+from tokenspool.schemas.submission import is_name
 from tokenspool.worker.delivery.connection import connect
 from tokenspool.worker.delivery.inbox import Inbox
 from tokenspool.worker.process.handle import ENGINE_COMMAND, EngineProcess
@@ -21,7 +22,7 @@ def serve(
 ) -> int:
     """Serve a model until SIGTERM or SIGINT, from the main thread. Returns the exit status."""
     name = settings.name or model
-    if not name.isprintable() or not 0 < len(name.encode()) <= 1024:
+    if not (name.isprintable() and is_name(name)):
         raise SetupError(f"a model's name is 1 to 1024 bytes of printable text, not {name!r:.80}")
     start_logging(settings.log_level)
     inbox = Inbox()
