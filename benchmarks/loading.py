@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmarks.speed.contenders import peak_bytes
 from support.quantising import write_quantised
+from tokenspool.worker.kernels.choose import KernelOptions
 from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
 
@@ -18,10 +19,10 @@ def main():
     checkpoint = open_checkpoint(sys.argv[1])
     with tempfile.TemporaryDirectory() as folder:
         small = open_checkpoint(str(write_quantised(Path(folder), "ct-int4")))
-        load_model(small, "cpu", "bfloat16")
+        load_model(small, KernelOptions("cpu", "bfloat16"))
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from what is held now.
     before = peak_bytes(os.getpid())
-    load_model(checkpoint, "cpu")
+    load_model(checkpoint, KernelOptions("cpu"))
     added = peak_bytes(os.getpid()) - before
     stored = sum(shard.stat().st_size for shard in checkpoint.shards)
     print(f"{stored / 1e6:,.0f} MB of weights; loading added {added / 1e6:,.0f} MB at its peak")

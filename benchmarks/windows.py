@@ -8,6 +8,7 @@ from tokenspool.worker.engine.interface import Request
 from tokenspool.worker.engine.native.core import EngineCore
 from tokenspool.worker.engine.native.limits import choose_limits
 from tokenspool.worker.engine.native.sequence import Sequence
+from tokenspool.worker.kernels.choose import KernelOptions
 from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
 from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
@@ -19,7 +20,7 @@ def main():
     tokens = parser.parse_args().tokens
     with tempfile.TemporaryDirectory() as folder:
         random_weights(config_of("gemma-3-270m")).save_pretrained(folder)
-        model = load_model(open_checkpoint(folder), "cpu")
+        model = load_model(open_checkpoint(folder), KernelOptions("cpu"))
     engine = EngineCore(model, choose_limits(model))
     engine.add(sequence := Sequence(Request([*range(3, tokens - 61)], 64)))
     pool, most = engine.scheduler.pool, 0

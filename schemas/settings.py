@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.faults import invalid
+from tokenspool.schemas.operations import read_choices
 
 # The settings that `vllm serve` has too, with its flag for each.
 VLLM_FLAGS = {
@@ -23,7 +24,7 @@ VLLM_FLAGS = {
 # The settings that only our own engine acts on.
 _NATIVE_ONLY = (
     *("device", "dtype", "backend", "exact", "tensor_parallel", "threads"),
-    *("step_tokens", "kv_tokens", "speculate", "memory_fraction"),
+    *("step_tokens", "kv_tokens", "speculate", "memory_fraction", "kernels", "eager"),
 )
 
 
@@ -74,6 +75,11 @@ class EngineSettings(Settings):
     backend: Literal["auto", "reference", "c", "triton"] = Field(
         default="auto", description="Which kernels run the model."
     )
+    kernels: str | None = Field(
+        default=None,
+        description="Choose kernels by hand, as in attention=library,matmul=own or all=library.",
+    )
+    eager: bool = Field(default=False, description="No graphs, no overlap and no tuning.")
     exact: bool = Field(default=False, description="On a GPU, the same bits whatever the batch.")
     tensor_parallel: int = Field(
         default=1, ge=1, le=64, description="Split the model over this many GPUs or CPU processes."
@@ -118,6 +124,12 @@ class EngineSettings(Settings):
         given = self.model_dump(exclude_defaults=True)
         passed_on = VLLM_FLAGS if self.starts_vllm else ()
         return [name for name in _NATIVE_ONLY if name in given and name not in passed_on]
+
+    @field_validator("kernels")
+    @classmethod
+    def _names_operations(cls, kernels: str | None) -> str | None:
+        read_choices(kernels)
+        return kernels
 
     @field_validator("engine_url")
     @classmethod

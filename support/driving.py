@@ -9,6 +9,7 @@ from tokenspool.worker.engine.native.core import EngineCore
 from tokenspool.worker.engine.native.engine import NativeEngine
 from tokenspool.worker.engine.native.limits import choose_limits
 from tokenspool.worker.handoff import Assignment
+from tokenspool.worker.kernels.choose import KernelOptions
 from tokenspool.worker.loading.native import profile_of
 from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
@@ -20,7 +21,7 @@ from tokenspool.worker.text.text_engine import TextEngine
 @functools.lru_cache(maxsize=4)
 def _loaded(model, backend, dtype):
     checkpoint = open_checkpoint(str(model))
-    loaded = load_model(checkpoint, "cpu", dtype, backend, threads=1)
+    loaded = load_model(checkpoint, KernelOptions("cpu", dtype, backend, threads=1))
     tokenizer = load_tokenizer(checkpoint.folder, model_type=checkpoint.config.model_type)
     sizes = loaded.vocabulary, loaded.context
     return loaded, Planner(

@@ -1,4 +1,4 @@
-"""Run the engine for a GPU that is not there: `python -m tests.cuda.offline 90`.
+"""Run the engine for a GPU that is not there: `python -m tests.cuda.offline 90 [--thorough]`.
 
 Triton gets a driver that names the GPU and launches nothing, so every kernel is compiled to machine
 code with just the arguments that the engine gives it. Tensors are on torch's meta device. They have
@@ -6,25 +6,33 @@ no values, so any read that would make the host wait for a GPU raises an error h
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 from dataclasses import replace
+from itertools import product
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import torch
 import triton
+import triton.language as tl
 from transformers import AutoConfig, AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 
+from tests.cuda.device.launches import Chooses
 from tests.cuda.requests import mixed_requests, outcomes
 from tokenspool.worker.engine.interface import Request
 from tokenspool.worker.engine.native.core import EngineCore
 from tokenspool.worker.engine.native.step import Limits
 from tokenspool.worker.kernels.cuda import backend
-from tokenspool.worker.kernels.cuda.matmul import TILES, matmul
-from tokenspool.worker.kernels.interface import StateRows
-from tokenspool.worker.kernels.layers import Attention, Routes, Routing
+from tokenspool.worker.kernels.cuda.attention.kernel import query_tiles
+from tokenspool.worker.kernels.cuda.jit import jit
+from tokenspool.worker.kernels.cuda.linear.tiles import TALL_LEAN, TILES
+from tokenspool.worker.kernels.interface import KernelError, StateRows
+from tokenspool.worker.kernels.layers import Attention, Matmul, Routes, Routing
 from tokenspool.worker.kernels.quantised import Format, Quantised, expert_of
 from tokenspool.worker.kernels.synthetic import batch_of
 from tokenspool.worker.models.families import build_decoder
@@ -57,6 +65,10 @@ FAMILIES = {
     "qwen3_5_moe_text": sizes(2048, 16, 2, 256, num_experts=256, moe_intermediate_size=512)
     | {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 32},
 }
+# With the inputs of Qwen3-30B-A3B, and for FP4 those of gpt-oss.
+QUANTISED = [(Format.FP8, 128, 2048), (Format.INT4, 128, 2048), (Format.FP4, 32, 2880)]
+QUANTISED.append((Format.INT4, 32, 2048))
+QWEN3_HEADS = Attention(16, 8, 128, 128**-0.5)
 OTHER_HEADS = [
     Attention(9, 3, 64, 0.125),
     Attention(32, 32, 80, 0.11),
@@ -85,11 +97,32 @@ class AbsentGpu:
         kernel = fn.jit_function.device_caches[0][0][key]
         shared, matrix_units = kernel.metadata.shared, "mma." in kernel.asm["ptx"]
         self._new.append({"name": kernel.name, "shared": shared, "matrix_units": matrix_units})
+        if (constants := _constants(kernel)).get("LEAN"):
+            threads = 32 * kernel.metadata.num_warps
+            weights = constants["COLUMNS"] * constants["DEPTH"] / threads
+            self._new[-1]["per_weight"] = len(inner_loop(kernel)) / weights
 
     def take(self):
         """The kernels compiled since the last call."""
         taken, self._new = self._new, []
         return taken
+
+
+def _constants(kernel):
+    return {kernel.src.fn.arg_names[at]: value for (at,), value in kernel.src.constants.items()}
+
+
+def inner_loop(kernel):
+    """The machine instructions of the shortest loop that uses the matrix units."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
+        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    code = {int(at, 16): text for at, text in re.findall(r"/\*(\w{4,})\*/\s+(.*?);", listing)}
+    jumps = {at: re.search(r"BRA.*0x(\w+)", text) for at, text in code.items()}
+    loops = [range(int(jump[1], 16), at + 1, 16) for at, jump in jumps.items() if jump]
+    return min((loop for loop in loops if any("MMA" in code[at] for at in loop)), key=len)
 
 
 def kernels_for(dtype, exact):
@@ -129,7 +162,8 @@ def engine_for(kernels):
     engine = EngineCore(
         model, Limits(128, step_tokens=1024, logit_rows=128, pages=2048), overlap=True
     )
-    engine.runner.capture_all()
+    for capture in engine.runner.captures():
+        capture()
     return engine
 
 
@@ -142,20 +176,46 @@ def attend(kernels, attention, *spans):
         kernels.attend(qkv, attention, cache, batch, torch.empty_like(qkv))
 
 
-def multiply_quantised(kernels, format, group):
-    """A dense matmul and one of experts, at the sizes of Qwen3-30B-A3B."""
+def empty(*shape, dtype=torch.uint8):
+    return torch.empty(shape, dtype=dtype, device=META)
 
-    def empty(*shape, dtype=torch.uint8):
-        return torch.empty(shape, dtype=dtype, device=META)
 
-    codes, scales = empty(8, 768, 2048 // format.per_byte), empty(8, 768, 2048 // group)
+def multiply_quantised(kernels, format, group, inputs, rows):
+    """A dense matmul, and one of eight experts that have so many rows each."""
+    codes, scales = empty(8, 768, inputs // format.per_byte), empty(8, 768, inputs // group)
     zeros = scales if format is Format.INT4 else None
     matrix = Quantised(format, group, codes, scales.to(kernels.dtype), zeros)
-    for rows in 1, 4096:
-        x, out = (empty(2 * rows, width, dtype=kernels.dtype) for width in (2048, 768))
-        kernels.linear(x, kernels.pack(expert_of(matrix, 0), None), out)
-        routes = Routes.empty(rows, Routing(8, 2), META)
-        kernels.grouped_linear(x, kernels.pack(matrix, None), routes, out)
+    x, out = (empty(8 * rows, width, dtype=kernels.dtype) for width in (inputs, 768))
+    for own in expert_of(matrix, 0), matrix:
+        kernels.tune(Matmul(inputs, weight := kernels.pack(own, None)))
+        if own is matrix:
+            kernels.grouped_linear(x, weight, Routes.empty(4 * rows, Routing(8, 2), META), out)
+        else:
+            kernels.linear(x[:rows], weight, out[:rows])
+
+
+def always(option, exact=False):
+    """Kernels whose tuner chooses this."""
+    kernels = kernels_for(torch.bfloat16, exact)
+    kernels.tuner = Chooses(lambda options: option)
+    return kernels
+
+
+@jit()
+def _broken(x):
+    _misspelt(x)
+
+
+@jit()
+def _misspelt(x):
+    tl.store(x + tl.arange(0, 3), 0)
+
+
+def message_of_a_broken_kernel():
+    try:
+        _broken[1,](empty(3))
+    except KernelError as error:
+        return str(error)
 
 
 def crowd(size):
@@ -164,7 +224,7 @@ def crowd(size):
 
 
 @torch.inference_mode()
-def main(capability):
+def main(capability, thorough):
     gpu, vocabulary = AbsentGpu(int(capability)), QWEN3["vocab_size"]
     triton.runtime.driver.set_active(gpu)
     triton.knobs.runtime.jit_post_compile_hook = gpu.compiled
@@ -185,13 +245,24 @@ def main(capability):
         run_layers(usual, model_type, settings)
     report["families"] = gpu.take()
 
-    for format, group in (Format.FP8, 128), (Format.INT4, 128), (Format.FP4, 32):
-        multiply_quantised(usual, format, group)
-    report["quantised"] = gpu.take()
+    for rows, name in (1, "few_rows"), (4096, "many_rows"):
+        for each in QUANTISED[: 3 if rows > 1 else None]:
+            multiply_quantised(usual, *each, rows)
+        report[name] = gpu.take()
 
+    # What only tuning chooses. Each format in each tile is many builds, so CI takes a few.
     for tile in TILES:
-        matmul(x, exact.pack(matrix, None), x.new_empty(64, 64), tile)
+        always_this = always(tile, exact=True)
+        always_this.tune(Matmul(1024, weight := always_this.pack(matrix, None)))
+        always_this.linear(x, weight, x.new_empty(64, 64))
+    for each, tile in product(QUANTISED[:3], [TALL_LEAN, *TILES]) if thorough else []:
+        multiply_quantised(always(tile), *each, 1)
+    for attention, decoding in product([QWEN3_HEADS, *OTHER_HEADS * thorough], (False, True)):
+        for tile in query_tiles(attention, 2, decoding, exact=False):
+            (kernels := always(tile)).tune(attention)
+            attend(kernels, attention, range(39 * decoding, 40))
     report["tiles"] = gpu.take()
+    report["message"] = message_of_a_broken_kernel()
 
     wide, x = kernels_for(torch.float32, True), torch.empty(64, 64, device=META)
     wide.linear(x, wide.pack(x, x[0]), torch.empty_like(x))
@@ -200,4 +271,4 @@ def main(capability):
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(sys.argv[1])))
+    print(json.dumps(main(sys.argv[1], "--thorough" in sys.argv)))

@@ -11,7 +11,7 @@ import triton
 from support import oracle
 from support.stack import ROOT, clean_environment
 from tokenspool.schemas.errors import SetupError
-from tokenspool.worker.kernels.choose import choose_kernels
+from tokenspool.worker.kernels.choose import KernelOptions, choose_kernels
 
 
 def interpreted(*arguments):
@@ -31,12 +31,15 @@ def test_the_device_tests_pass_in_the_interpreter():
     assert " passed" in interpreted("pytest", "-q", "-p", "no:cacheprovider", "tests/cuda/device")
 
 
-def test_a_file_of_jobs_gives_transformers_tokens_end_to_end(tiny_folder, tmp_path):
+@pytest.mark.parametrize(
+    "flags", [[], ["--kernels", "all=library", "--eager"]], ids=["own", "library"]
+)
+def test_a_file_of_jobs_gives_transformers_tokens_end_to_end(tiny_folder, tmp_path, flags):
     prompts = ["Once upon a time, far from any town or road, there lived a miller who", "Hi"]
     asked = {"max_tokens": 5, "temperature": 0, "include": ["token_ids", "prompt_token_ids"]}
     jobs = tmp_path / "jobs.jsonl"
     jobs.write_text("".join(json.dumps({"prompt": each, **asked}) + "\n" for each in prompts))
-    backend = ["--backend", "triton", "--device", "cpu", "--dtype", "float32"]
+    backend = ["--backend", "triton", "--device", "cpu", "--dtype", "float32", *flags]
     output = interpreted("tokenspool", "run", jobs, "--model", tiny_folder, *backend)
 
     results = [json.loads(line) for line in output.splitlines()]
@@ -55,4 +58,6 @@ def test_what_cannot_run_on_a_cpu_is_refused(interpret, dtype, advice):
     with triton.knobs.runtime.scope():
         triton.knobs.runtime.interpret = interpret
         with pytest.raises(SetupError, match=advice):
-            choose_kernels("triton", torch.device("cpu"), dtype, torch.float32)
+            choose_kernels(
+                KernelOptions("cpu", dtype, "triton"), torch.device("cpu"), torch.float32
+            )

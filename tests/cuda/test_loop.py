@@ -11,15 +11,16 @@ from support.checkpoints import random_model
 from tests.cuda.requests import Alternating, decoder_of, mixed_requests, outcomes
 from tokenspool.worker.engine.interface import Request
 from tokenspool.worker.engine.native.core import EngineCore
+from tokenspool.worker.engine.native.device.capture import capture_all
 from tokenspool.worker.engine.native.sequence import Sequence
 from tokenspool.worker.engine.native.step import Limits
 from tokenspool.worker.kernels.cpu.backend import CKernels
-from tokenspool.worker.kernels.cuda.backend import TritonKernels
+from tokenspool.worker.kernels.cuda.backend import graph_sizes
 
 VOCABULARY = 300
 ROOMY = Limits(max_jobs=16, step_tokens=256, logit_rows=64, pages=128)
 CRAMPED = Limits(max_jobs=16, step_tokens=24, logit_rows=16, pages=9)
-GPU_BUCKETS = TritonKernels.buckets(256)
+GPU_BUCKETS = graph_sizes(256)
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +63,7 @@ def test_once_captured_every_mix_of_prefill_and_decode_is_two_replays(model, mon
 
     monkeypatch.setattr(model.kernels, "capture", counting)
     engine = EngineCore(model, limits, overlap=True, buckets=GPU_BUCKETS)
-    engine.runner.capture_all()
+    capture_all(engine.runner)
     steps = recorded_steps(engine, monkeypatch)
     for half in "forward", "logits":
         monkeypatch.setattr(model, half, None)
@@ -79,9 +80,9 @@ def test_a_flood_of_arrivals_is_all_replays_with_little_padding(monkeypatch):
     shape |= {"num_attention_heads": 1, "num_key_value_heads": 1, "vocab_size": VOCABULARY}
     model = decoder_of(random_model(**shape), CKernels(torch.float32, 1))
     limits, rng = Limits(1024, step_tokens=16384, logit_rows=1024, pages=2**15), random.Random(0)
-    buckets = TritonKernels.buckets(limits.step_tokens)
+    buckets = graph_sizes(limits.step_tokens)
     engine = EngineCore(model, limits, overlap=True, buckets=buckets)
-    engine.runner.capture_all()
+    capture_all(engine.runner)
     steps = recorded_steps(engine, monkeypatch)
     prompts = [rng.choices(range(VOCABULARY), k=rng.randint(64, 192)) for _ in range(2048)]
     outcomes(engine, [Request(prompt, rng.randint(64, 192)) for prompt in prompts])

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenspool.worker.kernels.cuda import work_list
-from tokenspool.worker.kernels.cuda.attention import plan
+from tokenspool.worker.kernels.cuda.attention import work_list
+from tokenspool.worker.kernels.cuda.attention.kernel import plan, query_tiles
 from tokenspool.worker.kernels.layers import Attention
 
 PROCESSORS = 132
@@ -18,7 +18,8 @@ def planned(spans, exact, kv_heads=8):
     """The items and the merges, for (position, length) pairs."""
     positions, lengths = np.array(spans, np.int32).T
     attention = Attention(32, kv_heads, 128, 0.09)
-    work = plan([attention], positions, lengths, 2, lengths.max() == 1, exact, PROCESSORS)
+    tile = query_tiles(attention, 2, lengths.max() == 1, exact)[-1]
+    work = plan({attention: tile}, positions, lengths, exact, PROCESSORS)
     assert len(work) <= work_list.most_words(lengths.sum())
     items = work[work_list.FIRST_ITEM :].reshape(work[0], work_list.ITEM_WORDS)
     return items, work[2 : 2 + work[1] * work_list.MERGE_WORDS].reshape(-1, work_list.MERGE_WORDS)

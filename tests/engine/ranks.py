@@ -13,6 +13,7 @@ from torch import distributed
 from tests.cuda.requests import mixed_requests, outcomes
 from tokenspool.worker.engine.native.core import EngineCore
 from tokenspool.worker.engine.native.step import Limits
+from tokenspool.worker.kernels.choose import KernelOptions
 from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
 from tokenspool.worker.models.ranks import Ranks
@@ -21,7 +22,9 @@ SIZES = 4, 2, 1
 
 
 def run(folder, ranks):
-    model = load_model(open_checkpoint(str(folder)), "cpu", "bfloat16", "c", 1, ranks=ranks)
+    model = load_model(
+        open_checkpoint(str(folder)), KernelOptions("cpu", "bfloat16", "c", 1), ranks=ranks
+    )
     limits = Limits(16, step_tokens=64 + ranks.size, logit_rows=32, pages=64, states=40)
     return outcomes(EngineCore(model, limits), mixed_requests(model.vocabulary, tokens=6))
 

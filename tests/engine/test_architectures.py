@@ -14,6 +14,7 @@ from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.engine.interface import Request
 from tokenspool.worker.engine.native.core import EngineCore
 from tokenspool.worker.engine.native.limits import choose_limits
+from tokenspool.worker.kernels.choose import KernelOptions
 from tokenspool.worker.loading import load_text_engine
 from tokenspool.worker.models.decoder import Decoder
 from tokenspool.worker.models.files.checkpoint import open_checkpoint
@@ -58,7 +59,7 @@ def test_a_long_and_a_short_job_each_match_transformers(tmp_path, name, backend)
     model_type, changes = (NATIVE | BY_TRANSFORMERS)[name]
     folder = saved(tmp_path, model_type, **changes)
     checkpoint = open_checkpoint(folder)
-    model = load_model(checkpoint, "cpu", "float32", backend)
+    model = load_model(checkpoint, KernelOptions("cpu", "float32", backend))
     assert len(checkpoint.shards) > 1
     assert isinstance(model, Decoder) == (name in NATIVE)
     assert model.context == (64 if name in ("dynamic", "longrope", "phi3") else 2048)
@@ -84,7 +85,7 @@ def test_a_long_and_a_short_job_each_match_transformers(tmp_path, name, backend)
 )
 def test_what_would_run_wrongly_is_refused_by_name(tmp_path, model_type, changes, name):
     with pytest.raises(SetupError, match=f"^{name} is not supported: "):
-        load_model(open_checkpoint(saved(tmp_path, model_type, **changes)), "cpu")
+        load_model(open_checkpoint(saved(tmp_path, model_type, **changes)), KernelOptions("cpu"))
 
 
 def test_a_model_that_mixes_tokens_outside_attention_is_caught_by_the_probe(tmp_path, monkeypatch):
@@ -93,7 +94,7 @@ def test_a_model_that_mixes_tokens_outside_attention_is_caught_by_the_probe(tmp_
     forward = PhiMLP.forward
     monkeypatch.setattr(PhiMLP, "forward", lambda self, x: forward(self, x.cumsum(1)))
     with pytest.raises(SetupError, match=r"PhiForCausalLM is not supported: .* logits are off by"):
-        load_model(open_checkpoint(saved(tmp_path, "phi")), "cpu")
+        load_model(open_checkpoint(saved(tmp_path, "phi")), KernelOptions("cpu"))
 
 
 @pytest.mark.parametrize("model_type", ["llama", "phi"])
@@ -103,7 +104,7 @@ def test_a_missing_tensor_is_named(tmp_path, model_type):
     del tensors["model.layers.1.self_attn.v_proj.weight"]
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
     with pytest.raises(SetupError, match=r"no tensor named model\.layers\.1\.self_attn\.v_proj"):
-        load_model(open_checkpoint(str(tmp_path)), "cpu")
+        load_model(open_checkpoint(str(tmp_path)), KernelOptions("cpu"))
 
 
 def test_pickled_weights_are_never_loaded(tmp_path):
@@ -135,7 +136,10 @@ def test_a_models_own_code_runs_only_with_the_flag(tmp_path):
     with pytest.raises(SetupError, match="--trust-remote-code"):
         load_text_engine(str(tmp_path), "own", EngineSettings())
     assert not marker.exists()
-    assert load_model(open_checkpoint(str(tmp_path), None, True), "cpu").vocabulary == 211
+    assert (
+        load_model(open_checkpoint(str(tmp_path), None, True), KernelOptions("cpu")).vocabulary
+        == 211
+    )
     assert marker.exists()
 
 

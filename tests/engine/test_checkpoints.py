@@ -21,6 +21,7 @@ from tokenspool.worker.engine.interface import Request
 from tokenspool.worker.engine.native.core import EngineCore
 from tokenspool.worker.engine.native.limits import choose_limits
 from tokenspool.worker.engine.native.sequence import Sequence
+from tokenspool.worker.kernels.choose import KernelOptions
 from tokenspool.worker.loading import load_text_engine
 from tokenspool.worker.models.families import families, family_of
 from tokenspool.worker.models.files.checkpoint import open_checkpoint
@@ -42,7 +43,7 @@ def edit_json(file, **changes):
 
 
 def loaded_as_by_transformers(folder, length=20):
-    model = load_model(open_checkpoint(folder), "cpu", "float32")
+    model = load_model(open_checkpoint(folder), KernelOptions("cpu", "float32"))
     engine = EngineCore(model, choose_limits(model, kv_tokens=512))
     sequence = Sequence(Request([3 + index * 37 % 200 for index in range(length)], 1, score_from=1))
     engine.add(sequence)
@@ -91,13 +92,13 @@ def test_a_checkpoint_that_says_it_is_tied_matches_transformers(tmp_path, case):
 def test_a_tensor_that_the_model_has_no_place_for_is_refused(tmp_path, model_type, name, size):
     folder = saved(tmp_path, lambda tensors: tensors | {name: torch.ones(size)}, model_type)
     with pytest.raises(SetupError, match=f"no place for the tensor {name};"):
-        load_model(open_checkpoint(folder), "cpu")
+        load_model(open_checkpoint(folder), KernelOptions("cpu"))
 
 
 def test_quantised_weights_that_the_configuration_does_not_own_to_are_refused(tmp_path):
     folder = saved(tmp_path, lambda t: t | {HEAD: t[HEAD].to(torch.float8_e4m3fn)})
     with pytest.raises(SetupError, match=f"{HEAD} is quantised"):
-        load_model(open_checkpoint(folder), "cpu")
+        load_model(open_checkpoint(folder), KernelOptions("cpu"))
 
 
 def test_an_adapter_beside_the_weights_is_not_ignored(tmp_path):

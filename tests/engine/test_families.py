@@ -10,6 +10,7 @@ from tokenspool.worker.engine.interface import Request
 from tokenspool.worker.engine.native.core import EngineCore
 from tokenspool.worker.engine.native.limits import choose_limits
 from tokenspool.worker.engine.native.sequence import Sequence
+from tokenspool.worker.kernels.choose import KernelOptions
 from tokenspool.worker.models.decoder import Decoder
 from tokenspool.worker.models.families import families
 from tokenspool.worker.models.files.checkpoint import open_checkpoint
@@ -17,7 +18,7 @@ from tokenspool.worker.models.load import load_model
 
 
 def assert_matches(peer, folder, backend="c"):
-    model = load_model(open_checkpoint(str(folder)), "cpu", "float32", backend)
+    model = load_model(open_checkpoint(str(folder)), KernelOptions("cpu", "float32", backend))
     assert isinstance(model, Decoder)
     engine = EngineCore(model, choose_limits(model, max_jobs=4, step_tokens=23, kv_tokens=256))
     prompts = [torch.randint(3, 211, [length]).tolist() for length in (75, 3)]

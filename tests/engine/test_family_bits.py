@@ -18,6 +18,7 @@ from tokenspool.worker.engine.native.core import EngineCore
 from tokenspool.worker.engine.native.sequence import Sequence
 from tokenspool.worker.engine.native.step import Limits
 from tokenspool.worker.handoff import PRIORITIES
+from tokenspool.worker.kernels.choose import KernelOptions
 from tokenspool.worker.kernels.cpu.backend import CKernels
 from tokenspool.worker.kernels.cuda.backend import TritonKernels
 from tokenspool.worker.models.files.checkpoint import open_checkpoint
@@ -42,7 +43,9 @@ def model_of(tmp_path_factory):
     def load(family, dtype):
         folder = tmp_path_factory.mktemp(family)
         random_model(family, vocab_size=VOCABULARY, **FAMILIES[family]).save_pretrained(folder)
-        return load_model(open_checkpoint(str(folder)), "cpu", dtype, "c", threads=2, exact=True)
+        return load_model(
+            open_checkpoint(str(folder)), KernelOptions("cpu", dtype, "c", threads=2, exact=True)
+        )
 
     return load
 

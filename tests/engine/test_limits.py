@@ -10,6 +10,7 @@ from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker import resources
 from tokenspool.worker.engine.native.limits import choose_limits
+from tokenspool.worker.kernels.choose import KernelOptions
 from tokenspool.worker.loading import load_text_engine
 from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
@@ -49,7 +50,7 @@ def root(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_the_threads_and_the_cache_are_sized_from_the_cgroup(tiny_folder, request, container):
-    model = load_model(open_checkpoint(str(tiny_folder)), "cpu", "float32", "c")
+    model = load_model(open_checkpoint(str(tiny_folder)), KernelOptions("cpu", "float32", "c"))
     root, (groups, files) = request.getfixturevalue("root"), CONTAINERS[container]
     files = {f"sys/fs/cgroup/{name}": value for name, value in files.items()}
     for name, value in {"proc/self/cgroup": groups, **files}.items():
@@ -83,4 +84,4 @@ def test_context_shortens_the_longest_sequence(tiny_folder):
 def test_a_context_longer_than_the_models_is_refused(tmp_path, model_type):
     checkpoint = open_checkpoint(str(tiny_model(tmp_path, model_type)))
     with pytest.raises(SetupError, match=r"^--context 2049 is more than this model's 2048 tokens"):
-        load_model(checkpoint, "cpu", context=2049)
+        load_model(checkpoint, KernelOptions("cpu"), context=2049)

@@ -14,6 +14,7 @@ from support.families import FAMILIES, random_wrapper
 from support.quantising import write_quantised
 from tests.engine.test_families import assert_matches
 from tokenspool.schemas.errors import SetupError
+from tokenspool.worker.kernels.choose import KernelOptions
 from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
 
@@ -126,7 +127,7 @@ def test_an_alpha_that_was_typed_as_text_is_refused(tmp_path):
     config = tmp_path / "lora" / "adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"lora_alpha": "16"}))
     with pytest.raises(SetupError, match="alpha '16', which is no number"):
-        load_model(open_checkpoint(str(tmp_path / "lora")), "cpu")
+        load_model(open_checkpoint(str(tmp_path / "lora")), KernelOptions("cpu"))
 
 
 def test_a_wrong_or_quantised_or_missing_base_is_refused(tmp_path):
@@ -141,4 +142,4 @@ def test_a_wrong_or_quantised_or_missing_base_is_refused(tmp_path):
     ]:
         path.write_text(json.dumps(config | {"base_model_name_or_path": str(base)}))
         with pytest.raises(SetupError, match=message):
-            load_model(open_checkpoint(str(tmp_path / "lora")), "cpu")
+            load_model(open_checkpoint(str(tmp_path / "lora")), KernelOptions("cpu"))

@@ -27,6 +27,7 @@ from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.engine.interface import Request, Sampling
 from tokenspool.worker.engine.native.core import EngineCore
 from tokenspool.worker.engine.native.sequence import Sequence
+from tokenspool.worker.kernels.choose import KernelOptions
 from tokenspool.worker.kernels.quantised import Quantised
 from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
@@ -40,7 +41,9 @@ def folder_of(tmp_path_factory):
 
 
 def load(folder, dtype="float32"):
-    return load_model(open_checkpoint(str(folder)), "cpu", dtype, "c", threads=2, exact=True)
+    return load_model(
+        open_checkpoint(str(folder)), KernelOptions("cpu", dtype, "c", threads=2, exact=True)
+    )
 
 
 def assert_matches_dequantised(folder, backend="c"):

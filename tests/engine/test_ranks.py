@@ -17,6 +17,7 @@ from support.quantising import write_quantised
 from support.stack import ROOT, SHORT_LEASE, Worker, clean_environment, is_alive, wait_until
 from tests.engine.ranks import SIZES
 from tokenspool.schemas.errors import SetupError
+from tokenspool.worker.kernels.choose import KernelOptions
 from tokenspool.worker.kernels.cpu.packing import Arena
 from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
@@ -76,7 +77,7 @@ def test_a_rank_holds_only_its_share_of_the_weights_and_the_cache(tmp_path, monk
 
     def bytes_of(ranks):
         held.clear()
-        model = load_model(checkpoint, "cpu", "bfloat16", "c", ranks=ranks)
+        model = load_model(checkpoint, KernelOptions("cpu", "bfloat16", "c"), ranks=ranks)
         return sum(held), model.layout.token_bytes(2)
 
     monkeypatch.setattr(Arena, "allocate", counted)
@@ -92,7 +93,7 @@ def test_a_rank_holds_only_its_share_of_the_weights_and_the_cache(tmp_path, monk
 def test_a_model_that_cannot_be_split_is_refused(tmp_path, model_type, size, message):
     random_model(model_type, vocab_size=211).save_pretrained(tmp_path)
     with pytest.raises(SetupError, match=message):
-        load_model(open_checkpoint(str(tmp_path)), "cpu", ranks=Ranks(size, 0))
+        load_model(open_checkpoint(str(tmp_path)), KernelOptions("cpu"), ranks=Ranks(size, 0))
 
 
 def ranks_of(worker):

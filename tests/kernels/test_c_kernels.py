@@ -10,13 +10,14 @@ import pytest
 import torch
 
 from tests.logits import EXPECTED_UNIFORM_NUMBERS, sample, score, uniform_numbers
-from tests.matrices import KINDS, quantised
+from tests.matrices import KINDS, check_experts, quantised
 from tokenspool.schemas.errors import SetupError
-from tokenspool.worker.kernels.check import SelfCheck
-from tokenspool.worker.kernels.choose import choose_kernels
+from tokenspool.worker.kernels.check.matmuls import MatmulCheck
+from tokenspool.worker.kernels.check.sampling import SamplingCheck
+from tokenspool.worker.kernels.choose import KernelOptions, choose_kernels
 from tokenspool.worker.kernels.cpu import build
 from tokenspool.worker.kernels.cpu.backend import CKernels
-from tokenspool.worker.kernels.layers import SILU, Attention, Matmul, Rotation, Routing
+from tokenspool.worker.kernels.layers import SILU, Attention, Matmul, Rotation
 from tokenspool.worker.kernels.paging import pages_for
 from tokenspool.worker.kernels.quantised import Format, dequantised, expert_of
 from tokenspool.worker.kernels.reference.backend import ReferenceKernels
@@ -106,16 +107,15 @@ def test_quantised_weights_give_the_result_of_dequantised_ones_at_any_height(
 
 @pytest.mark.parametrize(("format", "act_order"), KINDS)
 def test_quantised_experts_and_act_order_match_the_reference(kernels, format, act_order):
-    check, matrix = SelfCheck(kernels, exact=True), quantised(format, 16, act_order, 3, 80, 40)
-    check.experts(Routing(3, 2), kernels.pack(matrix, None, SILU), kernels.pack(matrix, None))
+    check, matrix = MatmulCheck(kernels, exact=True), quantised(format, 16, act_order, 3, 80, 40)
+    check_experts(kernels, matrix)
     check.linear(Matmul(40, kernels.pack(expert_of(matrix, 0), None)))
 
 
 @pytest.mark.parametrize(("format", "act_order"), KINDS)
 def test_experts_with_groups_of_32_match_the_reference(kernels, format, act_order):
     """With AMX, their 4-bit codes have a layout of their own."""
-    check, matrix = SelfCheck(kernels, exact=True), quantised(format, 32, act_order, 3, 128, 64)
-    check.experts(Routing(3, 2), kernels.pack(matrix, None, SILU), kernels.pack(matrix, None))
+    check_experts(kernels, quantised(format, 32, act_order, 3, 128, 64))
 
 
 def test_embedding_reads_rows_back_out_of_the_panels(kernels):
@@ -232,7 +232,7 @@ def test_the_ends_of_the_uniform_range_sample_only_possible_tokens(kernels):
 
 @pytest.mark.parametrize("vocabulary", [5, 64, 1003])
 def test_slots_are_read_and_written_as_in_the_reference(kernels, vocabulary):
-    SelfCheck(kernels).slots(vocabulary)
+    SamplingCheck(kernels).slots(vocabulary)
 
 
 def test_the_uniform_numbers_are_hashlibs_blake2b(kernels):
@@ -272,7 +272,9 @@ def test_the_avx512_builds_compile_without_a_warning(tmp_path, target):
 def test_with_no_compiler_the_reference_back_end_runs_only_if_it_is_asked_for(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     with pytest.raises(SetupError, match=r"no C compiler.* or give --backend reference"):
-        choose_kernels("auto", CPU, "auto", torch.bfloat16)
+        choose_kernels(KernelOptions(), CPU, torch.bfloat16)
     with pytest.raises(SetupError, match="no C compiler"):
-        choose_kernels("c", CPU, "auto", torch.bfloat16)
-    assert choose_kernels("reference", CPU, "auto", torch.bfloat16).name == "reference"
+        choose_kernels(KernelOptions(backend="c"), CPU, torch.bfloat16)
+    assert (
+        choose_kernels(KernelOptions(backend="reference"), CPU, torch.bfloat16).name == "reference"
+    )

@@ -9,6 +9,7 @@ import torch
 from support.checkpoints import random_model
 from support.families import FAMILIES
 from tokenspool.schemas.errors import SetupError
+from tokenspool.worker.kernels.choose import KernelOptions
 from tokenspool.worker.kernels.cpu.backend import CKernels
 from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
@@ -77,7 +78,7 @@ DTYPES = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 
 @DTYPES
 def test_sound_kernels_pass(checkpoint, dtype):
-    assert load_model(checkpoint, "cpu", dtype, exact=True).kernels.name == "c"
+    assert load_model(checkpoint, KernelOptions("cpu", dtype, exact=True)).kernels.name == "c"
 
 
 @DTYPES
@@ -102,7 +103,7 @@ def test_a_faulty_kernel_is_refused_at_load(checkpoint, monkeypatch, dtype, kern
     sound = getattr(CKernels, kernel)
     monkeypatch.setattr(CKernels, kernel, lambda *arguments: fault(sound, *arguments))
     with pytest.raises(SetupError, match=f"the c kernels failed their check on cpu: {finding}"):
-        load_model(checkpoint, "cpu", dtype)
+        load_model(checkpoint, KernelOptions("cpu", dtype))
 
 
 @pytest.mark.parametrize("kernel", ["linear", "attend"])
@@ -117,9 +118,9 @@ def test_rounding_that_follows_the_batch_is_refused_only_with_exact(
             out *= 1 + 2**-22
 
     monkeypatch.setattr(CKernels, kernel, rounds_apart_when_alone)
-    load_model(checkpoint, "cpu")
+    load_model(checkpoint, KernelOptions("cpu"))
     with pytest.raises(SetupError, match="other bits in another batch"):
-        load_model(checkpoint, "cpu", exact=True)
+        load_model(checkpoint, KernelOptions("cpu", exact=True))
 
 
 def forgets_the_sinks(sound, self, qkv, attention, *rest):
@@ -165,4 +166,4 @@ def test_so_is_one_that_only_some_families_use(
     sound = getattr(CKernels, kernel)
     monkeypatch.setattr(CKernels, kernel, lambda *arguments: fault(sound, *arguments))
     with pytest.raises(SetupError, match=f"the c kernels failed their check on cpu: {finding}"):
-        load_model(open_checkpoint(str(tmp_path)), "cpu", "bfloat16")
+        load_model(open_checkpoint(str(tmp_path)), KernelOptions("cpu", "bfloat16"))

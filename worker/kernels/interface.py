@@ -1,6 +1,6 @@
 """What a back end provides, and a step's data as its kernels take it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -25,6 +25,10 @@ from tokenspool.worker.kernels.quantised import Matrix
 from tokenspool.worker.kernels.ragged import Ints
 from tokenspool.worker.kernels.slots import SETTINGS, SKIP
 from tokenspool.worker.tokens import mask_words
+
+
+class KernelError(RuntimeError):
+    """A kernel could not be compiled or launched, or its results are wrong."""
 
 
 class StateRows(NamedTuple):
@@ -155,9 +159,13 @@ class Kernels(Protocol):
 
     def new_cache(self, attention: Attention, pages: int) -> Cache: ...
 
-    def tune(self, matmuls: Iterable[Matmul], attentions: Iterable[Attention]) -> None:
-        """Choose the fastest way to run these shapes on this device, among ways of equal bits."""
+    def tune(self, shape: Matmul | Attention) -> None:
+        """Choose the fastest way to run this shape on this device."""
         return
+
+    def row_steps(self, matmul: Matmul) -> Sequence[int]:
+        """The numbers of rows, of the step or its average expert, past which it runs other code."""
+        return ()
 
     def look_up(self, slots: Tensor, tables: SlotTables, batch: Batch) -> None:
         """From each row's slot, fill in `batch.locations` and any token that is `LAST_SAMPLED`."""

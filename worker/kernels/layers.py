@@ -1,13 +1,14 @@
 """A model's layers as the kernels take them: shapes, weights, and what they keep between steps."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tokenspool.worker.kernels.quantised import Matrix
+from tokenspool.worker.kernels.quantised import Matrix, kind_of
 
 # The convolution before a recurrence sees this many positions, its own included.
 TAPS = 4
@@ -44,6 +45,11 @@ class Weight:
     @property
     def all_outputs(self) -> int:
         return self.shared_outputs or self.outputs
+
+    @property
+    def kind(self) -> Hashable:
+        """Two weights of one kind run the same code."""
+        return tuple(self.matrix.shape), kind_of(self.matrix), self.bias is not None, self.gate
 
 
 class Matmul(NamedTuple):
@@ -121,6 +127,11 @@ class Rotation:
     k_norm: Tensor | None = None
     eps: float = 0.0
     q_scales: Tensor | None = None  # [context] float32: multiplies Q at each position
+
+    @property
+    def kind(self) -> Hashable:
+        """Two rotations of one kind run the same code."""
+        return self.table.shape[1], self.q_norm is None, self.q_scales is None
 
 
 class Cache(NamedTuple):

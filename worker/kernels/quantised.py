@@ -4,9 +4,10 @@ A matmul decodes each weight just before it is used, and activations are never q
 result is that of the dequantised matrix, to within the dtype's rounding, in less memory.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -57,11 +58,19 @@ def rearranged(matrix: Matrix, change: Callable[[Tensor], Tensor]) -> Matrix:
     return change(matrix) if isinstance(matrix, Tensor) else matrix.map(change)
 
 
-def kind_of(matrix: Matrix) -> tuple[Format, int, bool] | None:
+def in_slices(matrix: Matrix, weights: int) -> Iterator[tuple[slice, Matrix]]:
+    """Runs of outputs that have about so many `weights` each, with their part of the matrix."""
+    outputs, inputs = matrix.shape
+    each = max(weights // inputs // 128, 1) * 128  # So that every slice starts aligned.
+    for own in (slice(first, first + each) for first in range(0, outputs, each)):
+        yield own, rearranged(matrix, itemgetter(own))
+
+
+def kind_of(matrix: Matrix) -> tuple[Format, int, torch.dtype, bool] | None:
     """Two matrices of one kind and shape run the same code."""
     if isinstance(matrix, Tensor):
         return None
-    return matrix.format, matrix.group, matrix.order is not None
+    return matrix.format, matrix.group, matrix.scales.dtype, matrix.order is not None
 
 
 def can_join(matrices: Sequence[Matrix]) -> bool:

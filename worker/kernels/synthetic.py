@@ -43,12 +43,12 @@ def batch_of(
     return Batch(**dict(zip(parts, views, strict=True)), decoding=decoding, states=None)
 
 
-def quantised_like(like: Quantised, shape: Sequence[int], generator: torch.Generator) -> Quantised:
+def quantised_like(like: Quantised, shape: Sequence[int], device: torch.device) -> Quantised:
     """Random weights of the same kind, scaled so that outputs are about as large as inputs."""
-    (*leading, inputs), device = shape, generator.device
+    *leading, inputs = shape
 
     def integers(high: int, *size: int) -> torch.Tensor:
-        return torch.randint(high, size, generator=generator, dtype=torch.uint8, device=device)
+        return torch.randint(high, size, dtype=torch.uint8, device=device)
 
     codes, by_group = (
         integers(256, *leading, inputs // like.format.per_byte),
@@ -61,7 +61,5 @@ def quantised_like(like: Quantised, shape: Sequence[int], generator: torch.Gener
     zeros = None if like.zeros is None else integers(16, *leading, by_group)
     order = None
     if like.order is not None:
-        order = (
-            torch.rand(*leading[:-1], inputs, generator=generator, device=device).argsort().int()
-        )
+        order = torch.rand(*leading[:-1], inputs, device=device).argsort().int()
     return Quantised(like.format, like.group, codes, scales, zeros, order)

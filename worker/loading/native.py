@@ -37,7 +37,8 @@ def load_native(
     planner = Planner(
         tokenizer, checkpoint.eos_ids, *sizes, response_template, checkpoint.generation_config
     )
-    core = EngineCore(loaded, limits := limits_for(loaded, settings))
+    limits = limits_for(loaded, settings)
+    core = EngineCore(loaded, limits, False, []) if settings.eager else EngineCore(loaded, limits)
     core.runner.tp_workers = tp_workers.pipes
     if depth := _draft_depth(loaded, settings):
         core.speculator = Speculator(measure_cost(core.runner, limits.sample_rows), depth)

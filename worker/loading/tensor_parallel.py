@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
@@ -20,9 +21,10 @@ from torch import distributed
 
 from tokenspool.schemas.errors import SetupError, first_line
 from tokenspool.schemas.settings import EngineSettings
-from tokenspool.worker.engine.native.device.runner import Runner
+from tokenspool.worker.engine.native.device.capture import start_runner
 from tokenspool.worker.engine.native.limits import choose_limits
 from tokenspool.worker.engine.native.step import Limits
+from tokenspool.worker.kernels.choose import KernelOptions
 from tokenspool.worker.lifetime import die_with_parent
 from tokenspool.worker.models.files.checkpoint import Checkpoint, open_checkpoint
 from tokenspool.worker.models.interface import Model
@@ -31,10 +33,16 @@ from tokenspool.worker.models.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
+CONNECT_SECONDS = 120
+CONNECTION_ADVICE = (
+    "on GPUs, NCCL_DEBUG=INFO tells more, and the usual cures are a larger /dev/shm "
+    "and NCCL_P2P_DISABLE=1"
+)
+
 
 def load_rank(checkpoint: Checkpoint, settings: EngineSettings, index: int) -> Model:
-    how = settings.device, settings.dtype, settings.backend, settings.threads, settings.exact
-    return load_model(checkpoint, *how, settings.context, Ranks(settings.tensor_parallel, index))
+    options = KernelOptions(**settings.model_dump(include={*KernelOptions._fields}))
+    return load_model(checkpoint, options, settings.context, Ranks(settings.tensor_parallel, index))
 
 
 def limits_for(model: Model, settings: EngineSettings) -> Limits:
@@ -67,14 +75,22 @@ class TensorParallelWorkers:
                 problem = f"it ended with status {self._processes[index - 1].wait()} while loading"
             if problem:
                 raise SetupError(f"rank {index}: {problem}")
-        for index, process in enumerate(self._processes, 1):
-            threading.Thread(target=_end_with, args=(process, index), daemon=True).start()
         # They meet in a file that has no name, so nothing is left behind however they end.
         self._meeting = tempfile.TemporaryFile()  # noqa: SIM115
         path = f"/proc/{os.getpid()}/fd/{self._meeting.fileno()}"
         for pipe in self.pipes:
             pipe.send(path)
-        connect(model, path)
+        # NCCL can wait for ever, and nothing interrupts it. So it waits in a thread of its own.
+        try:
+            ThreadPoolExecutor(1).submit(connect, model, path).result(CONNECT_SECONDS)
+        except TimeoutError:
+            late = f"the ranks did not connect within {CONNECT_SECONDS} s"
+            raise SetupError(f"{late}; {CONNECTION_ADVICE}") from None
+        except RuntimeError as error:
+            cause = first_line(error)
+            raise SetupError(f"the ranks cannot connect: {cause}; {CONNECTION_ADVICE}") from None
+        for index, process in enumerate(self._processes, 1):
+            threading.Thread(target=_end_with, args=(process, index), daemon=True).start()
 
 
 def connect(model: Model, path: str) -> None:
@@ -82,9 +98,12 @@ def connect(model: Model, path: str) -> None:
         os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
     ranks, gpu = model.ranks, model.kernels.device.type == "cuda"
     backend = "nccl" if gpu else "gloo"
+    if gpu:
+        torch.cuda.set_device(model.kernels.device)  # Each thread has its own.
     distributed.init_process_group(
         backend, f"file://{path}", world_size=ranks.size, rank=ranks.index
     )
+    ranks.check_collectives(model.kernels.device, model.kernels.activations)
 
 
 def _end_with(process: "subprocess.Popen[bytes]", index: int) -> None:
@@ -103,7 +122,7 @@ def _run_worker(pipe: Connection) -> None:
         return
     pipe.send(None)
     connect(model, pipe.recv())
-    runner = Runner(model, limits_for(model, settings))
+    runner = start_runner(model, limits_for(model, settings), [] if settings.eager else None)
     wait: Callable[[], object] | None = None
     while True:
         match pipe.recv():

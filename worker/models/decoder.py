@@ -8,7 +8,6 @@ from torch import Tensor
 
 from tokenspool.worker.kernels.interface import Batch, Kernels
 from tokenspool.worker.kernels.layers import Cache, Matmul, States, Weight
-from tokenspool.worker.kernels.quantised import kind_of
 from tokenspool.worker.models.blocks import DeltaNet, FeedForward, Mixer, SelfAttention
 from tokenspool.worker.models.cache_layout import cache_layout
 from tokenspool.worker.models.ranks import Ranks
@@ -51,17 +50,13 @@ class Decoder:
 
     @property
     def matmuls(self) -> list[Matmul]:
-        """One matmul of each shape and kind of weight, for the kernels to tune and check."""
+        """Every matmul but the experts', for the kernels to tune and check."""
         blocks = [block for layer in self.layers for block in (layer.mixer, layer.feed_forward)]
         every = [matmul for block in blocks for matmul in block.matmuls(self.hidden)]
         mixers = [layer.mixer for layer in self.layers]
         every += [Matmul(each.width * self.ranks.size, each.output) for each in mixers]
         every.append(Matmul(self.hidden, self.head, logits=True))
-        by_shape = {
-            (m.inputs, m.weight.outputs, kind_of(m.weight.matrix), not m.weight.gate, m.logits): m
-            for m in every
-        }
-        return [*by_shape.values()]
+        return every
 
     def reserve(self, pages: int, tokens: int, logit_rows: int, states: int = 1) -> None:
         kernels, layout = self.kernels, self.layout

@@ -56,6 +56,18 @@ class Ranks:
         embedded.masked_fill_((tokens // embedding.outputs != self.index)[:, None], 0)
         distributed.all_reduce(embedded, group=self.group)
 
+    def check_collectives(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Raises RuntimeError unless both kinds deliver. Some hosts garble copies between GPUs."""
+        rows = 1024  # Enough for the paths that large messages take.
+        every = (torch.arange(rows * self.size * 64, device=device) % 251).view(rows, -1).to(dtype)
+        own, gathered = every.chunk(self.size, 1)[self.index], torch.zeros_like(every)
+        self.gather(own.contiguous(), every.new_zeros(rows * self.size, 64), gathered)
+        summed = torch.zeros_like(every)
+        summed.chunk(self.size, 1)[self.index].copy_(own)
+        distributed.all_reduce(summed, group=self.group)
+        if not all(self.of_all(gathered.equal(every) and summed.equal(every))):
+            raise RuntimeError("what they send each other arrives changed")
+
     def of_all(self, own: T) -> list[T]:
         every = [own] * self.size
         if self.size > 1:

@@ -16,6 +16,7 @@ from tokenspool.schemas.errors import SetupError, first_line
 from tokenspool.worker.kernels.interface import Batch, Kernels
 from tokenspool.worker.kernels.layers import Attention, Cache, Recurrence
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
+from tokenspool.worker.kernels.reference.backend import ReferenceKernels
 from tokenspool.worker.kernels.synthetic import batch_of
 from tokenspool.worker.models.cache_layout import Place, cache_layout
 from tokenspool.worker.models.files.checkpoint import LAYER_KINDS, Checkpoint, context_of, window_of
@@ -52,7 +53,9 @@ class TransformersModel:
     def __init__(
         self, checkpoint: Checkpoint, kernels: Kernels, context: int | None = None
     ) -> None:
-        self.kernels, self.ranks = kernels, ALONE
+        # The probe is about the model, and `kernels` have yet to be checked.
+        self.kernels: Kernels = ReferenceKernels(kernels.device, kernels.dtype)
+        self.ranks = ALONE
         self.attentions: list[Attention] = []
         self.recurrences: list[Recurrence] = []
         self.caches: list[Cache] = []
@@ -67,7 +70,7 @@ class TransformersModel:
             raise
         except Exception as error:  # A foreign architecture can fail in any way.
             raise SetupError(f"{name} is not supported: {first_line(error)}") from error
-        self.context = context_of(config, context)
+        self.kernels, self.context = kernels, context_of(config, context)
         self.layout = cache_layout(self.attentions, self.context)
         self._places = self.layout.places
 

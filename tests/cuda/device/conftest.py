@@ -6,6 +6,7 @@ import torch
 import triton
 from triton.runtime import interpreter
 
+from tests.cuda.device.launches import Launches
 from tokenspool.worker.kernels.cuda import rows
 from tokenspool.worker.kernels.cuda.backend import TritonKernels
 
@@ -33,14 +34,23 @@ def half():
 def kernels_for(device):
     torch.manual_seed(0)
 
-    def build(dtype=torch.float32, exact=False, processors=None):
+    def build(dtype=torch.float32, exact=False, processors=None, **choices):
         """Tiles and splits follow the number of `processors`, so a test can reach each."""
-        kernels = TritonKernels(device, dtype, exact)
-        kernels._processors = processors or kernels._processors
+        kernels = TritonKernels(device, dtype, exact, choices, tuned=False)
+        kernels.tiling = kernels.tiling._replace(processors=processors or kernels.tiling.processors)
         return kernels
 
     with torch.inference_mode(), np.errstate(all="ignore"):
         yield build
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Sees every launch. Meanwhile, `torch.empty` gives NaN and not what an earlier test left."""
+    torch.use_deterministic_algorithms(INTERPRETED)
+    with torch.inference_mode(), np.errstate(all="ignore"):
+        yield Launches(monkeypatch)
+    torch.use_deterministic_algorithms(False)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,10 +4,13 @@ import random
 import pytest
 import torch
 
-from tokenspool.worker.kernels.check import TOLERANCE, SelfCheck
-from tokenspool.worker.kernels.cuda import work_list
+from tests.cuda.device.launches import Chooses
+from tokenspool.worker.kernels.check.comparison import TOLERANCE, worst_error
+from tokenspool.worker.kernels.check.layers import LayerCheck
+from tokenspool.worker.kernels.cuda.attention import work_list
 from tokenspool.worker.kernels.layers import Attention, Rotation
 from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
+from tokenspool.worker.kernels.reference import attention as reference_attention
 from tokenspool.worker.kernels.reference.backend import ReferenceKernels
 from tokenspool.worker.kernels.synthetic import batch_of
 
@@ -44,10 +47,7 @@ class Contexts:
         heads = stored.unflatten(1, (-1, attention.head_size))[:, attention.heads :]
         for half, rows in zip(cache, heads.chunk(2, dim=1), strict=True):
             half.fill_(math.nan)
-            if kernels.name == "reference":
-                half[before.locations] = rows
-            else:
-                half[before.locations // PAGE_TOKENS, :, before.locations % PAGE_TOKENS] = rows
+            half[before.locations // PAGE_TOKENS, :, before.locations % PAGE_TOKENS] = rows
         qkv = self._rows(spans).to(kernels.dtype)
         out = qkv.new_full((len(qkv), attention.heads * attention.head_size), math.nan)
         kernels.attend(
@@ -74,6 +74,26 @@ def test_ragged_batches_match_the_reference_around_page_edges(kernels_for, dtype
     contexts = Contexts(kernels_for(dtype), attention, [span.stop for span in spans])
     assert contexts.error(spans) < TOLERANCE[dtype]
     assert contexts.error([span[-1:] for span in spans[:2]]) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("attention", SHAPES, ids=lambda each: f"{each.head_size}")
+def test_so_do_the_librarys_kernels_in_calls_of_any_size(kernels_for, half, attention, monkeypatch):
+    spans = [range(129, 130), range(16), range(15, 17), range(1), range(47, 65), range(31, 32)]
+    contexts = Contexts(kernels_for(half), attention, [span.stop for span in spans])
+    ours = contexts.attend(spans)
+    for at_once in 2**25, 3000:
+        monkeypatch.setattr(reference_attention, "AT_ONCE", at_once)
+        theirs = contexts.attend(spans, kernels_for(half, attention="library"))
+        assert worst_error(theirs, ours) < TOLERANCE[half]
+
+
+def test_a_wide_tile_matches_the_reference_on_inner_blocks_and_at_both_edges(kernels_for, half):
+    kernels, attention = kernels_for(half), Attention(1, 1, 16, 0.25, window=300)
+    kernels.tuner = Chooses(lambda tiles: tiles[-1])
+    kernels.tune(attention)
+    work = batch_of(kernels, [attention], [range(128)], [[0] * 8]).work
+    assert work[work_list.FIRST_ITEM + 1] == 128
+    assert Contexts(kernels, attention, [640]).error([range(383, 640)]) < TOLERANCE[half]
 
 
 @pytest.mark.parametrize(("processors", "window"), [(1, 300), (1, 0), (4, 1300), (50, 0)])
@@ -109,14 +129,16 @@ def test_exact_attention_gives_the_same_bits_in_prefill_and_decode_split_or_not(
 def test_rotated_and_stored_tokens_are_attended_to_as_in_the_reference(
     kernels_for, half, attention, normed
 ):
-    norm_weights = [torch.ones(1)] * 2 if normed else []
+    norm_weights = [torch.ones(attention.head_size)] * 2 if normed else []
     rotation = Rotation(torch.ones(1, attention.head_size), *norm_weights)
-    SelfCheck(kernels_for(half)).attention(attention, rotation, context=33)
+    LayerCheck(kernels_for(half)).attention(attention, rotation, context=33)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
-def test_a_bad_value_reaches_later_rows_and_no_earlier_one(kernels_for, device, half, bad):
-    kernels, attention = kernels_for(half), Attention(2, 1, 16, 0.25)
+@pytest.mark.parametrize("library", [None, "rope", "attention"])
+def test_a_bad_value_reaches_later_rows_and_no_earlier_one(kernels_for, device, half, bad, library):
+    kernels = kernels_for(half, **{library: "library"} if library else {})
+    attention = Attention(2, 1, 16, 0.25)
     qkv = torch.randn(9, attention.qkv_size, device=device).to(half)
     qkv[5, -1] = bad
     cache, batch = (

@@ -11,7 +11,7 @@ from tokenspool.worker.engine.interface import Request, Sampling
 from tokenspool.worker.engine.native.core import EngineCore
 from tokenspool.worker.engine.native.limits import choose_limits
 from tokenspool.worker.engine.native.step import Limits
-from tokenspool.worker.kernels.check import SelfCheck
+from tokenspool.worker.kernels.choose import KernelOptions
 from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import checked, load_model
 
@@ -78,25 +78,14 @@ def test_each_kind_of_layer_matches_transformers(kernels_for, family):
     assert ours == pytest.approx(expected.tolist(), abs=1e-4)
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe", "qwen3_5_text"])
-def test_experts_and_recurrences_pass_the_exact_check_at_start(kernels_for, half, family):
-    kernels = kernels_for(half, exact=True)
-    peer = random_model(family, vocab_size=VOCABULARY, **FAMILIES[family])
-    layer, check = decoder_of(peer, kernels).layers[0], SelfCheck(kernels, exact=True)
-    if family == "qwen3_5_text":
-        check.recurrence(layer.mixer.recurrence)
-        check.sigmoid_gate(40)
-    else:
-        experts = layer.feed_forward
-        check.experts(experts.routing, experts.gate_up, experts.down)
-
-
 def test_a_transformers_class_with_windows_and_soft_caps_keeps_its_logprobs(device, tmp_path):
     caps = {"sliding_window": 4, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 16}
     peer = random_model("gemma2", vocab_size=VOCABULARY, **SHAPE, **caps)
     peer.save_pretrained(tmp_path)
     peer.set_attn_implementation("eager")  # The others ignore the cap.
-    model = load_model(open_checkpoint(str(tmp_path)), str(device), "float32", "triton")
+    model = load_model(
+        open_checkpoint(str(tmp_path)), KernelOptions(str(device), "float32", "triton")
+    )
     request = Request([5, 9, 2, 7, 1, 8], max_tokens=2, top=0, score_from=1)
     ((tokens, of_prompt, sampled, _),) = outcomes(EngineCore(model, Limits(1, 8, 8, 1)), [request])
 

@@ -1,21 +1,25 @@
 import json
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
-from tests.matrices import KINDS, quantised
-from tokenspool.worker.kernels.check import SelfCheck
-from tokenspool.worker.kernels.cuda import backend, tuning
-from tokenspool.worker.kernels.cuda.matmul import NARROW, matmul
+from tests.cuda.device.launches import Chooses
+from tests.matrices import KINDS, check_experts, quantised
+from tokenspool.worker.kernels.check.comparison import worst_error
+from tokenspool.worker.kernels.check.layers import LayerCheck
+from tokenspool.worker.kernels.check.matmuls import MatmulCheck
+from tokenspool.worker.kernels.cuda import backend, trial_steps
+from tokenspool.worker.kernels.cuda.linear import tiles
 from tokenspool.worker.kernels.cuda.tuning import Tuner
-from tokenspool.worker.kernels.layers import SILU, Attention, Matmul, Routing
+from tokenspool.worker.kernels.layers import SILU, Attention, Matmul
 from tokenspool.worker.kernels.quantised import Format, dequantised, expert_of
 
 
 @pytest.mark.parametrize("size", [8, 576, 4096])
 def test_add_and_norm_match_the_reference(kernels_for, dtype, size):
-    SelfCheck(kernels_for(dtype)).norm(size)
+    LayerCheck(kernels_for(dtype)).norm(torch.ones(size, dtype=dtype))
 
 
 def test_norm_with_nothing_to_add_leaves_the_residual_alone(kernels_for, device):
@@ -86,19 +90,47 @@ def test_quantised_experts_and_act_order_match_the_reference(
 ):
     kernels = kernels_for(half, exact=True)
     matrix = quantised(format, 16, act_order, 3, 80, 40, device=device)
-    check = SelfCheck(kernels, exact=True)
-    check.experts(Routing(3, 2), kernels.pack(matrix, None, SILU), kernels.pack(matrix, None))
+    check = MatmulCheck(kernels, exact=True)
+    check_experts(kernels, matrix)
     check.linear(Matmul(40, kernels.pack(expert_of(matrix, 0), None)))
+
+
+@pytest.mark.parametrize(("group", "inputs"), [(32, 96), (128, 512), (800, 800)])
+@pytest.mark.parametrize("format", Format)
+def test_every_way_of_multiplying_a_few_rows_by_quantised_weights_matches_float64(
+    kernels_for, device, half, format, group, inputs, monkeypatch
+):
+    monkeypatch.setattr(backend, "DECODED_AT_ONCE", 1)
+    kernels = kernels_for(half, processors=4)
+    matrix = quantised(format, group, True, 130, inputs, device=device)
+    weight = replace(kernels.pack(matrix, torch.randn(130)), scale=0.7)
+    ways = kernels.tiling.candidates(matrix, 16) + kernels.tiling.candidates(matrix, 64)[-2:]
+    ways = [way for way in dict.fromkeys(ways) if way is tiles.CUBLAS or way.lean]
+    assert any(way and way.splits > 1 for way in ways) == (inputs >= 512)
+
+    x = torch.randn(5, inputs, device=device).to(half)
+    expected = (x.double() @ dequantised(matrix).double().T + weight.bias) * 0.7
+    for way in ways:
+        kernels.tuner = Chooses(lambda _, way=way: way)
+        kernels.tune(Matmul(inputs, weight))
+        kernels.linear(x, weight, out := x.new_full((5, 130), math.nan))
+        assert worst_error(out, expected.float()) < torch.finfo(half).eps
+
+
+@pytest.mark.parametrize("format", Format)
+def test_lean_experts_match_the_reference(kernels_for, device, half, format):
+    check_experts(kernels_for(half), quantised(format, 32, False, 3, 8, 64, device=device), False)
 
 
 def test_tuning_takes_the_fastest_tiles_and_changes_no_bit(
     kernels_for, device, half, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(backend, "TUNED_ROWS", (16, 128))
-    monkeypatch.setattr(tuning, "DECODING_CONTEXTS", 2)
-    monkeypatch.setattr(tuning, "CONTEXT", 20)
-    kernels, tiles, times = kernels_for(half, exact=True), [], iter(range(100, 0, -1))
+    monkeypatch.setattr(tiles, "ROW_STEPS", (16, 128))
+    monkeypatch.setattr(tiles, "EXPERT_ROW_STEPS", (16,))
+    monkeypatch.setattr(trial_steps, "DECODES", 2)
+    monkeypatch.setattr(trial_steps, "CONTEXT", 20)
+    kernels, taken, times = kernels_for(half, exact=True), [], iter(range(100, 0, -1))
     weight = kernels.pack(torch.randn(70, 200), torch.randn(70))
     x = torch.randn(150, 200, device=device).to(half)
 
@@ -107,12 +139,14 @@ def test_tuning_takes_the_fastest_tiles_and_changes_no_bit(
         kernels.linear(x[:rows], weight, out)
         return out
 
-    untuned, attention = multiply(150), Attention(2, 1, 16, 0.25)
-    kernels.tuner = Tuner("a card", measure=lambda launch: (launch(), next(times))[1])
-    kernels.tune([Matmul(200, weight)], [attention])  # The later an option, the faster.
-    monkeypatch.setattr(backend, "matmul", lambda *all: tiles.append(all[-1]) or matmul(*all))
+    untuned, matmul = multiply(150), backend.matmul
+    # The later an option, the faster.
+    kernels.tuner = Tuner("a card", True, measure=lambda launch: (launch(), next(times))[1])
+    kernels.tune(Matmul(200, weight))
+    monkeypatch.setattr(backend, "matmul", lambda *all: taken.append(all[-1]) or matmul(*all))
     for rows in 1, 17, 150:
         assert torch.equal(multiply(rows), untuned[:rows])
-    assert NARROW != tiles[0] != tiles[1] == tiles[2]
-    SelfCheck(kernels, exact=True).attention(attention, context=33)
-    assert len(json.loads(kernels.tuner.path.read_text())) == 4
+    assert tiles.NARROW != taken[0] != taken[1] == taken[2]
+    LayerCheck(kernels, exact=True).attention(Attention(2, 1, 16, 0.25), context=33)
+    check_experts(kernels, torch.randn(3, 8, 16))
+    assert len(json.loads(kernels.tuner.path.read_text())) == 6

@@ -1,12 +1,18 @@
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
 
 from tests.logits import EXPECTED_UNIFORM_NUMBERS, sample, score, uniform_numbers
-from tokenspool.worker.kernels.check import SelfCheck
+from tokenspool.worker.kernels.check.sampling import SamplingCheck
 from tokenspool.worker.kernels.reference.backend import ReferenceKernels
+
+
+@pytest.fixture(params=["own", "library"])
+def kernels_for(kernels_for, request):
+    return partial(kernels_for, sampling=request.param, logprobs=request.param)
 
 
 @pytest.fixture
@@ -93,7 +99,7 @@ def test_a_row_past_two_billion_logits_is_reached(kernels_for, device):
 
 @pytest.mark.parametrize("vocabulary", [5, 17001])
 def test_slots_are_read_and_written_as_in_the_reference(kernels_for, vocabulary):
-    SelfCheck(kernels_for()).slots(vocabulary)
+    SamplingCheck(kernels_for()).slots(vocabulary)
 
 
 def test_the_uniform_numbers_are_hashlibs_blake2b(kernels_for):

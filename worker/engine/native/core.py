@@ -10,7 +10,7 @@ from tokenspool.worker.engine.interface import Fault
 from tokenspool.worker.engine.native.cache.pages import PagePool
 from tokenspool.worker.engine.native.cache.states import StatePool
 from tokenspool.worker.engine.native.cache.windows import Windows
-from tokenspool.worker.engine.native.device.runner import Runner
+from tokenspool.worker.engine.native.device.capture import start_runner
 from tokenspool.worker.engine.native.device.sampler import PendingOutcome
 from tokenspool.worker.engine.native.masks import Advanced, Masker
 from tokenspool.worker.engine.native.scheduler import Scheduler
@@ -45,7 +45,7 @@ class EngineCore:
         copying = model.kernels.device.type == "cpu"
         pool = PagePool(limits.pages * windows.tables, windows, states, copying)
         self.scheduler = Scheduler(pool, limits, model.vocabulary)
-        self.runner = Runner(model, limits, buckets)
+        self.runner = start_runner(model, limits, buckets)
         self.prompt_tokens = self.generated_tokens = 0  # Computed so far, for metrics.
         self.drafted_tokens = self.accepted_tokens = 0
         self.speculator: Speculator | None = None

@@ -1,19 +1,23 @@
-"""Python's side of the Triton kernels. Nothing here waits for the device."""
+"""Python's side of the Triton kernels. None of them waits for the device."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 
 import torch
 import triton
 from torch import Tensor
 
 from tokenspool.schemas.errors import SetupError, first_line
-from tokenspool.worker.kernels.cuda.attention import STAGES, attend, plan
-from tokenspool.worker.kernels.cuda.experts import grouped_matmul, mix_experts, route
+from tokenspool.schemas.operations import Choices
+from tokenspool.worker.kernels.cuda.attention.kernel import QueryTile, attend, plan, query_tiles
+from tokenspool.worker.kernels.cuda.attention.work_list import most_words
 from tokenspool.worker.kernels.cuda.graphs import Graphs
-from tokenspool.worker.kernels.cuda.logits import sample, score
-from tokenspool.worker.kernels.cuda.logits_processors import process_logits, record_samples
-from tokenspool.worker.kernels.cuda.matmul import Tile, matmul, untuned_tile
+from tokenspool.worker.kernels.cuda.linear.grouped import grouped_matmul
+from tokenspool.worker.kernels.cuda.linear.matmul import matmul
+from tokenspool.worker.kernels.cuda.linear.quantised import decoded, order_of
+from tokenspool.worker.kernels.cuda.linear.tiles import CUBLAS, Tiling, Way, row_step, row_steps
 from tokenspool.worker.kernels.cuda.recurrence import recur
+from tokenspool.worker.kernels.cuda.routing import mix_experts, route
 from tokenspool.worker.kernels.cuda.rows import (
     add_rms_norm,
     apply_gate,
@@ -21,20 +25,22 @@ from tokenspool.worker.kernels.cuda.rows import (
     rotate_and_store,
     sigmoid_gate,
 )
-from tokenspool.worker.kernels.cuda.tuning import Tuner, best_stages, best_tile
-from tokenspool.worker.kernels.cuda.work_list import most_words
-from tokenspool.worker.kernels.interface import Batch, Kernels
-from tokenspool.worker.kernels.layers import Attention, Cache, Gate, Matmul, Routes, Weight
-from tokenspool.worker.kernels.paging import PAGE_TOKENS
-from tokenspool.worker.kernels.quantised import Matrix, kind_of, rearranged
+from tokenspool.worker.kernels.cuda.sampling.logits import sample, score
+from tokenspool.worker.kernels.cuda.sampling.logits_processors import process_logits, record_samples
+from tokenspool.worker.kernels.cuda.trial_steps import attention_step, matmul_step
+from tokenspool.worker.kernels.cuda.tuning import Tuner
+from tokenspool.worker.kernels.interface import Batch
+from tokenspool.worker.kernels.layers import Attention, Cache, Matmul, Routes, Weight
+from tokenspool.worker.kernels.library import backend as library
+from tokenspool.worker.kernels.library.fallbacks import MixedKernels
 from tokenspool.worker.kernels.ragged import Ints
 
-# A matmul takes the tile that won at the next of these numbers of rows.
-TUNED_ROWS = (16, 64, 128, 256, 512, 1024, 4096)
-TUNED_OUTPUTS = 2**26  # The most that a trial may write, as it does so twice, in float32.
+TUNED_OUTPUTS = 2**25  # The most that a trial may write, as it does so twice, in float32.
+DECODED_AT_ONCE = 2**26  # Weights, for cuBLAS. Enough for one product to fill the largest GPU.
+WAYS_OUT = "use --engine vllm, or --kernels all=library, which is slow"
 
 
-class TritonKernels(Kernels):
+class TritonKernels(MixedKernels):
     name = "triton"
 
     look_up = staticmethod(look_up)
@@ -42,6 +48,7 @@ class TritonKernels(Kernels):
     rotate_and_store = staticmethod(rotate_and_store)
     route = staticmethod(route)
     mix_experts = staticmethod(mix_experts)
+    apply_gate = staticmethod(apply_gate)
     sigmoid_gate = staticmethod(sigmoid_gate)
     recur = staticmethod(recur)
     process_logits = staticmethod(process_logits)
@@ -50,105 +57,124 @@ class TritonKernels(Kernels):
     score = staticmethod(score)
     plan_size = staticmethod(most_words)
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, exact: bool) -> None:
-        self.device = device
-        self.dtype = self.activations = dtype
-        self._exact = exact
-        self._processors = _processors(device, dtype)
-        self._graphs = Graphs(device) if device.type == "cuda" else None
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        exact: bool,
+        choices: Choices | None = None,
+        tuned: bool = True,
+    ) -> None:
+        super().__init__(device, dtype, choices or {})
+        self.exact, gpu = exact, device.type == "cuda"
+        cublas = not exact and self.choices.get("matmul") != "own"
+        self.tiling = Tiling(dtype.itemsize, _processors(device, dtype), exact, cublas)
+        self.graphs = Graphs(device) if gpu else None
         # The interpreter's times say nothing of any tile.
-        self.tuner = Tuner(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
-        self._tiles: dict[Hashable, dict[int, Tile]] = {}  # By shape and kind, then by rows.
-        self._stages: dict[tuple[Attention, bool], int] = {}  # The flag is `Batch.decoding`.
-        torch.set_float32_matmul_precision("highest")  # Some containers turn TF32 on.
+        self.tuner = Tuner(torch.cuda.get_device_name(device), exact) if gpu and tuned else None
+        self._ways: dict[tuple[Hashable, int], Way] = {}  # By `Weight.kind` and by rows.
+        self._tiles: dict[tuple[Attention, bool], QueryTile] = {}  # By `Batch.decoding` too.
 
-    def pack(self, matrix: Matrix, bias: Tensor | None, gate: Gate | None = None) -> Weight:
-        if isinstance(matrix, Tensor):
-            matrix = matrix.to(self.device, self.dtype)
-        bias = None if bias is None else bias.to(self.device, self.dtype).contiguous()
-        outputs = matrix.shape[-2] // (2 if gate else 1)
-        return Weight(rearranged(matrix, Tensor.contiguous), bias, outputs, gate)
-
-    def new_cache(self, attention: Attention, pages: int) -> Cache:
-        shape = (2, pages, attention.kv_heads, PAGE_TOKENS, attention.head_size)
-        return Cache(*torch.empty(shape, dtype=self.dtype, device=self.device))
-
-    def tune(self, matmuls: Iterable[Matmul], attentions: Iterable[Attention]) -> None:
+    def tune(self, shape: Matmul | Attention) -> None:
         if self.tuner is None:
             return
-        for each in matmuls:
-            out_dtype = torch.float32 if each.logits else self.dtype
-            if self._for_cublas(matrix := each.weight.matrix, out_dtype) is None:
-                self._tiles[matrix.shape, kind_of(matrix)] = {
-                    rows: best_tile(self.tuner, self, each.weight, rows, out_dtype)
-                    for rows in TUNED_ROWS
-                    if rows * matrix.shape[0] <= TUNED_OUTPUTS
-                }
-        for attention in dict.fromkeys(attentions):
-            for decoding in False, True:
-                how = decoding, self._exact, self._processors
-                stages = best_stages(self.tuner, self, attention, *how)
-                self._stages[attention, decoding] = stages
-        self.tuner.save()
+        if isinstance(shape, Attention):
+            self._tune_attention(self.tuner, shape)
+        elif self._has_tiles(shape):
+            self._tune_matmul(self.tuner, shape)
 
-    def embed(self, tokens: Tensor, weight: Weight, out: Tensor) -> None:
-        assert isinstance(weight.matrix, Tensor)
-        self.gather(weight.matrix, tokens, out)
-        if weight.scale != 1:
-            out *= weight.scale
+    def row_steps(self, matmul: Matmul) -> Sequence[int]:
+        steps = row_steps(matmul.weight.matrix)[:-1] if self._has_tiles(matmul) else ()
+        way = partial(self._way, matmul.weight)
+        return [rows for rows in steps if way(rows) != way(rows + 1)]
 
-    def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        y = x.new_empty(out.shape[0], 2 * weight.outputs) if weight.gate else out
-        if (matrix := self._for_cublas(weight.matrix, y.dtype)) is None:
-            matmul(x, weight, y, self._tile(x, weight.matrix))
-        elif weight.bias is None:
-            y.addmm_(x, matrix.T, beta=0, alpha=weight.scale)
-        else:
-            torch.addmm(weight.bias, x, matrix.T, beta=weight.scale, alpha=weight.scale, out=y)
-        if weight.gate:
-            apply_gate(y, weight.gate, out)
+    def multiply(self, x: Tensor, weight: Weight, out: Tensor) -> None:
+        way = CUBLAS if self._needs_no_tile(weight, out.dtype) else self._way(weight, len(x))
+        self._multiply(x, weight, None, out, way)
 
-    def grouped_linear(self, x: Tensor, weight: Weight, routes: Routes, out: Tensor) -> None:
-        if weight.gate:
-            both = x.new_empty(out.shape[0], 2 * weight.outputs)
-            grouped_matmul(x, routes.rows, weight, routes.starts, both, self._exact)
-            apply_gate(both, weight.gate, out)
-        else:
-            grouped_matmul(x, None, weight, routes.starts, out, self._exact)
+    def grouped_multiply(self, x: Tensor, weight: Weight, routes: Routes, out: Tensor) -> None:
+        rows = -(-len(out) // weight.matrix.shape[0])
+        self._multiply(x, weight, routes, out, self._way(weight, rows))
 
     def plan_attention(
         self, attentions: Sequence[Attention], positions: Ints, lengths: Ints, decoding: bool
     ) -> Ints:
-        how = self.dtype.itemsize, decoding, self._exact, self._processors
-        return plan(attentions, positions, lengths, *how)
+        tiles = {each: self._tile(each, decoding) for each in set(attentions)}
+        return plan(tiles, positions, lengths, self.exact, self.tiling.processors)
 
-    def attend(
+    def attend(  # type: ignore[override]
         self, qkv: Tensor, attention: Attention, cache: Cache, batch: Batch, out: Tensor
     ) -> None:
-        stages = self._stages.get((attention, batch.decoding), STAGES[0])
-        attend(qkv, attention, cache, batch, out, self._exact, self._processors, stages)
+        tile = self._tile(attention, batch.decoding)
+        attend(qkv, attention, cache, batch, out, self.exact, self.tiling.processors, tile)
 
-    @staticmethod
-    def buckets(most: int) -> list[int]:
-        """Eight for each doubling, so that past 64 rows under an eighth of a step is padding."""
-        sizes = [1, 2, 4, 8]
-        while sizes[-1] < most:
-            sizes.append(sizes[-1] + max(8, 1 << sizes[-1].bit_length() - 4))
-        return [size for size in sizes if size < most] + [most]
+    def buckets(self, most: int) -> list[int]:
+        return graph_sizes(most) if self.capturable else []
 
     def capture(self, step: Callable[[], object]) -> Callable[[], object]:
-        return self._graphs.capture(step) if self._graphs else super().capture(step)
+        return self.graphs.capture(step) if self.graphs else super().capture(step)
 
-    def _for_cublas(self, matrix: Matrix, out_dtype: torch.dtype) -> Tensor | None:
-        """The matrix if cuBLAS may multiply by it, or None if our own kernel has to."""
-        if self._exact or out_dtype != self.dtype or not isinstance(matrix, Tensor):
-            return None
-        return matrix
+    def _has_tiles(self, shape: Matmul) -> bool:
+        operation = "matmul" if len(shape.weight.matrix.shape) == 2 else "experts"
+        dtype = torch.float32 if shape.logits else self.dtype
+        return operation not in self.library and not self._needs_no_tile(shape.weight, dtype)
 
-    def _tile(self, x: Tensor, matrix: Matrix) -> Tile:
-        if tuned := self._tiles.get((matrix.shape, kind_of(matrix))):
-            return tuned[min((rows for rows in tuned if rows >= len(x)), default=max(tuned))]
-        return untuned_tile(x, matrix.shape[0], self._processors)
+    def _needs_no_tile(self, weight: Weight, out_dtype: torch.dtype) -> bool:
+        """Whether it is the kind of matmul that cuBLAS is made for, and may have."""
+        plain = isinstance(weight.matrix, Tensor) and weight.matrix.ndim == 2
+        return self.tiling.cublas and plain and out_dtype == self.dtype
+
+    def _way(self, weight: Weight, rows: int) -> Way:
+        key = weight.kind, (rows := row_step(weight.matrix, rows))
+        return self._ways[key] if key in self._ways else self.tiling.untuned(weight.matrix, rows)
+
+    def _tile(self, attention: Attention, decoding: bool) -> QueryTile:
+        if (key := (attention, decoding)) not in self._tiles:
+            self._tiles[key] = query_tiles(attention, self.dtype.itemsize, decoding, self.exact)[0]
+        return self._tiles[key]
+
+    def _multiply(
+        self, x: Tensor, weight: Weight, routes: Routes | None, out: Tensor, way: Way
+    ) -> None:
+        if routes is not None:
+            assert way
+            grouped_matmul(x, weight, routes, out, way)
+            return
+        if (order := order_of(weight.matrix)) is not None:
+            x = x.index_select(1, order)
+        if way:
+            matmul(x, weight, out, way)
+        else:
+            library.multiply(x, weight, out, partial(decoded, dtype=self.dtype), DECODED_AT_ONCE)
+
+    def _tune_matmul(self, tuner: Tuner, shape: Matmul) -> None:
+        weight, dtype = shape.weight, torch.float32 if shape.logits else self.dtype
+        for rows in row_steps(weight.matrix):
+            if rows * weight.matrix.shape[:-1].numel() > TUNED_OUTPUTS:
+                break
+            run = matmul_step(self, weight, rows, self._multiply)
+            self._ways[weight.kind, rows] = tuner.choose(
+                f"{rows} rows by {weight.kind}, from {self.dtype} to {dtype}",
+                self.tiling.candidates(weight.matrix, rows),
+                # Rounding to 16 bits would hide most other orders of a sum.
+                result=partial(run, dtype=torch.float32 if self.exact else dtype),
+                launch=partial(run, dtype=dtype),
+            )
+
+    def _tune_attention(self, tuner: Tuner, attention: Attention) -> None:
+        for decoding in () if "attention" in self.library else (False, True):
+            run = attention_step(self, attention, decoding, self.exact, self.tiling.processors)
+            tiles = query_tiles(attention, self.dtype.itemsize, decoding, self.exact)
+            key = f"{attention} in {self.dtype}, {decoding=}"
+            self._tiles[attention, decoding] = tuner.choose(key, tiles, result=run, launch=run)
+
+
+def graph_sizes(most: int) -> list[int]:
+    """Eight for each doubling, so that past 64 rows under an eighth of a step is padding."""
+    sizes = [1, 2, 4, 8]
+    while sizes[-1] < most:
+        sizes.append(sizes[-1] + max(8, 1 << sizes[-1].bit_length() - 4))
+    return [size for size in sizes if size < most] + [most]
 
 
 def _processors(device: torch.device, dtype: torch.dtype) -> int:
@@ -164,11 +190,11 @@ def _processors(device: torch.device, dtype: torch.dtype) -> int:
         raise SetupError("TRITON_INTERPRET=1 is for --device cpu; unset it to use the GPU")
     gpu = torch.cuda.get_device_properties(device)
     if gpu.major < 8:
-        capability = f"{gpu.name} has {gpu.major}.{gpu.minor}"
-        raise SetupError(f"the triton back end needs compute capability 8.0, and {capability}")
+        has = f"{gpu.name} has {gpu.major}.{gpu.minor}"
+        raise SetupError(f"our GPU kernels need compute capability 8.0, and {has}; {WAYS_OUT}")
     try:
         triton.runtime.driver.active.get_current_target()
     except Exception as error:  # It builds a C extension here, and that can fail in any way.
-        needs = "it needs a C compiler and Python's headers"
-        raise SetupError(f"Triton cannot start ({needs}): {first_line(error)}") from error
+        needs = f"install a C compiler and Python's headers, or {WAYS_OUT}"
+        raise SetupError(f"Triton cannot start: {first_line(error)}; {needs}") from error
     return int(gpu.multi_processor_count)

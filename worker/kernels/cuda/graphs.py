@@ -32,6 +32,7 @@ class Graphs:
             with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
                 step()
         finally:
+            torch.cuda.set_stream(main)  # After a failed capture, torch does not go back to it.
             if collecting:
                 gc.enable()
         self._graphs.append(graph)

@@ -1,12 +1,14 @@
 """How kernels are declared, so that none is compiled again while jobs wait."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import triton
 import triton.language as tl
 
 from tokenspool.worker.kernels import slots
+from tokenspool.worker.kernels.interface import KernelError
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
 
 # The only globals that a kernel may read are constants of this type.
@@ -20,10 +22,30 @@ def jit(*varying: str) -> Callable[[Callable[..., object]], Any]:
 
     Triton compiles a kernel anew when any other integer or address stops being a multiple of 16.
     """
-    decorator: Callable[[Callable[..., object]], Any] = triton.jit(
-        do_not_specialize=varying, do_not_specialize_on_alignment=varying
-    )
-    return decorator
+
+    def declare(function: Callable[..., object]) -> Any:
+        kernel = triton.jit(
+            function, do_not_specialize=varying, do_not_specialize_on_alignment=varying
+        )
+        kernel.run = partial(_launch, function.__name__, kernel.run)
+        return kernel
+
+    return declare
+
+
+def _launch(name: str, run: Callable[..., object], *arguments: object, **options: object) -> object:
+    try:
+        return run(*arguments, **options)
+    except Exception as error:  # The compiler, its assembler and the driver each have their own.
+        raise KernelError(f"the kernel {name} cannot run: {_root_cause(error)}") from error
+
+
+def _root_cause(error: BaseException) -> str:
+    """Triton wraps an error once for each call inside a kernel, and starts each with an excerpt."""
+    while error.__cause__:
+        error = error.__cause__
+    lines = (getattr(error, "error_message", None) or str(error)).strip().splitlines()
+    return ": ".join([type(error).__name__, *lines[:1]])
 
 
 # Triton's own versions of these two cost microseconds a call when they are called from Python.

@@ -35,7 +35,6 @@ def add_rms_norm(
 
 
 def apply_gate(both: Tensor, how: Gate, out: Tensor) -> None:
-    """Join the gates in the left half of `both` with its right half."""
     rows, size = out.shape
     _gate[rows, blocks(size, GATE_BLOCK)](both, out, *how, size, GATE_BLOCK)
 
@@ -175,8 +174,7 @@ def _rotate_and_store(
         tl.debug_barrier()  # Q is overwritten, and each thread has read other threads' columns.
         tl.store(row + q_head * SIZE + column, q, (q_head < HEADS) & (column < SIZE))
 
-    # Attention's mask hides a bad key from earlier rows, but not a bad value: 0 * NaN is NaN.
-    # So the fault moves to the key, where it still reaches every row that may see it.
+    # A bad value's fault moves to its key. The reference says why.
     sound = tl.abs(v) < INFINITY
     at = (((location // PAGE) * KV_HEADS + head) * PAGE + location % PAGE) * SIZE + column
     tl.store(keys + at, tl.where(sound, k, float("nan")), inside)

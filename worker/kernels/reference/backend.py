@@ -1,6 +1,11 @@
-"""The kernels in plain PyTorch: slow, runs anywhere, and what the other back ends must match."""
+"""The kernels in plain PyTorch: slow, runs anywhere, and what the other back ends must match.
+
+Each computes in float32, whatever its activations are. The library and the Triton back ends build
+on this one, so all three lay out weights and pages alike, and a step can mix their kernels.
+"""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 
@@ -18,20 +23,28 @@ from tokenspool.worker.kernels.layers import (
     Routing,
     Weight,
 )
-from tokenspool.worker.kernels.paging import PAGE_TOKENS, pages_for
-from tokenspool.worker.kernels.quantised import Matrix, dequantised, expert_of
+from tokenspool.worker.kernels.paging import PAGE_TOKENS
+from tokenspool.worker.kernels.quantised import (
+    Matrix,
+    dequantised,
+    expert_of,
+    in_slices,
+    rearranged,
+)
+from tokenspool.worker.kernels.reference import attention as reference_attention
 from tokenspool.worker.kernels.reference import recurrence as reference_recurrence
 from tokenspool.worker.kernels.reference import sampling as reference_sampling
 from tokenspool.worker.kernels.slots import LAST_SAMPLED
 
-# Attention takes this many queries at a time, which bounds its memory on long prompts.
-QUERY_BLOCK = 64
+# A matmul widens this many weights at a time, so it needs little memory beside the model's.
+WIDENED_AT_ONCE = 2**23
 
 
 class ReferenceKernels(Kernels):
     name = "reference"
     activations = torch.float32
 
+    attend = staticmethod(reference_attention.attend)
     recur = staticmethod(reference_recurrence.recur)
     process_logits = staticmethod(reference_sampling.process_logits)
     sample = staticmethod(reference_sampling.sample)
@@ -43,13 +56,14 @@ class ReferenceKernels(Kernels):
         self.dtype = dtype
 
     def pack(self, matrix: Matrix, bias: Tensor | None, gate: Gate | None = None) -> Weight:
-        bias = None if bias is None else bias.to(self.device, self.activations)
+        bias = None if bias is None else bias.to(self.device, self.activations).contiguous()
         if isinstance(matrix, Tensor):
             matrix = matrix.to(self.device, self.dtype)
-        return Weight(matrix, bias, matrix.shape[-2] // (2 if gate else 1), gate)
+        outputs = matrix.shape[-2] // (2 if gate else 1)
+        return Weight(rearranged(matrix, Tensor.contiguous), bias, outputs, gate)
 
     def new_cache(self, attention: Attention, pages: int) -> Cache:
-        shape = (2, pages * PAGE_TOKENS, attention.kv_heads, attention.head_size)
+        shape = (2, pages, attention.kv_heads, PAGE_TOKENS, attention.head_size)
         return Cache(*torch.empty(shape, dtype=self.dtype, device=self.device))
 
     def look_up(self, slots: Tensor, tables: SlotTables, batch: Batch) -> None:
@@ -59,19 +73,38 @@ class ReferenceKernels(Kernels):
         batch.tokens.copy_(torch.where(batch.tokens == LAST_SAMPLED, sampled, batch.tokens))
 
     def embed(self, tokens: Tensor, weight: Weight, out: Tensor) -> None:
-        out.copy_(dequantised(weight.matrix).index_select(0, tokens).float() * weight.scale)
+        rows = dequantised(rearranged(weight.matrix, lambda each: each.index_select(0, tokens)))
+        out.copy_(rows if weight.scale == 1 else rows.float() * weight.scale)
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        y = functional.linear(x, dequantised(weight.matrix).to(self.dtype).float(), weight.bias)
-        out.copy_(_gated(y, weight.gate) if weight.gate else y * weight.scale)
+        both = out.new_empty(len(out), 2 * weight.outputs) if weight.gate else out
+        self.multiply(x, weight, both)
+        if weight.gate:
+            self.apply_gate(both, weight.gate, out)
 
     def grouped_linear(self, x: Tensor, weight: Weight, routes: Routes, out: Tensor) -> None:
-        by_place = x[routes.rows] if weight.gate else x
-        for expert, (start, end) in enumerate(pairwise(routes.starts.tolist())):
-            if start < end:
-                bias = None if weight.bias is None else weight.bias[expert]
-                own = replace(weight, matrix=expert_of(weight.matrix, expert), bias=bias)
-                self.linear(by_place[start:end], own, out[start:end])
+        both = out.new_empty(len(out), 2 * weight.outputs) if weight.gate else out
+        self.grouped_multiply(x, weight, routes, both)
+        if weight.gate:
+            self.apply_gate(both, weight.gate, out)
+
+    def multiply(self, x: Tensor, weight: Weight, out: Tensor) -> None:
+        """`linear` without the gate."""
+        for own, part in in_slices(weight.matrix, WIDENED_AT_ONCE):
+            matrix = dequantised(part).to(self.dtype).float()
+            bias = None if weight.bias is None else weight.bias[own].float()
+            out[:, own] = functional.linear(x.float(), matrix, bias) * weight.scale
+
+    def grouped_multiply(self, x: Tensor, weight: Weight, routes: Routes, out: Tensor) -> None:
+        """`grouped_linear` without the gate."""
+        for arguments in each_expert(x, weight, routes, out):
+            self.multiply(*arguments)
+
+    def apply_gate(self, both: Tensor, how: Gate, out: Tensor) -> None:
+        """Join the gates in the left half of `both` with its right half."""
+        gate, up = both.float().chunk(2, dim=-1)
+        gate, up = gate.clamp(max=how.limit), up.clamp(-how.limit, how.limit) + how.shift
+        out.copy_(gate * torch.sigmoid(how.slope * gate + how.cubic * gate**3) * up)
 
     def route(self, scores: Tensor, routing: Routing, out: Routes) -> None:
         experts = scores.argsort(dim=1, descending=True, stable=True)[:, : routing.chosen]
@@ -92,7 +125,7 @@ class ReferenceKernels(Kernels):
             out += shared
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> None:
-        x *= gates.sigmoid()
+        x *= gates.float().sigmoid()
 
     def add_rms_norm(
         self, residual: Tensor, delta: Tensor | None, norm_weight: Tensor, eps: float, out: Tensor
@@ -109,69 +142,38 @@ class ReferenceKernels(Kernels):
         cache: Cache,
         batch: Batch,
     ) -> None:
-        q, k, v = _split(qkv, attention)
+        heads = qkv.float().unflatten(1, (-1, attention.head_size))
+        q, k, v = heads.tensor_split([attention.heads, attention.heads + attention.kv_heads], dim=1)
         if rotation is not None:
             cos, sin = rotation.table[batch.positions, None].chunk(2, dim=-1)  # [tokens, 1, half]
-            for heads, norm_weight in (q, rotation.q_norm), (k, rotation.k_norm):
+            for own, norm_weight in (q, rotation.q_norm), (k, rotation.k_norm):
                 if norm_weight is not None:
-                    heads.copy_(_rms_norm(heads, norm_weight, rotation.eps))
-                turned = heads[..., : rotation.table.shape[1]]
+                    own.copy_(_rms_norm(own, norm_weight, rotation.eps))
+                turned = own[..., : rotation.table.shape[1]]
                 low, high = turned.chunk(2, dim=-1)
                 turned.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
             if rotation.q_scales is not None:
                 q *= rotation.q_scales[batch.positions, None, None]
-        cache.keys[batch.locations] = k.to(self.dtype)
-        cache.values[batch.locations] = v.to(self.dtype)
-
-    def attend(
-        self, qkv: Tensor, attention: Attention, cache: Cache, batch: Batch, out: Tensor
-    ) -> None:
-        q = _split(qkv, attention)[0].unflatten(1, (attention.kv_heads, -1))
-        positions = batch.positions.tolist()
-        offsets = torch.arange(PAGE_TOKENS, device=self.device)
-        spans = pairwise(batch.starts.tolist())
-        for (start, end), first in zip(spans, batch.page_starts.tolist(), strict=True):
-            if start == end:
-                continue
-            length = positions[end - 1] + 1
-            pages = batch.pages[first : first + pages_for(length), None]
-            # Pages before the window may have been given back.
-            oldest = max(positions[start] + 1 - (attention.window or length), 0)
-            locations = (pages * PAGE_TOKENS + offsets).flatten()[oldest:length]
-            keys, values = cache.keys[locations].float(), cache.values[locations].float()
-            if end - start > 1:
-                # A mask hides a bad key, but not a bad value. So the fault moves to the key.
-                keys += values * 0
-                values.nan_to_num_(0, 0, 0)
-            for block in range(start, end, QUERY_BLOCK):
-                rows = slice(block, min(block + QUERY_BLOCK, end))
-                at = batch.positions[rows] - oldest
-                out[rows] = _attend(q[rows], at, keys, values, attention)
+            qkv.copy_(heads.flatten(1))
+        # Attention's mask hides a bad key from earlier rows, but not a bad value: 0 * NaN is NaN.
+        # So the fault moves to the key, where it still reaches every row that may see it.
+        sound = v.isfinite()
+        page, offset = batch.locations // PAGE_TOKENS, batch.locations % PAGE_TOKENS
+        cache.keys[page, :, offset] = k.where(sound, math.nan).to(self.dtype)
+        cache.values[page, :, offset] = v.where(sound, 0).to(self.dtype)
 
 
-def _gated(both: Tensor, how: Gate) -> Tensor:
-    gate, up = both.chunk(2, dim=-1)
-    gate, up = gate.clamp(max=how.limit), up.clamp(-how.limit, how.limit) + how.shift
-    return gate * torch.sigmoid(how.slope * gate + how.cubic * gate**3) * up
+def each_expert(
+    x: Tensor, weight: Weight, routes: Routes, out: Tensor
+) -> Iterator[tuple[Tensor, Weight, Tensor]]:
+    """A grouped matmul as a plain one for each expert that has rows."""
+    by_place = x[routes.rows] if weight.gate else x
+    for expert, (start, end) in enumerate(pairwise(routes.starts.tolist())):
+        if start < end:
+            bias = None if weight.bias is None else weight.bias[expert]
+            own = replace(weight, matrix=expert_of(weight.matrix, expert), bias=bias)
+            yield by_place[start:end], own, out[start:end]
 
 
 def _rms_norm(x: Tensor, norm_weight: Tensor, eps: float) -> Tensor:
-    return functional.rms_norm(x, norm_weight.shape, norm_weight.float(), eps)
-
-
-def _split(qkv: Tensor, attention: Attention) -> tuple[Tensor, ...]:
-    heads = qkv.unflatten(1, (-1, attention.head_size))
-    return torch.tensor_split(heads, [attention.heads, attention.heads + attention.kv_heads], dim=1)
-
-
-def _attend(q: Tensor, at: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
-    scores = torch.einsum("qhgd,khd->hgqk", q, keys) * attention.scale
-    if attention.soft_cap:
-        scores = torch.tanh(scores / attention.soft_cap) * attention.soft_cap
-    age = at[:, None] - torch.arange(len(keys), device=at.device)  # [queries, keys]
-    scores.masked_fill_((age < 0) | (age >= (attention.window or len(keys))), -math.inf)
-    if attention.sinks is not None:
-        sinks = attention.sinks.view(attention.kv_heads, -1, 1, 1).expand(-1, -1, len(q), 1)
-        scores = torch.cat([scores, sinks], dim=-1)
-    weights = scores.softmax(-1)[..., : len(keys)]
-    return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
+    return functional.rms_norm(x.float(), norm_weight.shape, norm_weight.float(), eps)

@@ -25,9 +25,10 @@ def _advance(
     row: Tensor, layer: Recurrence, tail: Tensor, matrix: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """By one token. Returns the new tail and matrix, and the token's output."""
-    qkv, gates, strength, fading = row.split([layer.convolved, layer.outputs, *[layer.heads] * 2])
+    sizes = layer.convolved, layer.outputs, layer.heads, layer.heads
+    qkv, gates, strength, fading = row.float().split_with_sizes(sizes)
     window = torch.cat([tail, qkv[None]])  # [TAPS, convolved]
-    qkv = functional.silu((window * layer.taps).sum(0))
+    qkv = functional.silu((window * layer.taps).sum(0)).to(row.dtype).float()
     qk = qkv[: -layer.outputs].view(2, layer.key_heads, -1)
     qk = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
     q, k = qk.repeat_interleave(layer.heads // layer.key_heads, dim=1)[..., None]

@@ -6,7 +6,7 @@ rows. Between the two, the host has time to compute the masks of constrained job
 """
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
@@ -37,7 +37,7 @@ class Runner:
         self.steps = 0
         self.replayed_steps = 0  # Those that called no model code, not even to capture.
         self.tp_workers: list[Connection] = []  # The other ranks' runners repeat each call.
-        self.model, self._limits, self._buckets = model, limits, buckets
+        self.model, self.limits, self.buckets = model, limits, buckets
         kernels, sampling_slots = model.kernels, limits.sampling_slots.stop
         windows = model.layout.windows
         self._pages = limits.pages * len(windows) + 1  # With the scratch page.
@@ -54,37 +54,37 @@ class Runner:
         self._logit_inputs = LogitInputs(limits.logit_rows, kernels.device)
         self._sampler = Sampler(kernels, self._tables, limits.logit_rows)
 
+        self.replaying = True  # Otherwise steps are padded as ever, but run kernel by kernel.
         self._forward_replays: dict[ForwardShape, Launch] = {}
         self._sampling_replays: dict[int, Launch] = {}
         self._logits: dict[int, Tensor] = {}  # Where sampling leaves them, by their number.
-        if kernels.device.type == "cuda":
-            self.capture_all()
 
-    @torch.inference_mode()
-    def capture_all(self) -> None:
-        """Capture every shape now. On a GPU, a job should not have to wait for a capture."""
-        limits = self._limits
-        for bucket in reversed(self._buckets):  # The smaller then fit in the memory of the larger.
+    def captures(self) -> Iterator[Launch]:
+        """A function to capture each half of each shape, ahead of the first step that needs it."""
+        limits = self.limits
+        for bucket in reversed(self.buckets):  # The smaller then fit in the memory of the larger.
             for decoding in {False, bucket <= self._padded(limits.max_jobs, limits.step_tokens)}:
                 shape = ForwardShape(min(bucket, limits.step_tokens), decoding)
-                self._capture(shape, min(bucket, limits.logit_rows))
+                yield from self._missing_captures(shape, min(bucket, limits.logit_rows))
 
     def forward(self, step: Step) -> None:
         """The first half of a step. `sample` must follow."""
         self._broadcast("forward", step)
-        limits, rows = self._limits, len(step.tokens)
+        limits, rows = self.limits, len(step.tokens)
         decoding = rows == len(step.slots) <= limits.max_jobs
         shape = ForwardShape(self._padded(rows, limits.step_tokens), decoding)
         wanted = step.samples.shape[1] + len(step.scored_rows)
         self._logit_rows = size = wanted and self._padded(wanted, limits.logit_rows)
         self.steps += 1
-        if self._buckets and rows <= self._buckets[-1]:
-            self.replayed_steps += not self._capture(shape, size)
+        if self.replaying and self.buckets and rows <= self.buckets[-1]:
+            for capture in (missing := [*self._missing_captures(shape, size)]):
+                capture()
+            self.replayed_steps += not missing
 
         self._write_slots(step)
         self._inputs.write(step, shape)
         self._sample_tops = self._logit_inputs.write(step, size, self._tops)
-        if replay := self._forward_replays.get(shape):
+        if self.replaying and (replay := self._forward_replays.get(shape)):
             replay()
         else:
             self._run_forward(shape, size)
@@ -95,7 +95,7 @@ class Runner:
             upload_rows(self._tables.masks, *masks)
         if not (size := self._logit_rows):
             return self._sampler.finish(step, None, self._sample_tops)
-        if replay := self._sampling_replays.get(size):
+        if self.replaying and (replay := self._sampling_replays.get(size)):
             replay()
             return self._sampler.finish(step, self._logits[size], self._sample_tops)
         return self._sampler.finish(step, self._run_sampling(size), self._sample_tops)
@@ -124,26 +124,28 @@ class Runner:
             slot_writes.copy_pages(self.model.caches, self._pages, step.page_copies)
 
     def _padded(self, rows: int, most: int) -> int:
-        index = bisect_left(self._buckets, rows)
-        return min(self._buckets[index], most) if index < len(self._buckets) else rows
+        index = bisect_left(self.buckets, rows)
+        return min(self.buckets[index], most) if index < len(self.buckets) else rows
 
-    def _capture(self, shape: ForwardShape, size: int) -> bool:
-        """Capture whichever half of such a step has no replay yet. Returns whether any had none."""
-        new_forward = shape not in self._forward_replays
-        new_sampling = size > 0 and size not in self._sampling_replays
-        if not (new_forward or new_sampling):
-            return False
+    def _missing_captures(self, shape: ForwardShape, size: int) -> Iterator[Launch]:
+        if shape not in self._forward_replays:
+            yield partial(self._capture_forward, shape, size)
+        if size and size not in self._sampling_replays:
+            yield partial(self._capture_sampling, size)
+
+    def _capture_forward(self, shape: ForwardShape, size: int) -> None:
+        self._forward_replays[shape] = self._capture(partial(self._run_forward, shape, size))
+
+    def _capture_sampling(self, size: int) -> None:
+        self._sampling_replays[size] = self._capture(
+            lambda: self._logits.update({size: self._run_sampling(size)})
+        )
+
+    def _capture(self, half: Launch) -> Launch:
         # A capture may run its kernels, and padding is all that they can safely run on.
         self._inputs.clear()
         self._logit_inputs.clear()
-        capture = self.model.kernels.capture
-        if new_forward:
-            self._forward_replays[shape] = capture(partial(self._run_forward, shape, size))
-        if new_sampling:
-            self._sampling_replays[size] = capture(
-                lambda: self._logits.update({size: self._run_sampling(size)})
-            )
-        return True
+        return self.model.kernels.capture(half)
 
     def _run_forward(self, shape: ForwardShape, size: int) -> None:
         slots, batches = self._inputs.read(shape)

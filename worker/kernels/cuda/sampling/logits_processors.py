@@ -8,8 +8,8 @@ from torch import Tensor
 
 from tokenspool.worker.kernels import slots
 from tokenspool.worker.kernels.cuda.jit import INFINITY, SKIP, blocks, jit
-from tokenspool.worker.kernels.cuda.logits import WARPS, WEIGHTLESS, lanes_for
-from tokenspool.worker.kernels.cuda.uniform import uniform
+from tokenspool.worker.kernels.cuda.sampling.logits import WARPS, WEIGHTLESS, lanes_for
+from tokenspool.worker.kernels.cuda.sampling.uniform import uniform
 from tokenspool.worker.kernels.interface import SampleRows, Samples, SlotTables
 
 HASHED_AT_ONCE = 8  # Rows, of four words each: one warp.

@@ -9,20 +9,23 @@ how `exact` keeps a long context parallel.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from tokenspool.worker.kernels.cuda import work_list
+from tokenspool.worker.kernels.cuda.attention import work_list
 from tokenspool.worker.kernels.cuda.jit import INFINITY, PAGE, blocks, jit, power_of_two
 from tokenspool.worker.kernels.interface import Batch
 from tokenspool.worker.kernels.layers import Attention, Cache
 from tokenspool.worker.kernels.ragged import Ints
 
 KEY_BLOCK_BYTES = 2**14  # Keys, values and their next blocks must fit in 99 KB of shared memory.
-STAGES = (3, 2, 4)  # How many blocks of keys are on their way at once. The first is the default.
+# Each block of keys waits for its page numbers, which halves the depth of Triton's pipeline. So 5
+# stages are the fewest at which one block is fetched while another is used.
+STAGES = (3, 5, 7)
 
 FIRST_ITEM, ITEM_WORDS, MERGE_WORDS = map(
     tl.constexpr, (work_list.FIRST_ITEM, work_list.ITEM_WORDS, work_list.MERGE_WORDS)
@@ -32,18 +35,33 @@ LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are kept in base 2.
 NO_SCORE = tl.constexpr(-1e30)
 
 
+class QueryTile(NamedTuple):
+    queries: int
+    warps: int
+    stages: int
+
+
+def query_tiles(
+    attention: Attention, itemsize: int, decoding: bool, exact: bool
+) -> list[QueryTile]:
+    """The tiles that are worth timing. The first is the default, and fits on every GPU."""
+    tall = itemsize == 2 and _width(attention) <= 256 and (exact or not decoding)
+    tiles = [QueryTile(64 if tall else 16, 4, stages) for stages in STAGES]
+    # A tile's shape sets the order of a row's sums, so `exact` never varies it.
+    if tall and not exact and _width(attention) <= 128:
+        tiles += [QueryTile(128, 8, stages) for stages in STAGES[:2]]
+    return tiles
+
+
 def plan(
-    attentions: Sequence[Attention],
+    shapes: Mapping[Attention, QueryTile],
     positions: Ints,
     lengths: Ints,
-    itemsize: int,
-    decoding: bool,
     exact: bool,
     processors: int,
 ) -> Ints:
-    """One list serves every layer, so its tiles are those that fit the widest."""
-    shapes = set(attentions)
-    fitting = (_queries(each, itemsize, decoding, exact) // each.group for each in shapes)
+    """One list serves every layer, so an item has as many tokens as fit in the smallest tile."""
+    fitting = (tile.queries // each.group for each, tile in shapes.items())
     kv_heads = min((each.kv_heads for each in shapes), default=1)
     # The splits decide the bits, so they must not depend on how many ranks share the heads.
     all_kv_heads = min((each.shared_kv_heads or each.kv_heads for each in shapes), default=1)
@@ -64,11 +82,10 @@ def attend(
     out: Tensor,
     exact: bool,
     processors: int,
-    stages: int,
+    tile: QueryTile,
 ) -> None:
     """Only the number of rows shapes the launch, so a graph of it serves any mix of sequences."""
     tokens, size, width = qkv.shape[0], attention.head_size, _width(attention)
-    queries = _queries(attention, qkv.itemsize, batch.decoding, exact)
     block = min(max(KEY_BLOCK_BYTES // (width * qkv.itemsize), 16), 64)
     stretch = work_list.EXACT_STRETCH // block if exact else 1
     # More than run at once, so that the device can even out items of different lengths.
@@ -78,12 +95,12 @@ def attend(
     parts = qkv.new_empty(shape, dtype=torch.float32)
     # A multiply and an add, fused in one kernel and not in another, would give other bits.
     options = {"enable_fp_fusion": not exact}
-    _attend[programs, attention.kv_heads, blocks(attention.group, queries)](
+    _attend[programs, attention.kv_heads, blocks(attention.group, tile.queries)](
         *(qkv, *cache, out, parts, batch.work, batch.positions, batch.page_starts, batch.pages),
         *(attention.sinks, attention.scale, attention.soft_cap, attention.window),
-        *(attention.kv_heads, attention.group, size, width, queries, block, stretch, exact),
-        num_warps=4,
-        num_stages=stages,
+        *(attention.kv_heads, attention.group, size, width, tile.queries, block, stretch, exact),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
         **options,
     )
     _merge[min(tokens, work_list.MOST_MERGES), attention.heads](
@@ -95,11 +112,6 @@ def attend(
 
 def _width(attention: Attention) -> int:
     return max(power_of_two(attention.head_size), 16)
-
-
-def _queries(attention: Attention, itemsize: int, decoding: bool, exact: bool) -> int:
-    """Queries in a tile. Its shape sets the order of a row's sums, so `exact` never varies it."""
-    return 64 if itemsize == 2 and _width(attention) <= 256 and (exact or not decoding) else 16
 
 
 @jit("work", "positions", "page_starts", "pages")
@@ -165,10 +177,13 @@ def _attend(
                 at = (((page * KV_HEADS + kv_head) * PAGE + key % PAGE) * SIZE)[:, None] + column
                 written = held[:, None] & (column < SIZE)
                 k, v = tl.load(keys + at, written, 0.0), tl.load(values + at, written, 0.0)
-                seen = key[None, :] <= position
-                if WINDOW > 0:
-                    seen &= key[None, :] > position - WINDOW
-                best, total, mixed = _add_block(best, total, mixed, q, k, v, seen, scale, CAP)
+                scores = _scores(q, k, scale, CAP)
+                # Every query sees all of an inner block, so only those at the edges are masked.
+                if (block + 1) * BLOCK > oldest + 1:
+                    scores = tl.where(key[None, :] <= position, scores, -INFINITY)
+                if WINDOW > 0 and block * BLOCK <= newest - WINDOW:
+                    scores = tl.where(key[None, :] > position - WINDOW, scores, -INFINITY)
+                best, total, mixed = _add_block(best, total, mixed, scores, v)
             all_best, all_total, all_mixed = _fold(
                 all_best, all_total, all_mixed, best, total, mixed
             )
@@ -187,24 +202,20 @@ def _attend(
 
 
 @jit()
-def _add_block(
-    best: tl.tensor,
-    total: tl.tensor,
-    mixed: tl.tensor,
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    seen: tl.tensor,
-    scale: tl.float32,
-    CAP: tl.constexpr,
-) -> tl.tensor:
-    """One step of the online softmax. A query that sees none of the block keeps its bits."""
+def _scores(q: tl.tensor, k: tl.tensor, scale: tl.float32, CAP: tl.constexpr) -> tl.tensor:
     scores = tl.dot(q, tl.trans(k), input_precision="ieee")  # [QUERIES, BLOCK]
     if CAP > 0:  # This is tanh, which Triton's interpreter lacks.
         scores = (1 - 2 / (tl.exp(scores * (2 * scale / CAP)) + 1)) * (CAP * LOG2_E)
     else:
         scores *= scale * LOG2_E
-    scores = tl.where(seen, scores, -INFINITY)
+    return scores
+
+
+@jit()
+def _add_block(
+    best: tl.tensor, total: tl.tensor, mixed: tl.tensor, scores: tl.tensor, v: tl.tensor
+) -> tl.tensor:
+    """One step of the online softmax. A query that sees none of the block keeps its bits."""
     new_best = tl.maximum(best, tl.max(scores, 1))
     fade, weights = tl.exp2(best - new_best), tl.exp2(scores - new_best[:, None])
     mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")

@@ -1,21 +1,12 @@
-"""Mixtures of experts: the choice, one matmul for all experts, and the sum of what they give.
+"""A mixture of experts' routing: each row's choice, and the sum of what its experts give."""
 
-Only the number of rows shapes a launch. Which expert has how many is data on the device, so the
-host never waits for it, and one graph serves any routing.
-"""
-
-import torch
 import triton.language as tl
 from torch import Tensor
 
 from tokenspool.worker.kernels.cuda.jit import INFINITY, blocks, jit, power_of_two
-from tokenspool.worker.kernels.cuda.matmul import DEPTH_BYTES, NARROW, WIDE, Tile, multiply_tile
-from tokenspool.worker.kernels.cuda.quantised import arguments_for, order_of
-from tokenspool.worker.kernels.layers import Routes, Routing, Weight
+from tokenspool.worker.kernels.layers import Routes, Routing
 
 SORT_BLOCK, MIX_BLOCK = 2048, 1024
-# For a few rows an expert. It may round differently from taller tiles, so `exact` does without.
-SHORT = Tile(16, 64, warps=4, stages=6)
 
 
 def route(scores: Tensor, routing: Routing, out: Routes) -> None:
@@ -26,30 +17,6 @@ def route(scores: Tensor, routing: Routing, out: Routes) -> None:
     )
     _sort[experts,](
         out.experts, out.places, out.rows, out.starts, rows * chosen, chosen, SORT_BLOCK
-    )
-
-
-def grouped_matmul(
-    x: Tensor, sources: Tensor | None, weight: Weight, starts: Tensor, out: Tensor, exact: bool
-) -> None:
-    """Place i of `out` reads row `sources[i]` of `x`, or else row i."""
-    places, (experts, outputs, inputs) = out.shape[0], weight.matrix.shape
-    tile = NARROW
-    if x.itemsize == 2 and places > NARROW.rows * experts:
-        tile = WIDE
-    elif x.itemsize == 2 and places <= SHORT.rows * experts and not exact:
-        tile = SHORT
-    if (order := order_of(weight.matrix)) is not None:
-        every = torch.arange(places, dtype=starts.dtype, device=starts.device)
-        own_order = order[torch.searchsorted(starts, every, right=True) - 1].long()
-        x, sources = (x if sources is None else x[sources]).gather(1, own_order), None
-    tensors, kind = arguments_for(weight.matrix, depth := DEPTH_BYTES // x.itemsize)
-    most_tiles = places // tile.rows + min(experts, places)  # Each expert's last may be partial.
-    _grouped_matmul[most_tiles * blocks(outputs, tile.columns),](
-        *(x, sources, *tensors, weight.bias, out, starts, weight.scale, inputs, outputs),
-        *(experts, power_of_two(experts), tile.rows, tile.columns, depth, *kind),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
     )
 
 
@@ -111,52 +78,6 @@ def _sort(
         tl.store(rows + place, choice // CHOSEN, mine)
         end += tl.sum(mine.to(tl.int32))
     tl.store(starts + own + 1, end)  # The first entry is always 0.
-
-
-@jit()
-def _grouped_matmul(
-    x: tl.tensor,
-    sources: tl.tensor,
-    matrices: tl.tensor,  # [experts, outputs, inputs], or their codes
-    scales: tl.tensor,
-    zeros: tl.tensor,
-    biases: tl.tensor,
-    out: tl.tensor,
-    starts: tl.tensor,
-    scale: tl.float32,
-    inputs: tl.int32,
-    outputs: tl.int32,
-    EXPERTS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    FORMAT: tl.constexpr,
-    GROUP: tl.constexpr,
-    RUN: tl.constexpr,
-) -> None:
-    # Each expert's places are cut into tiles. Find the expert that has this program's tile.
-    across, every = tl.cdiv(outputs, COLUMNS), tl.arange(0, WIDTH)
-    tile, real = tl.program_id(0) // across, every < EXPERTS
-    tiles = tl.cdiv(tl.load(starts + every + 1, real, 0) - tl.load(starts + every, real, 0), ROWS)
-    before = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(before.to(tl.int32))
-    if expert >= EXPERTS:
-        return
-    first = tl.load(starts + expert) + (tile - tl.sum(tl.where(before, tiles, 0))) * ROWS
-    place = first + tl.arange(0, ROWS)[:, None]
-    live = place < tl.load(starts + expert + 1)
-    row = place if sources is None else tl.load(sources + place, live, 0)
-    column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-
-    output = expert * outputs + column
-    sums = multiply_tile(
-        x, matrices, scales, zeros, row, live, output, column < outputs, inputs,
-        ROWS, COLUMNS, DEPTH, FORMAT, GROUP, RUN,
-    )  # fmt: skip
-    if biases is not None:
-        sums += tl.load(biases + output, column < outputs, 0.0).to(tl.float32)
-    tl.store(out + place.to(tl.int64) * outputs + column, sums * scale, live & (column < outputs))
 
 
 @jit()

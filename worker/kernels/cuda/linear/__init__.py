@@ -1,0 +1,1 @@
+"""Matmuls: with one matrix or with one for each expert, plain or quantised."""

@@ -1,0 +1,1 @@
+"""Each operation from PyTorch's own library kernels, for when ours cannot run."""
