@@ -53,6 +53,12 @@ def launches(monkeypatch):
     torch.use_deterministic_algorithms(False)
 
 
+def _floats(handle):
+    if handle.dtype == triton.language.bfloat16:
+        return (handle.data.astype(np.uint32) << 16).view(np.float32)
+    return handle.data.astype(np.float32)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _adjusted_interpreter():
     if not INTERPRETED:
@@ -61,11 +67,23 @@ def _adjusted_interpreter():
     # A GPU sums every cell of a dot product in one order. The interpreter's BLAS does not.
     def create_dot(self, a, b, start, *_):
         sums = start.data.copy()
-        for left, right in zip(a.data.T.astype(np.float32), b.data.astype(np.float32), strict=True):
+        for left, right in zip(_floats(a).T, _floats(b), strict=True):
             sums += left[:, None] * right
         return interpreter.TensorHandle(sums, start.dtype.scalar)
 
     interpreter.InterpreterBuilder.create_dot = create_dot
+
+    # It keeps bfloat16 as integers. With these, a matmul's kernels can run in it.
+    def bfloat16(floats):
+        bits = torch.tensor(floats, dtype=torch.float32).bfloat16().view(torch.uint16)
+        return interpreter.TensorHandle(bits.numpy(), triton.language.bfloat16)
+
+    def create_fmul(self, a, b):
+        narrow = a.dtype == triton.language.bfloat16
+        return bfloat16(_floats(a) * _floats(b)) if narrow else self.binary_op(a, b, np.multiply)
+
+    interpreter.InterpreterBuilder.get_bf16 = lambda self, value: bfloat16([value])
+    interpreter.InterpreterBuilder.create_fmul = create_fmul
 
     # Half of its time goes on overflow tests that it ignores, and on patching Triton's language
     # anew for every call inside a kernel.

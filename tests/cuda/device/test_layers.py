@@ -13,7 +13,7 @@ from tokenspool.worker.kernels.check.matmuls import MatmulCheck
 from tokenspool.worker.kernels.cuda import backend, trial_steps
 from tokenspool.worker.kernels.cuda.linear import tiles
 from tokenspool.worker.kernels.cuda.tuning import Tuner
-from tokenspool.worker.kernels.layers import SILU, Attention, Matmul
+from tokenspool.worker.kernels.layers import SILU, Attention, Matmul, Weight
 from tokenspool.worker.kernels.quantised import Format, dequantised, expert_of
 
 
@@ -115,6 +115,18 @@ def test_every_way_of_multiplying_a_few_rows_by_quantised_weights_matches_float6
         kernels.tune(Matmul(inputs, weight))
         kernels.linear(x, weight, out := x.new_full((5, 130), math.nan))
         assert worst_error(out, expected.float()) < torch.finfo(half).eps
+
+
+@pytest.mark.parametrize("size", [1e-6, 1, 1e9])
+@pytest.mark.parametrize("format", Format)
+def test_a_lean_tile_decodes_every_code_to_bfloat16_for_inputs_of_any_size(device, format, size):
+    matrix = quantised(format, 32, False, 20, 256, device=device)
+    x, out = (
+        (size * torch.randn(3, 256, device=device)).bfloat16(),
+        torch.empty(3, 20, device=device),
+    )
+    backend.matmul(x, Weight(matrix, None, 20), out, tiles.WIDE_LEAN)
+    assert worst_error(out, (x.double() @ dequantised(matrix).double().T).float()) < 1e-4
 
 
 @pytest.mark.parametrize("format", Format)

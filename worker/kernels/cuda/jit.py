@@ -48,6 +48,12 @@ def _root_cause(error: BaseException) -> str:
     return ": ".join([type(error).__name__, *lines[:1]])
 
 
+@jit()
+def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`condition & mask` for a scalar and a tensor, which Triton 3.9's interpreter gets wrong."""
+    return (condition & mask) != 0
+
+
 # Triton's own versions of these two cost microseconds a call when they are called from Python.
 def blocks(size: int, block: int) -> int:
     return -(-size // block)

@@ -7,7 +7,7 @@ same steps wherever in a step it comes, so it does not matter where a step ends.
 import triton.language as tl
 from torch import Tensor
 
-from tokenspool.worker.kernels.cuda.jit import blocks, jit, power_of_two
+from tokenspool.worker.kernels.cuda.jit import blocks, jit, only_if, power_of_two
 from tokenspool.worker.kernels.interface import Batch
 from tokenspool.worker.kernels.layers import Recurrence, States
 
@@ -72,7 +72,7 @@ def _convolve(
         oldest, older, old = older, old, new
         at += INPUTS
         target = tl.load(targets + row).to(tl.int64)
-        saved, saving = tails + target * (3 * WIDTH) + column, inside & (target > 0)
+        saved, saving = tails + target * (3 * WIDTH) + column, only_if(target > 0, inside)
         tl.store(saved, oldest, saving)
         tl.store(saved + WIDTH, older, saving)
         tl.store(saved + 2 * WIDTH, old, saving)

@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenspool.worker.kernels.cuda.attention import work_list
-from tokenspool.worker.kernels.cuda.jit import INFINITY, PAGE, blocks, jit, power_of_two
+from tokenspool.worker.kernels.cuda.jit import INFINITY, PAGE, blocks, jit, only_if, power_of_two
 from tokenspool.worker.kernels.interface import Batch
 from tokenspool.worker.kernels.layers import Attention, Cache
 from tokenspool.worker.kernels.ragged import Ints
@@ -242,9 +242,9 @@ def _merge(
         for offset in tl.static_range(8):  # Unrolled, so that no read waits for the one before.
             part = parts + ((first_part + eighth + offset) * HEADS + head) * (SIZE + 4)
             there = eighth + offset < count
-            more = tl.load(part[:, None] + column, there & (column < SIZE), 0.0)
-            more_best = tl.load(part + SIZE, there, NO_SCORE)
-            more_total = tl.load(part + SIZE + 1, there, 0.0)
+            more = tl.load(part[:, None] + column, only_if(there, column < SIZE), 0.0)
+            more_best = tl.load(part + SIZE, only_if(there, head < HEADS), NO_SCORE)
+            more_total = tl.load(part + SIZE + 1, only_if(there, head < HEADS), 0.0)
             best, total, mixed = _fold(best, total, mixed, more_best, more_total, more)
     at = (row * HEADS + head)[:, None] * SIZE + column
     tl.store(out + at, _result(best, total, mixed, sinks, head), column < SIZE)

@@ -11,7 +11,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from tokenspool.worker.kernels.cuda.jit import blocks, jit
+from tokenspool.worker.kernels.cuda.jit import blocks, jit, only_if
 from tokenspool.worker.kernels.cuda.linear.few_rows import multiply_few_rows
 from tokenspool.worker.kernels.cuda.linear.quantised import arguments_for, widened
 from tokenspool.worker.kernels.cuda.linear.tiles import Tile
@@ -112,7 +112,9 @@ def write_tile(
         ROWS, COLUMNS, DEPTH, FORMAT, GROUP, RUN,
     )  # fmt: skip
     if bias is not None:  # Only the first of a sum's splits adds it.
-        sums += tl.load(bias + output, tl.program_id(1) == 0, 0.0).to(tl.float32)
+        sums += tl.load(bias + output, only_if(tl.program_id(1) == 0, column < outputs), 0.0).to(
+            tl.float32
+        )
     tl.store(out + place.to(tl.int64) * outputs + column, sums * scale, live & (column < outputs))
 
 
@@ -159,5 +161,7 @@ def _add_parts(
     for first in range(0, splits, 4):
         for offset in tl.static_range(4):  # Unrolled, so that no read waits for the one before.
             split = first + offset
-            sums += tl.load(parts + split * cells + cell, (cell < cells) & (split < splits), 0.0)
+            sums += tl.load(
+                parts + split * cells + cell, only_if(split < splits, cell < cells), 0.0
+            )
     tl.store(out + cell, sums, cell < cells)

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenspool.worker.kernels import slots
-from tokenspool.worker.kernels.cuda.jit import INFINITY, SKIP, blocks, jit
+from tokenspool.worker.kernels.cuda.jit import INFINITY, SKIP, blocks, jit, only_if
 from tokenspool.worker.kernels.cuda.sampling.logits import WARPS, WEIGHTLESS, lanes_for
 from tokenspool.worker.kernels.cuda.sampling.uniform import uniform
 from tokenspool.worker.kernels.interface import SampleRows, Samples, SlotTables
@@ -102,10 +102,10 @@ def _process(
         ids = start + tl.arange(0, LANES)
         inside, at = ids < SIZE, slot * SIZE + ids
         some = tl.load(row + ids, inside, 0.0)
-        tl.store(raw_logits + index * SIZE + ids, some, inside & keeps_raw)
+        tl.store(raw_logits + index * SIZE + ids, some, only_if(keeps_raw, inside))
         # A table that is not in use is not read. What stands in for it changes nothing.
-        some += tl.load(biases + at, inside & biased, 0.0)
-        count = tl.load(counts + at, inside & penalised, 0.0)
+        some += tl.load(biases + at, only_if(biased, inside), 0.0)
+        count = tl.load(counts + at, only_if(penalised, inside), 0.0)
         earlier = index
         while penalised & _is_drafted(draft_tokens, earlier):
             earlier -= 1
@@ -113,7 +113,7 @@ def _process(
         weaker = tl.where(some < 0, some * repetition, tl.div_rn(some, repetition))
         some = tl.where(count > 0, weaker, some)
         some -= frequency * tl.floor(count) + tl.where(count >= 1, presence, 0.0)
-        words = tl.load(mask + ids // 32, inside & masked, -1)
+        words = tl.load(mask + ids // 32, only_if(masked, inside), -1)
         tl.store(row + ids, tl.where((words >> ids % 32 & 1) != 0, some, -INFINITY), inside)
 
 
