@@ -27,8 +27,9 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
 # On Linux, PyPI's torch is the CUDA build, of several GB. An empty TORCH_INDEX asks for that one.
+# The version is the one that the tests run on, and it fixes Triton's too.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "torch>=2.11"
+RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "torch==2.13.0"
 COPY . /usr/src/tokenspool
 RUN pip install "/usr/src/tokenspool[worker,tracing]"
 USER tokenspool

@@ -20,11 +20,17 @@ FIELDS = (
 SHAPES = {
     "qwen3-0.6b": ("qwen3", 1024, 3072, 28, 16, 8, 128, 151936, True),
     "llama-3.1-8b": ("llama", 4096, 14336, 32, 32, 8, 128, 128256, False),
-    "tiny": ("qwen3", 64, 96, 2, 4, 2, 16, 512, True),
+    "tiny": ("qwen3", 128, 128, 2, 4, 2, 32, 512, True),
+    "tiny-moe": ("qwen3_moe", 128, 128, 2, 4, 2, 32, 512, True),
+    # Qwen3-30B-A3B, with 12 of its 48 layers.
+    "qwen3-moe-16gb": ("qwen3_moe", 2048, 6144, 12, 32, 4, 128, 151936, False),
     "qwen3-moe-1gb": ("qwen3_moe", 768, 2048, 12, 8, 2, 128, 49152, True),
     "gemma-3-270m": ("gemma3_text", 640, 2048, 18, 4, 1, 256, 262144, True),
 }
 MORE_FIELDS = {
+    "tiny-moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "qwen3-moe-16gb": {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    | {"norm_topk_prob": True},
     "qwen3-moe-1gb": {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 256}
     | {"norm_topk_prob": True},
     "gemma-3-270m": {"sliding_window": 512},

@@ -4,19 +4,18 @@ import gc
 import json
 import sys
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
+from benchmarks.gpu.checkpoints import random_checkpoint
 from benchmarks.gpu.workloads import Job, Workload, jobs_of, report
-from benchmarks.shapes import config_of, random_weights
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.engine.interface import Request, Sampling
 from tokenspool.worker.engine.native.core import EngineCore
 from tokenspool.worker.engine.native.limits import choose_limits
 from tokenspool.worker.engine.native.sequence import Sequence
-from tokenspool.worker.kernels.choose import choose_device, choose_kernels
+from tokenspool.worker.kernels.choose import KernelOptions, choose_device, choose_kernels
 from tokenspool.worker.models.families import build_decoder
 from tokenspool.worker.models.interface import Model
 from tokenspool.worker.models.load import checked
@@ -34,15 +33,16 @@ def main(shape: str) -> None:
 
 def check(shape: str, exact: bool) -> None:
     name, device = "--exact" if exact else "default", choose_device("auto")
-    peer = random_weights(config_of(shape), device)
-    kernels = choose_kernels("auto", device, "auto", peer.dtype, exact=exact)
-    model = build_decoder(peer.config, peer.state_dict(), kernels)
-    kernels.tune(model.matmuls, model.attentions)
-    problem = "the back end fell back to the reference" if kernels.name == "reference" else None
+    peer, config, tensors = random_checkpoint(shape, device)
+    kernels = choose_kernels(KernelOptions(exact=exact), device, peer.dtype)
+    model, problem = build_decoder(config, tensors, kernels), None
+    del tensors
     try:
         checked(model, exact)
     except SetupError as error:
         problem = str(error)
+    if fallen := getattr(kernels, "library", None):
+        problem = f"these fell back to the library's: {', '.join(sorted(fallen))}"
     report(check=f"{name}: kernels match the reference", passed=not problem, detail=problem)
 
     check_logprobs(peer, check_loop(model, name, exact), name)
@@ -64,9 +64,13 @@ def check_loop(model: Model, name: str, exact: bool) -> list[Sequence]:
     ]
     limits = choose_limits(model, max_jobs=64, step_tokens=2048, kv_tokens=8192)
     # Padded alike, since cuBLAS chooses its order of sums by the number of rows.
-    with mock.patch.object(model.kernels, "capture", _run_and_return):
-        eager = run(EngineCore(model, limits, overlap=False), requests)
+    engine = EngineCore(model, limits, overlap=False)
+    engine.runner.replaying = False
+    eager = run(engine, requests)
     engine = EngineCore(model, limits, overlap=True)
+    if not engine.runner.buckets:
+        report(check=f"{name}: steps are captured as graphs", passed=False)
+        return eager
     if ON_GPU:
         torch.cuda.set_sync_debug_mode("error")  # A launch that waits would undo the overlap.
     replayed = run(engine, requests)
@@ -120,12 +124,6 @@ def run(engine: EngineCore, requests: list[Request]) -> list[Sequence]:
     if faults := [each.fault.message for each in sequences if each.fault]:
         raise RuntimeError(faults[0])
     return sequences
-
-
-def _run_and_return(step: Any) -> Any:
-    """A capture whose replay is the step itself, kernel by kernel."""
-    step()
-    return step
 
 
 def _convert(module: torch.nn.Module, dtype: torch.dtype) -> None:

@@ -5,6 +5,7 @@
 
 import json
 import os
+import shlex
 import statistics
 import sys
 import time
@@ -18,12 +19,14 @@ from benchmarks.gpu.workloads import WORKLOADS, Job, jobs_of, report
 
 
 @contextmanager
-def vllm(folder, exact, settings):
+def vllm(options):
     """`LLM.generate` on its defaults, with every job offered at once."""
-    os.environ["VLLM_BATCH_INVARIANT"] = str(int(exact))
+    os.environ["VLLM_BATCH_INVARIANT"] = str(int(options.variant == "exact"))
     from vllm import LLM, SamplingParams
 
-    llm = LLM(folder, **settings)
+    llm = LLM(
+        options.folder, tensor_parallel_size=1 + (options.variant == "two"), **options.settings
+    )
 
     def run(jobs, workload):
         how = {"temperature": 0}
@@ -40,7 +43,7 @@ def vllm(folder, exact, settings):
 
 
 @contextmanager
-def stack(folder, exact, settings):
+def stack(options):
     """`Client.map`, through Redis and a worker."""
     import tokenspool
 
@@ -51,24 +54,41 @@ def stack(folder, exact, settings):
         made = ({"prompt_token_ids": job.prompt, "max_tokens": job.tokens, **how} for job in jobs)
         return [each.completion_tokens for each in client.map(made, window=len(jobs))], {}
 
-    # Random weights repeat themselves, which speculation would turn into a false win.
-    with tokenspool.local(folder, exact=exact, speculate=0, **settings) as client:
+    if options.variant == "vllm":
+        from tokenspool.worker.loading.remote import VLLM_SERVE
+
+        python = f"{shlex.quote(options.vllm)} -m vllm.entrypoints.cli.main"
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.settings.items()]
+        command = f"{VLLM_SERVE.replace('vllm', python, 1)} {shlex.join(flags)}"
+        settings = {"engine": "vllm", "engine_command": command}
+    else:
+        # Random weights repeat themselves, which speculation would turn into a false win.
+        settings = {"speculate": 0, "exact": options.variant == "exact", **options.settings}
+        settings["tensor_parallel"] = 1 + (options.variant == "two")
+    with tokenspool.local(options.folder, **settings) as client:
         yield run
 
 
 @contextmanager
-def engine(folder, exact, settings):
+def engine(options):
     """With no queue and no text. If the host never waits, it is the host that sets the pace."""
     from tokenspool.worker.engine.interface import Request, Sampling
     from tokenspool.worker.engine.native.core import EngineCore
     from tokenspool.worker.engine.native.device.transfer import Download
     from tokenspool.worker.engine.native.limits import choose_limits
     from tokenspool.worker.engine.native.sequence import Sequence
+    from tokenspool.worker.kernels.choose import KernelOptions
     from tokenspool.worker.models.files.checkpoint import open_checkpoint
     from tokenspool.worker.models.load import load_model
 
-    model = load_model(open_checkpoint(folder), exact=exact)
-    core, waits, wait = EngineCore(model, choose_limits(model, **settings)), [], Download.wait
+    model = load_model(
+        open_checkpoint(options.folder), KernelOptions(exact=options.variant == "exact")
+    )
+    core, waits, wait = (
+        EngineCore(model, choose_limits(model, **options.settings)),
+        [],
+        Download.wait,
+    )
 
     def timed_wait(download):
         start, arrays = time.perf_counter(), wait(download)
@@ -111,7 +131,7 @@ def seconds_by_kernel(run):
 def main(options):
     vocabulary = json.loads(Path(options.folder, "config.json").read_text())["vocab_size"]
     started = time.perf_counter()
-    with RUNNERS[options.runner](options.folder, options.exact, options.settings) as run:
+    with RUNNERS[options.runner](options) as run:
         report(start_seconds=time.perf_counter() - started)
         for name in options.workloads:
             workload, times = WORKLOADS[name].shrunk(options.shrink), []

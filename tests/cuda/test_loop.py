@@ -65,6 +65,7 @@ def test_once_captured_every_mix_of_prefill_and_decode_is_two_replays(model, mon
     engine = EngineCore(model, limits, overlap=True, buckets=GPU_BUCKETS)
     capture_all(engine.runner)
     steps = recorded_steps(engine, monkeypatch)
+    replays.clear()
     for half in "forward", "logits":
         monkeypatch.setattr(model, half, None)
     assert outcomes(engine, mixed_requests(VOCABULARY, tokens=40)) == expected

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -94,6 +95,43 @@ def test_a_model_that_cannot_be_split_is_refused(tmp_path, model_type, size, mes
     random_model(model_type, vocab_size=211).save_pretrained(tmp_path)
     with pytest.raises(SetupError, match=message):
         load_model(open_checkpoint(str(tmp_path)), KernelOptions("cpu"), ranks=Ranks(size, 0))
+
+
+def _breaking(tmp_path, statement):
+    """An environment in which each follower first runs `statement`."""
+    follower = "'tokenspool.worker.loading.tensor_parallel' in sys.orig_argv"
+    imports = "import sys, time\nif " + follower + ":\n    from torch import distributed\n"
+    (tmp_path / "sitecustomize.py").write_text(f"{imports}    {statement}\n")
+    return os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+
+
+@pytest.mark.parametrize(
+    ("fault", "finding"),
+    [
+        ("distributed.init_process_group = lambda *_, **__: time.sleep(99)", "within 5 s"),
+        (
+            "real = distributed.all_reduce; "
+            "distributed.all_reduce = lambda x, **how: real(x.add_(1), **how)",
+            "arrives changed",
+        ),
+    ],
+    ids=["hangs", "garbles"],
+)
+def test_ranks_that_cannot_connect_are_refused(tiny_folder, tmp_path, fault, finding):
+    script = f"""
+import os
+from tokenspool.schemas.settings import EngineSettings
+from tokenspool.worker.loading import load_text_engine, tensor_parallel
+tensor_parallel.CONNECT_SECONDS = {5 if "5 s" in finding else 60}
+try:
+    load_text_engine({str(tiny_folder)!r}, "m", EngineSettings(device="cpu", tensor_parallel=2))
+except Exception as error:
+    print(repr(error), flush=True)
+os._exit(0)
+"""
+    environment = os.environ | {"PYTHONPATH": _breaking(tmp_path, fault)}
+    said = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert re.match(f"SetupError.*the ranks .*{finding}; .*NCCL_P2P_DISABLE", said)
 
 
 def ranks_of(worker):

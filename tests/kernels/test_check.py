@@ -5,12 +5,19 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from support.checkpoints import random_model
 from support.families import FAMILIES
+from tests.matrices import quantised
 from tokenspool.schemas.errors import SetupError
+from tokenspool.worker.kernels.check.comparison import TOLERANCE, worst_error
+from tokenspool.worker.kernels.check.matmuls import MatmulCheck
 from tokenspool.worker.kernels.choose import KernelOptions
 from tokenspool.worker.kernels.cpu.backend import CKernels
+from tokenspool.worker.kernels.layers import SILU, Matmul
+from tokenspool.worker.kernels.library.backend import LibraryKernels
+from tokenspool.worker.kernels.quantised import Format
 from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
 
@@ -121,6 +128,33 @@ def test_rounding_that_follows_the_batch_is_refused_only_with_exact(
     load_model(checkpoint, KernelOptions("cpu"))
     with pytest.raises(SetupError, match="other bits in another batch"):
         load_model(checkpoint, KernelOptions("cpu", exact=True))
+
+
+def test_a_sum_that_comes_out_near_zero_is_no_fault():
+    """Qwen3.5's gate has one output, which cuBLAS may sum in two halves of 16 bits each."""
+    torch.manual_seed(0)
+    x, weights = torch.randn(1100, 2, 1024), torch.randn(2, 1024) / 45
+    halves = (x * weights).sum(2)
+    rounded, exact = halves.bfloat16().sum(1, keepdim=True), halves.sum(1, keepdim=True)
+    assert ((rounded - exact) / exact).abs().max() > 0.2
+    assert worst_error(rounded, exact) < TOLERANCE[torch.bfloat16] < worst_error(1.1 * exact, exact)
+
+
+def test_the_check_of_a_large_quantised_matmul_holds_only_slices_of_it():
+    class Largest(TorchDispatchMode):
+        bytes = 0
+
+        def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+            result = operator(*arguments, **keywords or {})
+            if torch.is_tensor(result) and result.is_floating_point():
+                self.bytes = max(self.bytes, result.untyped_storage().nbytes())
+            return result
+
+    kernels = LibraryKernels(torch.device("cpu"), torch.float32)
+    weight = kernels.pack(quantised(Format.INT4, 128, False, 6144, 4096), None, SILU)
+    with Largest() as largest:
+        MatmulCheck(kernels).linear(Matmul(4096, weight))
+    assert 0 < largest.bytes <= 32 * 2**20  # Of 96 MiB.
 
 
 def forgets_the_sinks(sound, self, qkv, attention, *rest):
