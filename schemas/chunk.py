@@ -58,6 +58,22 @@ class ToolCall(BaseModel):
         return {"id": self.id, "type": "function", "function": function}
 
 
+class ToolCallDelta(BaseModel):
+    """The next piece of a call. Its first piece names it, and its last has a `status`."""
+
+    index: int = Field(description="Which call it is, among all that the job has begun.")
+    id: str | None = None
+    name: str | None = None
+    text_offset: int | None = Field(
+        default=None, description="How many characters of the job's text come before the call."
+    )
+    arguments: str = ""
+    status: Literal["completed", "incomplete"] | None = None
+    written: str | None = Field(
+        default=None, description="All that the model wrote for a call that is incomplete."
+    )
+
+
 class ModelInfo(BaseModel):
     name: str
     fingerprint: str
@@ -91,6 +107,7 @@ class _Output(BaseModel):
     reasoning: str | None = None
     reasoning_tokens: int | None = None
     tool_calls: list[ToolCall] | None = None
+    tool_call_deltas: list[ToolCallDelta] | None = None
 
     token_ids: list[int] | None = None
     pieces: list[Piece] | None = None
@@ -110,6 +127,7 @@ class _Output(BaseModel):
 
     token_counts: list[int] | None = None
     stop_reason: Literal["eos", "string", "token"] | None = None
+    stop_string: str | None = None
     seed: int | None = None
     model: ModelInfo | None = None
     timings: Timings | None = None

@@ -6,9 +6,9 @@ from typing import Any
 import msgpack
 
 from tokenspool.schemas.errors import InvalidJob
+from tokenspool.schemas.faults import MAX_DEPTH
 from tokenspool.schemas.formats import FIRST_FORMAT, FORMAT
 from tokenspool.schemas.job import (
-    MAX_DEPTH,
     MAX_JOB_BYTES,
     MODEL_DEFAULT_FIELDS,
     Job,

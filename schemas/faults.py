@@ -1,10 +1,14 @@
-"""pydantic's validation errors, as one line that names the field."""
+"""Checking values from outside. A fault is told in one line that names its field."""
 
-from typing import Self
+import math
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from tokenspool.schemas.errors import InvalidJob
+
+MAX_DEPTH = 64
+NUMBERS = {int, float, bool}
 
 
 def invalid(error: ValidationError) -> InvalidJob:
@@ -35,3 +39,32 @@ class Body(BaseModel):
             return cls.model_validate({k: v for k, v in body.items() if v is not None})
         except ValidationError as error:
             raise invalid(error) from None
+
+
+def plain(field: str, value: Any, depth: int = MAX_DEPTH) -> Any:
+    """`value` in Python's own types. Refuses what msgpack could not carry, or a worker not walk."""
+    if hasattr(value, "tolist"):  # NumPy's arrays and numbers, known without importing it.
+        value = value.tolist()
+    if isinstance(value, str):
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            complaint = f"has a lone surrogate at character {error.start}"
+            raise InvalidJob.about(field, complaint) from None
+    elif isinstance(value, dict | list):
+        if depth == 0:
+            raise InvalidJob.about(field, f"nests more than {MAX_DEPTH} deep")
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        if NUMBERS.issuperset(map(type, items)):
+            return value
+        if isinstance(value, list):
+            return [plain(field, item, depth - 1) for item in value]
+        return {plain(field, k, depth - 1): plain(field, v, depth - 1) for k, v in value.items()}
+    return value
+
+
+def finite_float(text: str) -> float:
+    """For `json.loads`, which would take 1e999 for infinity."""
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.40} is too large for a float")
+    return number

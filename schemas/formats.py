@@ -8,6 +8,7 @@ for it these older rules still hold:
 - A schema's objects are open unless it closes them, and their keys come in the schema's order.
 - Thinking is part of the text, unless `reasoning` is set.
 - The chat template gets the messages and tools as they were sent, and the tokenizer is not mended.
+- A call's id depends on its arguments, and a prompt that is only tokenized must fit the context.
 - A constrained completion in OpenAI's format has a default of 16 tokens.
 """
 

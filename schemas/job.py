@@ -18,15 +18,15 @@ from pydantic import (
 
 from tokenspool.schemas.bounds import MAX_ALTERNATIVES
 from tokenspool.schemas.errors import InvalidJob
-from tokenspool.schemas.faults import invalid
+from tokenspool.schemas.faults import NUMBERS, invalid, plain
 from tokenspool.schemas.json_schema import schema_of
 from tokenspool.schemas.tools import MAX_TOOLS, Offer, read_offer
 
 MAX_JOB_BYTES = 8 * 2**20
-MAX_DEPTH = 64
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_CANDIDATES = 1024
+MAX_BAD_WORDS = 1024
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 CONSTRAINT_FIELDS = ("json_schema", "regex", "grammar")
@@ -35,11 +35,10 @@ MODEL_DEFAULT_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_pe
 TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
 REASONING_FIELDS = ("reasoning", "reasoning_budget", "reasoning_effort")
 
-_NUMBERS = {int, float, bool}
 _LONG = 4096  # Items of a list or a map.
 
 # Other servers' names, where spelling alone would point to the wrong field or to none.
-_SYNONYMS = {
+SYNONYMS = {
     "max_new_tokens": "max_tokens",
     "max_completion_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
@@ -90,6 +89,8 @@ BiasKey = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_decimal)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[list[Stop], Field(max_length=MAX_STOPS), BeforeValidator(_listed)]
+BadWord = Annotated[str, Field(max_length=128, pattern="[^ ]")]
+Truncation = Annotated[int, Field(ge=-1, lt=2**63), BeforeValidator(whole)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Extra = Literal[
     "token_ids",
@@ -107,6 +108,8 @@ Extra = Literal[
     "timings",
     "cached_tokens",
     "usage",
+    "tool_call_deltas",
+    "stop_string",
 ]
 
 
@@ -234,6 +237,25 @@ class Job(BaseModel):
     cache_salt: str | None = Field(
         default=None, max_length=1024, description="Share caches only with jobs of this salt."
     )
+    truncate_prompt_tokens: Truncation | None = Field(
+        default=None, description="Keep the prompt's last n tokens; -1 keeps as many as fit."
+    )
+    allowed_token_ids: TokenIds | None = Field(
+        default=None, description="Generate only these token ids."
+    )
+    bad_words: Many[BadWord] = _empty(
+        list, max_length=MAX_BAD_WORDS, description="Never generate the tokens of these words."
+    )
+
+    @property
+    def scores_prompt(self) -> bool:
+        asked = self.prompt_logprobs or self.prompt_top_logprobs
+        return bool(asked) or "prompt_ranks" in self.include
+
+    @property
+    def only_tokenizes(self) -> bool:
+        """Whether it neither generates nor scores, and so never reaches the model."""
+        return self.max_tokens == 0 and not (self.scores_prompt or self.candidates)
 
     @property
     def wants_reasoning(self) -> bool:
@@ -263,8 +285,8 @@ class Job(BaseModel):
                 raise InvalidJob(_unknown_field(str(name)), field=str(name)[:64])
             if name == "json_schema" and isinstance(value, type) and issubclass(value, BaseModel):
                 value = schema_of(value)
-            if type(value) not in _NUMBERS:
-                value = present[name] = _plain(name, value, MAX_DEPTH)
+            if type(value) not in NUMBERS:
+                value = present[name] = plain(name, value)
             if name in ("logprobs", "prompt_logprobs") and type(value) in (int, float):
                 top = name.replace("logprobs", "top_logprobs")
                 raise InvalidJob.about(name, f'is true or false; for alternatives, set "{top}"')
@@ -314,6 +336,10 @@ class Job(BaseModel):
             yield "tools", 'is also in "chat_template_kwargs"; remove it there'
         if "reasoning_tokens" in self.include and not self.wants_reasoning:
             yield "reasoning_tokens", 'needs "reasoning"'
+        if "tool_call_deltas" in self.include and not self.tools:
+            yield "tool_call_deltas", 'needs "tools"'
+        if self.truncate_prompt_tokens == 0:
+            yield "truncate_prompt_tokens", "would leave no prompt; give 1 or more, or -1"
         if (candidates := self.candidates) is None:
             if self.candidate_eos or "candidate_token_ids" in self.include:
                 name = "candidate_eos" if self.candidate_eos else "candidate_token_ids"
@@ -366,26 +392,4 @@ def over_defaults(own: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[s
 def _unknown_field(name: str) -> str:
     [nearest] = difflib.get_close_matches(name[:64].lower(), Job.model_fields, n=1, cutoff=0)
     escaped = repr(name[:64])[1:-1]
-    return f'unknown field "{escaped}"; did you mean "{_SYNONYMS.get(name, nearest)}"?'
-
-
-def _plain(field: str, value: Any, depth: int) -> Any:
-    """`value` in Python's own types. Refuses what msgpack could not carry, or a worker not walk."""
-    if hasattr(value, "tolist"):  # NumPy's arrays and numbers, known without importing it.
-        value = value.tolist()
-    if isinstance(value, str):
-        try:
-            value.encode()
-        except UnicodeEncodeError as error:
-            complaint = f"has a lone surrogate at character {error.start}"
-            raise InvalidJob.about(field, complaint) from None
-    elif isinstance(value, dict | list):
-        if depth == 0:
-            raise InvalidJob.about(field, f"nests more than {MAX_DEPTH} deep")
-        items = [*value, *value.values()] if isinstance(value, dict) else value
-        if _NUMBERS.issuperset(map(type, items)):
-            return value
-        if isinstance(value, list):
-            return [_plain(field, item, depth - 1) for item in value]
-        return {_plain(field, k, depth - 1): _plain(field, v, depth - 1) for k, v in value.items()}
-    return value
+    return f'unknown field "{escaped}"; did you mean "{SYNONYMS.get(name, nearest)}"?'

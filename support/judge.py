@@ -10,6 +10,7 @@ import re
 
 import jsonschema
 import torch
+from transformers import NoBadWordsLogitsProcessor
 
 from support import oracle
 
@@ -34,11 +35,16 @@ def judge(model, job, result, tolerance=1e-3):
     elif not _is_steered(job):
         for count, token in enumerate(output):
             adjusted = _adjusted(job, logits[len(prompt) + count - 1], prompt, output[:count])
+            adjusted = _filtered(tokenizer, job, adjusted, output[:count])
             assert _may_be_drawn(job, adjusted, token, tolerance), f"token {count} of {output}"
     _check_text(tokenizer, job, result)
 
 
 def _prompt_ids(tokenizer, job):
+    return _whole_prompt(tokenizer, job)[-job.get("truncate_prompt_tokens", 0) :]
+
+
+def _whole_prompt(tokenizer, job):
     if "messages" not in job:
         special = job.get("add_special_tokens", True)
         return job.get("prompt_token_ids") or tokenizer.encode(
@@ -70,6 +76,18 @@ def _adjusted(job, logits, prompt, output):
     logits -= job.get("presence_penalty", 0) * (counts > 0)
     if len(output) < job.get("min_tokens", 0):
         logits[_stop_ids(job)] = -torch.inf
+    return logits
+
+
+def _filtered(tokenizer, job, logits, output):
+    if allowed := job.get("allowed_token_ids"):
+        logits = logits.where(
+            torch.isin(torch.arange(len(logits)), torch.tensor(allowed)), -torch.inf
+        )
+    if words := [space + word for word in job.get("bad_words", ()) for space in ("", " ")]:
+        ban = NoBadWordsLogitsProcessor(tokenizer(words, add_special_tokens=False).input_ids)
+        # It skips a word that is longer than what it is given, and EOS is part of none.
+        [logits] = ban(torch.tensor([[EOS, *output]]), logits[None])
     return logits
 
 

@@ -8,7 +8,7 @@ from tokenspool.schemas.errors import InvalidJob, SetupError
 from tokenspool.schemas.job import PROMPT_FIELDS, Job
 
 TEXTS = {"prompt", "regex", "grammar", "logprobs_mode", "reasoning_effort", "cache_salt"}
-LISTS = {"stop", "stop_token_ids", "candidates", "include"}
+LISTS = {"stop", "stop_token_ids", "candidates", "include", "allowed_token_ids", "bad_words"}
 OBJECTS = {"chat_template_kwargs", "logit_bias", "json_schema", "tools", "tool_choice"}
 SWITCHES = {name for name, field in Job.model_fields.items() if field.annotation is bool}
 
@@ -29,7 +29,7 @@ def parse_field(name: str, *texts: str) -> Any:
             pass
         if name == "candidates" and "," in texts[0]:
             raise InvalidJob('"candidates" has one item, with a comma; write ["yes", "no"]')
-    if name in ("stop", "candidates"):
+    if name in ("stop", "candidates", "bad_words"):
         return list(texts)
     items = [item.strip() for text in texts for item in text.split(",")]
     return items if name == "include" else [_json(name, item) for item in items]

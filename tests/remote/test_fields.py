@@ -69,8 +69,9 @@ CASES = {
         is_(completion_tokens=7, finish_reason="stop"),
     ),
     "stop string": (
-        {"prompt": "1, 2, 3,", "stop": [", 7"], "max_tokens": 200, "include": ["stop_reason"]},
-        is_(text=" 4, 5, 6", stop_reason="string"),
+        {"prompt": "1, 2, 3,", "stop": [", 7"], "max_tokens": 200}
+        | {"include": ["stop_reason", "stop_string"]},
+        is_(text=" 4, 5, 6", stop_reason="string", stop_string=", 7"),
     ),
     "stop string kept": (
         {"prompt": "1, 2, 3,", "stop": [", 6"], "include_stop_str_in_output": True},
@@ -134,8 +135,13 @@ CASES = {
     ),
     "tools that are not called": (CALL | {"max_tokens": 6}, is_(tool_calls=[])),
     "required call": (
-        CALL | {"tool_choice": "required", "parallel_tool_calls": False},
-        lambda r: len(r["tool_calls"]) == 1,
+        CALL
+        | {"tool_choice": "required", "parallel_tool_calls": False}
+        | {"include": ["tool_call_deltas"]},
+        lambda r: (
+            [each["arguments"] for each in r["tool_calls"]]
+            == ["".join(each["arguments"] for each in r["tool_call_deltas"])]
+        ),
     ),
     "thinking": (
         PONDER | {"reasoning": True, "reasoning_effort": "high", "max_tokens": 5},
@@ -156,6 +162,15 @@ CASES = {
     ),
     "usage": ({"prompt": "Hi", "max_tokens": 2, "include": ["usage"]}, is_(cached_tokens=0)),
     "salted": {"prompt": "Hi", "cache_salt": "a"},
+    "truncated": (
+        {"prompt": "a b " * CONTEXT + "1, 2, 3,", "truncate_prompt_tokens": 8, "max_tokens": 6},
+        is_(text=" 4, 5,"),
+    ),
+    "allowed tokens": {"prompt": "1, 2, 3,", "allowed_token_ids": [28, 216, 39, 40, 41]},
+    "bad words": (
+        {"prompt": "1, 2, 3,", "bad_words": ["4", ", 6"], "max_tokens": 9},
+        lambda r: "4" not in r["text"] and ", 6" not in r["text"],
+    ),
     "hot": {"prompt": "Hi", "temperature": 5, "max_tokens": 3, "top_k": 50},
     "many alternatives": {"prompt": "Hi", "top_logprobs": 100, "max_tokens": 2},
     "many biases": {"prompt": "Hi", "logit_bias": dict.fromkeys(map(str, range(1100)), -9)},

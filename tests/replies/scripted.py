@@ -13,6 +13,7 @@ from tokenspool.worker.text.generation import Generation
 from tokenspool.worker.text.plan import Planner
 
 EOS = 2
+MODEL = {"name": "scripted", "fingerprint": "0123", "dtype": "float32"}
 QUESTION = [{"role": "user", "content": "Well?"}]
 
 
@@ -53,7 +54,7 @@ def chunks_for(planner, ids, fields, cuts=(), takeovers=(), **changes):
     while True:
         given, plan = plan_for(planner, fields, published, **changes)
         script, [request] = Script(), plan.requests
-        generation = Generation(given, 0, plan, planner.pieces, {}, script.take)
+        generation = Generation(given, 0, plan, planner.pieces, MODEL, script.take)
         for count, token in enumerate(ids[len(published) :], len(published) + 1):
             script.tokens.append(token)
             script.finished = token in request.stop_ids or count == len(ids)

@@ -93,3 +93,18 @@ def test_the_batch_goes_on_while_a_constraint_compiles(tiny_folder, monkeypatch)
     may_finish.set()
     assert ended == ["plain"]
     assert drain(engine)["slow"][-1].finish_reason == "stop"
+
+
+def test_allowed_tokens_narrow_a_grammar_which_can_still_end_or_else_says_why_not(tiny_folder):
+    digit, letter = 33, 81  # "1" and "a".
+    narrowed, impossible, none_left = results_of(
+        engine_for(tiny_folder),
+        {"prompt": "A", "regex": "[0-9]{3}", "allowed_token_ids": [digit, letter]},
+        {"prompt": "A", "regex": "[0-9]b", "allowed_token_ids": [digit, letter]},
+        {"prompt": "A", "allowed_token_ids": [letter], "bad_words": ["a"]},
+    )
+    assert (narrowed.text, narrowed.finish_reason) == ("111", "stop")
+    assert (
+        impossible.error.message == '"allowed_token_ids" leaves no token that "regex" allows next'
+    )
+    assert none_left.error.message == '"allowed_token_ids" leaves no token'

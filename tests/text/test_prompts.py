@@ -234,9 +234,10 @@ def test_a_bad_job_is_refused_by_field_and_its_batch_goes_on(tiny_folder, fields
 def test_jobs_that_are_tokenized_together_keep_their_own_tokens_and_faults(tiny_folder):
     asked, tokenizer = {"max_tokens": 0, "include": ["prompt_token_ids"]}, oracle.tokenizer(SMOL)
     messages = [{"role": "user", "content": "Hi"}]
-    jobs = [{"prompt": "One two"}, {"prompt": ""}, {"messages": messages}, {"prompt": "x" * 10**4}]
-    jobs += [{"prompt_token_ids": [7]}, {"prompt": "<|im_end|> three"}]
-    results = results_of(engine_for(tiny_folder), *[job | asked for job in jobs])
+    jobs = [{"prompt": "One two"}, {"prompt": "", "max_tokens": 1}, {"messages": messages}]
+    jobs += [{"prompt": "x" * 10**4, "max_tokens": 1}, {"prompt_token_ids": [7]}]
+    jobs += [{"prompt": "<|im_end|> three"}]
+    results = results_of(engine_for(tiny_folder), *[asked | job for job in jobs])
     chat = tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
     first, last = tokenizer(["One two", "<|im_end|> three"]).input_ids
     expected = [first, "invalid_job", chat, "prompt_too_long", [7], last]
@@ -252,3 +253,25 @@ def test_truncation_and_padding_in_a_tokenizers_file_are_ignored_as_by_transform
     text = "One two three four five six"
     result = result_of(engine_for(folder), prompt=text, max_tokens=0, include=["prompt_token_ids"])
     assert result.prompt_token_ids == oracle.tokenizer(SMOL)(text).input_ids
+
+
+def test_a_prompt_is_truncated_to_its_last_tokens_before_it_is_scored(tiny_folder):
+    text = "One two three four. " * 9000  # So long that it would be refused unread.
+    ids, tokenizer = oracle.tokenizer(SMOL).encode(text), oracle.tokenizer(SMOL)
+    asked = {"prompt": text, "echo": True, "include": ["prompt_token_ids"]}
+    five, fitting, scored, nothing_left = results_of(
+        engine_for(tiny_folder),
+        asked | {"truncate_prompt_tokens": 5, "max_tokens": 1},
+        asked
+        | {"truncate_prompt_tokens": -1, "max_tokens": 2040, "stop_token_ids": [9]}
+        | {"allowed_token_ids": [9]},
+        {"prompt": text, "truncate_prompt_tokens": 4, "candidates": ["One", "two"]},
+        {"prompt": text, "truncate_prompt_tokens": 1, "candidates": ["One", "two"]},
+    )
+    assert (five.prompt_token_ids, five.prompt) == (ids[-5:], tokenizer.decode(ids[-5:]))
+    assert fitting.prompt_token_ids == ids[-(2048 - 2040) :]
+    # The prompt's last token is a space, which merges with each candidate.
+    joined = [ids[-4:-1] + tokenizer.encode(each) for each in (" One", " two")]
+    expected = [oracle.logprobs(tiny_folder, each)[-1] for each in joined]
+    assert scored.candidate_logprobs == pytest.approx(expected, abs=1e-3)
+    assert "leaves nothing before" in nothing_left.error.message

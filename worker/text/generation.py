@@ -155,6 +155,8 @@ class Generation:
             chunk["error"] = fault._asdict()
         if "stop_reason" in include:
             chunk["stop_reason"] = stop_reason
+        if "stop_string" in include:
+            chunk["stop_string"] = None if fault else (reply or self._transcript).stop_string
         if "timings" in include:
             chunk["timings"] = {
                 "queued": float(self._assignment.queued),
@@ -217,7 +219,7 @@ class Generation:
         return bool(constraint and not self._unfinished and constraint.complete)
 
     def _stop_reason(self) -> str | None:
-        if self._reply.stopped_by_string if self._reply else self._transcript.stopped:
+        if (self._reply or self._transcript).stop_string:
             return "string"
         if not (self._request and self._tokens):
             return None

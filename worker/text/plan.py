@@ -120,18 +120,18 @@ class Planner:
         if self._defaults and format != FIRST_FORMAT:
             left_out = self._defaults.keys() - job.model_fields_set
             job = job.model_copy(update={name: self._defaults[name] for name in left_out})
-        prompt = self._encoders[format](job, text, ids, cancelled)
+        prompt = self._encoders[format](job, text, ids, cancelled, assignment.length)
         ids = prompt.ids
         seed = assignment.seed if job.seed is None else job.seed
         eos_ids = NO_IDS if job.ignore_eos else self._eos_ids
         start = slice(job.prompt_from, None).indices(len(ids))[0]
         plan = Plan(job, prompt, seed, eos_ids, start)
 
-        wanted = job.prompt_logprobs or job.prompt_top_logprobs or "prompt_ranks" in job.include
+        wanted = job.scores_prompt
         owed = wanted and assignment.first_token is None and max(start, 1) < len(ids)
         score_from = max(start, 1) if owed else None
         plan.scores_prompt = score_from is not None
-        room = 0 if prompt.candidates else (assignment.length or self._context) - len(ids)
+        room = 0 if prompt.candidates else max((assignment.length or self._context) - len(ids), 0)
         only_scores = prompt.candidates or job.max_tokens == 0 or (wanted and not job.max_tokens)
         if not (room or only_scores):
             message = f"the prompt has {len(ids)} tokens, which fill the model's context"

@@ -85,7 +85,7 @@ class TextEngine:
         text_bytes = len(assignment.payload) * (1 + len(job.candidates or ()))
         # A reply with tools may need a grammar, and one that is taken over is read from its start.
         replying = job.tools or (assignment.token_ids and (job.wants_reasoning or job.messages))
-        if replying or job.constraint or text_bytes > INLINE_BYTES:
+        if replying or job.constraint or job.bad_words or text_bytes > INLINE_BYTES:
             cancelled = Event()
             plans = self._beside.submit(self._planner, [(job, assignment)], cancelled)
             self._planning[assignment.lease_id] = Planning(arrival, plans, cancelled)

@@ -21,6 +21,7 @@ class Transcript:
     ) -> None:
         """`skipped` are the special tokens that `stops` name. `add` takes those by their names."""
         self.stopped = False
+        self.stop_string: str | None = None  # The one that has stopped it.
         self._keep_stop = keep_stop
         self._stops = {stop: stop for stop in stops}  # As searched for, and as given.
         self._markers: dict[str, str] = {}
@@ -103,7 +104,7 @@ class Transcript:
         if matches:
             start, _, stop = min(matches)
             self._text = self._text[:start] + (self._stops[stop] if self._keep_stop else "")
-            self.stopped = True
+            self.stopped, self.stop_string = True, self._stops[stop]
 
     def _partial_match(self, stop: str) -> int:
         """Where the longest ending that could still grow into `stop` begins."""

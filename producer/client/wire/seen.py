@@ -9,7 +9,10 @@ from typing import Any
 from tokenspool.schemas.errors import OutputChanged
 
 # These must come out the same again. Scores may differ in their last bits, and timings will.
-_COMPARED = {"text", "reasoning", "tool_calls", "token_ids", "pieces", "seed", "model"}
+_COMPARED = {
+    *("text", "reasoning", "tool_calls", "tool_call_deltas"),
+    *("token_ids", "pieces", "seed", "model"),
+}
 
 
 class Seen:

@@ -1,4 +1,4 @@
-"""A job's constraint, enforced calls and budget as masks over the next token, by llguidance."""
+"""A job's constraint, enforced calls, budget and token filter, as masks over the next token."""
 
 import copy
 from collections.abc import Sequence
@@ -18,12 +18,13 @@ from tokenspool.worker.handoff import Assignment
 from tokenspool.worker.text.constraints.budget import Budget, budget_for
 from tokenspool.worker.text.constraints.call_grammars import compile_reply
 from tokenspool.worker.text.constraints.grammars import compile_grammar, explain
+from tokenspool.worker.text.constraints.token_filter import TokenFilter, filter_for
 from tokenspool.worker.text.replies.reader import Reading
 from tokenspool.worker.tokens import Mask, mask_words
 
 
 class Matcher:
-    """One job's place in its grammar, in its budget for thinking, or in both.
+    """One job's place in its grammar, its budget for thinking and its token filter, if it has them.
 
     A matcher in error allows only EOS, which would pass for a normal ending. So each mask is
     computed as soon as its token is known, when an error can still fail the job.
@@ -35,10 +36,11 @@ class Matcher:
         field: str,
         masks: "MaskMaker",
         budget: Budget | None = None,
+        token_filter: TokenFilter | None = None,
     ) -> None:
         self._matcher, self._field, self._masks, self._budget = matcher, field, masks, budget
-        self.allowed = masks([matcher])[0] if matcher else masks.anything
-        self._keep_to_budget()
+        self._filter = token_filter
+        self.allowed = self._narrowed(masks([matcher])[0] if matcher else masks.anything)
         if problem := self._problem():
             raise InvalidJob(problem)
 
@@ -54,10 +56,8 @@ class Matcher:
         if matchers := [each._matcher for each in constraints if each._matcher]:
             masks = iter(self._masks(matchers, [token for each, token in pairs if each._matcher]))
         for each, token in pairs:
-            each.allowed = next(masks) if each._matcher else self._masks.anything
-            if each._budget:
-                each._budget.take(token)
-                each._keep_to_budget()
+            each._note([token])
+            each.allowed = each._narrowed(next(masks) if each._matcher else self._masks.anything)
         return [each._problem() for each in constraints]
 
     def copy(self) -> Self:
@@ -69,17 +69,32 @@ class Matcher:
     def skip(self, tokens: list[int]) -> None:
         if self._matcher:
             self._matcher.consume_tokens(tokens)
+        self._note(tokens)
+
+    def _note(self, tokens: list[int]) -> None:
+        if self._filter:
+            self._filter = self._filter.after(tokens)
         if self._budget:
             for token in tokens:
                 self._budget.take(token)
 
-    def _keep_to_budget(self) -> None:
+    def _narrowed(self, mask: Mask) -> Mask:
+        """The grammar's mask, less what the budget or the filter rules out."""
         if self._budget and self._budget.forced is not None:
-            self.allowed = self._masks.only(self._budget.forced)
+            return self._masks.only(self._budget.forced)
+        if not self._filter:
+            return mask
+        filtered = mask & self._filter.allowed
+        # When nothing else is left, an output that fits its grammar may end, even with no EOS id.
+        return self._masks.eos_in(mask) if self._matcher and not filtered.any() else filtered
 
     def _problem(self) -> str | None:
-        matcher = self._matcher
-        return explain(self._field, matcher.get_error()) if matcher and matcher.is_error() else None
+        if self._matcher and self._matcher.is_error():
+            return explain(self._field, self._matcher.get_error())
+        if self._filter and not self.allowed.any():
+            under = f' that "{self._field}" allows next' if self._matcher else ""
+            return f'"{self._filter.field}" leaves no token{under}'
+        return None
 
 
 class MaskMaker:
@@ -113,6 +128,9 @@ class MaskMaker:
         mask.view(np.uint32)[token // 32] = 1 << token % 32
         return mask
 
+    def eos_in(self, mask: Mask) -> Mask:
+        return mask & ~self._not_eos
+
     def ends(self, mask: Mask) -> bool:
         return not (mask & self._not_eos).any()
 
@@ -132,9 +150,13 @@ class ConstraintCompiler:
         self, job: Job, assignment: Assignment, cancelled: Event, reading: Reading | None
     ) -> Matcher | None:
         field = reading.enforced_by if reading else job.constraint
-        if field is None and (reading is None or reading.budget is None):
+        asked = {
+            "reasoning_budget": reading and reading.budget is not None,
+            "allowed_token_ids": job.allowed_token_ids,
+            "bad_words": job.bad_words,
+        }
+        if not (named := field or next(filter(asked.get, asked), None)):
             return None
-        named = field or "reasoning_budget"
         if (tokens := self._tokens) is None:
             raise InvalidJob(f'"{named}" is not available: llguidance cannot use this tokenizer')
         matcher = None
@@ -150,4 +172,6 @@ class ConstraintCompiler:
                 matcher.consume_token(token)
             if budget:
                 budget.take(token)
-        return Matcher(matcher, named, self._masks, budget)
+        if token_filter := filter_for(job, tokens, self._masks.anything):
+            token_filter = token_filter.after(assignment.token_ids)
+        return Matcher(matcher, named, self._masks, budget, token_filter)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from transformers import TokenizersBackend
 
 from tokenspool.schemas.errors import InvalidJob
+from tokenspool.schemas.formats import FIRST_FORMAT
 from tokenspool.schemas.job import Job
 from tokenspool.worker.text.prompts.candidates import Continuation, continuations
 from tokenspool.worker.text.prompts.chat import ChatTemplate
@@ -25,6 +26,18 @@ def adds_special_tokens(job: Job) -> bool:
     return job.messages is None and job.add_special_tokens
 
 
+def _truncated(job: Job, prompt: Prompt, context: int) -> Prompt:
+    """Its last tokens. With -1 those are as many as leave room for the output or the candidates."""
+    kept = job.truncate_prompt_tokens or -1
+    if kept == -1:
+        room = 1 if job.max_tokens is None else job.max_tokens
+        kept = max(context - max(map(len, prompt.candidates), default=room), 1)
+    dropped = max(len(prompt.ids) - kept, 0)
+    if prompt.candidates and dropped >= prompt.shared:
+        raise InvalidJob.about("truncate_prompt_tokens", 'leaves nothing before the "candidates"')
+    return prompt._replace(ids=prompt.ids[dropped:], shared=max(prompt.shared - dropped, 0))
+
+
 class PromptEncoder:
     def __init__(
         self,
@@ -37,7 +50,7 @@ class PromptEncoder:
     ) -> None:
         self._tokenizer, self._eos_ids = tokenizer, eos_ids
         self._vocabulary, self._context, self._longest_piece = vocabulary, context, longest_piece
-        self._chat = ChatTemplate(tokenizer, format)
+        self._chat, self._format = ChatTemplate(tokenizer, format), format
         # transformers' wrapper takes longer than tokenizing a short prompt does, and adds nothing
         # unless a model has changed it, as Code Llama has for infilling.
         self._unwrapped = all(
@@ -51,7 +64,7 @@ class PromptEncoder:
         if job.prompt_token_ids is not None:
             return None
         text = self._chat.render(job, submitted) if job.prompt is None else job.prompt
-        self._check_length(text)
+        self._check_length(job, text)
         return text
 
     def tokenize(self, texts: list[str], special: bool) -> list[list[int]]:
@@ -64,23 +77,41 @@ class PromptEncoder:
         ]
 
     def __call__(
-        self, job: Job, text: str | None, ids: list[int] | None, cancelled: Event
+        self, job: Job, text: str | None, ids: list[int] | None, cancelled: Event, length: int = 0
     ) -> Prompt:
-        """Given `text_of` the job, and its tokens if they are known already."""
-        chat = job.messages is not None
-        if text is None:
-            ids = job.prompt_token_ids or []
-            self._check(ids, "prompt_token_ids", "the prompt")
-            text = self._decode(ids) if job.echo else None
-        else:
-            ids = (ids or self.tokenize([text], adds_special_tokens(job))[0]) if text else []
-            self._check(ids, "messages" if chat else "prompt", "the prompt")
-        if job.stop_token_ids or job.logit_bias:
-            self._check_ids(job.stop_token_ids, "stop_token_ids")
-            self._check_ids([*job.logit_bias], "logit_bias")
-        if job.candidates is None:
-            return Prompt(ids, text)
+        """Given `text_of` the job, and its tokens if they are known already.
 
+        After a takeover, `length` is the most tokens that its first worker let the job hold.
+        """
+        any_length = self._any_length_will_do(job)
+        if text is None:
+            field, ids = "prompt_token_ids", job.prompt_token_ids or []
+        else:
+            field, special = "messages" if job.messages else "prompt", adds_special_tokens(job)
+            ids = (ids or self.tokenize([text], special)[0]) if text or any_length else []
+        if not (ids or any_length):
+            raise InvalidJob(f'"{field}" is empty')
+        if not (job.truncate_prompt_tokens or any_length):
+            self._check_fits(Prompt(ids, text))
+        self._check_ids(ids, field)
+        for name in "stop_token_ids", "logit_bias", "allowed_token_ids":
+            if named := getattr(job, name):
+                self._check_ids([*named], name)
+
+        prompt = Prompt(ids, text)
+        if job.candidates:
+            prompt = self._with_candidates(job, text, ids, cancelled)
+        if job.truncate_prompt_tokens:
+            prompt = _truncated(job, prompt, length or self._context)
+        if not any_length:
+            self._check_fits(prompt)
+        if job.echo and (text is None or len(prompt.ids) < len(ids)):
+            return prompt._replace(text=self._decode(prompt.ids))
+        return prompt
+
+    def _with_candidates(
+        self, job: Job, text: str | None, ids: list[int], cancelled: Event
+    ) -> Prompt:
         wholes = self._continuations(job, text, ids, cancelled)
         shared = min(each.kept for each in wholes)
         if not shared:
@@ -90,8 +121,6 @@ class PromptEncoder:
         for each in candidates:
             if not each:
                 raise InvalidJob('one of the "candidates" has no tokens')
-            if (length := shared + len(each)) > self._context:
-                raise self._too_long("the prompt with a candidate", str(length))
             self._check_ids(each, "candidates")
         return Prompt(ids, text, shared, candidates)
 
@@ -110,10 +139,20 @@ class PromptEncoder:
                 Continuation(len(ids), each) for each in job.candidates if isinstance(each, list)
             ]
         assert text
-        self._check_length(text + max(strings, key=len))
+        self._check_length(job, text + max(strings, key=len))
+        if job.truncate_prompt_tokens:  # A candidate is never truncated.
+            self._refuse_unread(max(strings, key=len))
         return continuations(text, ids, strings, tokenize)
 
-    def _check_length(self, text: str) -> None:
+    def _any_length_will_do(self, job: Job) -> bool:
+        """People count a text's tokens to learn whether it fits, so it need not fit for that."""
+        return job.only_tokenizes and self._format != FIRST_FORMAT
+
+    def _check_length(self, job: Job, text: str) -> None:
+        if not (job.truncate_prompt_tokens or self._any_length_will_do(job)):
+            self._refuse_unread(text)
+
+    def _refuse_unread(self, text: str) -> None:
         # Tokenizing megabytes takes seconds, so what cannot possibly fit is refused unread.
         if (fewest := len(text) // self._longest_piece) > self._context:
             raise self._too_long("the prompt", f"at least {fewest}")
@@ -121,12 +160,12 @@ class PromptEncoder:
     def _decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
-    def _check(self, ids: list[int], field: str, what: str) -> None:
-        if not ids:
-            raise InvalidJob(f'"{field}" is empty')
-        if len(ids) > self._context:
-            raise self._too_long(what, str(len(ids)))
-        self._check_ids(ids, field)
+    def _check_fits(self, prompt: Prompt) -> None:
+        if len(prompt.ids) > self._context:
+            raise self._too_long("the prompt", str(len(prompt.ids)))
+        for each in prompt.candidates:
+            if (length := prompt.shared + len(each)) > self._context:
+                raise self._too_long("the prompt with a candidate", str(length))
 
     def _check_ids(self, ids: list[int], field: str) -> None:
         if (highest := max(ids, default=0)) >= self._vocabulary:

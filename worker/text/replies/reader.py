@@ -39,6 +39,7 @@ class Reading(NamedTuple):
 
     def reply(self, job: Job, prompt: list[int], seed: int, skipped: list[str]) -> Reply:
         keys = {"tool_calls"} if job.tools else set()
+        keys |= {"tool_call_deltas"}.intersection(job.include)
         if job.wants_reasoning and self.syntax.has("reasoning"):
             keys.add("reasoning")
         # A constraint may ask for whitespace of its own, after what its grammar puts there.
@@ -48,7 +49,12 @@ class Reading(NamedTuple):
         return Reply(job, copy.copy(self.scanner), call_id, skipped, keys, gap)
 
     def _call_id(self, prompt: list[int], seed: int, index: int, call: Call) -> str:
-        """The same for every worker of the job, and different in each turn of a conversation."""
+        """The same for every worker of the job, and different in each turn of a conversation.
+
+        It cannot depend on the arguments, since a call that is streamed needs its id before them.
+        """
+        if self.format != FIRST_FORMAT:
+            call = call._replace(arguments="")
         text = json.dumps([prompt, seed, index, call])
         if self.syntax.family in ("mistral", "mistral_array"):
             return short_id(text)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tokenspool.schemas.job import Job
+from tokenspool.worker.text.replies.call_deltas import CallDeltas
 from tokenspool.worker.text.replies.calls import Call
 from tokenspool.worker.text.replies.scanner import Part, Region, Scanner
 from tokenspool.worker.text.transcript import Transcript
@@ -17,10 +18,12 @@ class Lengths(NamedTuple):
     texts: int = 0
     thoughts: int = 0
     calls: int = 0
+    deltas: int = 0
 
 
 class Reply:
-    """Stands in for a `Transcript`. It also releases no token while a marker or call is under way.
+    """Stands in for a `Transcript`. It also releases no token while a marker is under way, or a
+    call that is not being streamed.
 
     What it releases depends only on the tokens so far. So a next worker adds the published ones,
     throws their output away, and goes on exactly as this one would have.
@@ -42,9 +45,11 @@ class Reply:
         self._scanner, self._call_id, self._keys, self._gap = scanner, call_id, keys, gap
         self._answer = Transcript(job.stop, job.include_stop_str_in_output, skipped)
         self._skip_special_tokens, self._skipped = job.skip_special_tokens, skipped
-        self._most_calls = ALL if job.offer.parallel else 1
-        self._held_by_answer = 0
-        self._space_to_drop, self._has_text, self._separator = 0, False, ""
+        offer, streams_calls = job.offer, "tool_call_deltas" in job.include
+        self._most_calls = ALL if offer.parallel else 1
+        self._deltas = CallDeltas(offer.functions, call_id) if streams_calls else None
+        self._held_by_answer = self._text_length = 0
+        self._space_to_drop, self._separator = 0, ""
         # What is not released yet, and how much of each was there when nothing was under way.
         self._tokens, self._safe = 0, Lengths()
         self._texts: list[str] = []
@@ -63,8 +68,8 @@ class Reply:
         return self._answer.stopped or len(self.all_calls) == self._most_calls
 
     @property
-    def stopped_by_string(self) -> bool:
-        return self._answer.stopped
+    def stop_string(self) -> str | None:
+        return self._answer.stop_string
 
     @property
     def reasoning_tokens(self) -> int:
@@ -82,19 +87,26 @@ class Reply:
                 return taken
             self._tokens += 1
             self._add_parts(self._scanner.feed(token))
-            if self._scanner.settled and not (self._held_by_answer or self._calls_in_thinking):
+            settled = self._scanner.settled
+            if self._deltas and not self.stopped and (call := self._scanner.open_call):
+                self._deltas.follow(call, self._text_length)
+                settled = self._deltas.streaming
+            if settled and not (self._held_by_answer or self._calls_in_thinking):
                 self._mark_safe()
         return len(tokens)
 
     def release(self) -> tuple[int, dict[str, Any]]:
         """Take the tokens that are safe to publish: how many, and a chunk's keys for them."""
         safe, self._safe = self._safe, Lengths()
-        keys = {
+        keys: dict[str, Any] = {
             "reasoning": "".join(self._thoughts[: safe.thoughts] * self._reports_thoughts),
             "text": "".join(self._texts[: safe.texts]),
             "tool_calls": self._calls[: safe.calls],
         }
         del self._thoughts[: safe.thoughts], self._texts[: safe.texts], self._calls[: safe.calls]
+        if self._deltas:
+            keys["tool_call_deltas"] = self._deltas.unreleased[: safe.deltas]
+            del self._deltas.unreleased[: safe.deltas]
         self._tokens -= safe.tokens
         self._calls_in_thinking = [(at - safe.thoughts, of) for at, of in self._calls_in_thinking]
         keys = {key: value for key, value in keys.items() if value}
@@ -113,15 +125,24 @@ class Reply:
 
     def unused_keys(self) -> dict[str, Any]:
         """Those that no chunk has had anything to put in, empty."""
-        return {key: [] if key == "tool_calls" else "" for key in sorted(self._keys)}
+        return {key: "" if key == "reasoning" else [] for key in sorted(self._keys)}
 
     def _mark_safe(self) -> None:
-        self._safe = Lengths(self._tokens, len(self._texts), len(self._thoughts), len(self._calls))
+        texts, thoughts, calls = len(self._texts), len(self._thoughts), len(self._calls)
+        deltas = len(self._deltas.unreleased) if self._deltas else 0
+        self._safe = Lengths(self._tokens, texts, thoughts, calls, deltas)
 
     def _add_parts(self, parts: list[Part]) -> None:
         for part in parts:
             if self.stopped:
                 return
+            if part.failed_call and self._deltas:
+                was_streamed = self._deltas.streaming
+                self._deltas.abandon(part.text)
+                if was_streamed:  # Its deltas have told of it, so it is not text as well.
+                    self.whole_text.append(part.text)
+                    self._add_calls([])
+                    continue
             if part.special and self._skip_special_tokens:
                 if part.kind == "text" and part.text in self._skipped:
                     self._add_to_answer(part.text)
@@ -138,7 +159,8 @@ class Reply:
                 else:
                     self._add_to_answer((self._separator + text).encode())
                     self.whole_text.append("" if part.special else text)
-                    self._has_text, self._separator = True, ""
+                    self._text_length += len(self._separator + text)
+                    self._separator = ""
                     if not part.special:
                         self._calls_in_thinking.clear()
 
@@ -161,10 +183,14 @@ class Reply:
     def _add_calls(self, calls: Sequence[Call]) -> None:
         self._calls_in_thinking.clear()
         for call in calls[: self._most_calls - len(self.all_calls)]:
-            self._calls.append({"id": self._call_id(len(self.all_calls), call), **call._asdict()})
+            if self._deltas:
+                id = self._deltas.complete(call, self._text_length)
+            else:
+                id = self._call_id(len(self.all_calls), call)
+            self._calls.append({"id": id, **call._asdict()})
             self.all_calls.append(call)
         # The space around a call goes with it. Text on both sides of one is kept on two lines.
-        self._space_to_drop, self._separator = ALL, "\n" if self._has_text else ""
+        self._space_to_drop, self._separator = ALL, "\n" if self._text_length else ""
 
     def _without_space(self, text: str) -> str:
         if self._space_to_drop:

@@ -46,6 +46,16 @@ class Part(NamedTuple):
     special: bool = False  # The text is the name of one special token.
     calls: Sequence[Call] = ()
     opens: Region | None = None  # In thinking: the text is this region's opening marker.
+    failed_call: bool = False  # The text is all of a call that was cut off or is malformed.
+
+
+class OpenCall(NamedTuple):
+    """A call that is still being written."""
+
+    region: Region
+    groups: Groups
+    text: str  # From its opening marker on.
+    body: int  # Where that marker ends.
 
 
 class Scanner:
@@ -78,6 +88,12 @@ class Scanner:
     def settled(self) -> bool:
         """Whether no character, marker or call is under way."""
         return not (self._text or self._unfinished)
+
+    @property
+    def open_call(self) -> OpenCall | None:
+        if self.region and self.region.kind == "call":
+            return OpenCall(self.region, self._groups, self._text, self._body)
+        return None
 
     def prime(self, opening: str) -> None:
         """Take what the prompt has already written of the reply."""
@@ -209,7 +225,7 @@ class Scanner:
         self.region = None
         text = self._take(body_end if end is None else end)
         self._begin()
-        return Part("call", calls=calls) if calls else Part("text", text)
+        return Part("call", calls=calls) if calls else Part("text", text, failed_call=True)
 
     def calls_in(self, region: Region, body: str) -> list[Call]:
         """None if any of them is malformed, or names a function that was not offered."""

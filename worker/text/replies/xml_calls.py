@@ -25,8 +25,8 @@ from tokenspool.worker.text.replies.calls import (
 )
 
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
-_OPENING = re.compile(r"\s*<parameter=([^>\n]+)>\n?")
-_CLOSING = re.compile(r"\s*+(</parameter>)")
+OPENING = re.compile(r"\s*<parameter=([^>\n]+)>\n?")
+CLOSING = re.compile(r"\s*+(</parameter>)")
 _ENDING = re.compile(
     r"(</parameter>(?=\s*+(?:<parameter=|\Z))|(?<=\n)(?=<parameter=(?P<next>[^>\n]{1,256})>)|\Z)"
 )
@@ -46,9 +46,9 @@ def read_xml(groups: Groups, body: str, functions: Functions) -> list[Call]:
     root = functions[name].parameters if name in functions else {}
     members, at, end = {}, 0, len(rest.rstrip())
     while at < end:
-        if not (opening := _OPENING.match(rest, at)) or opening[1] in members:
+        if not (opening := OPENING.match(rest, at)) or opening[1] in members:
             raise ValueError("not a new parameter")
-        members[opening[1]], at = _value(rest, opening.end(), opening[1], root)
+        members[opening[1]], at = read_value(rest, opening.end(), opening[1], root)
     pairs = (f"{json.dumps(key, ensure_ascii=False)}: {value}" for key, value in members.items())
     return [Call(name, "{" + ", ".join(pairs) + "}")]
 
@@ -120,12 +120,12 @@ def _typed(word: str) -> str | None:
     return _WORDS.get(word.lower())
 
 
-def _value(text: str, start: int, name: str, root: Schema) -> tuple[str, int]:
+def read_value(text: str, start: int, name: str, root: Schema) -> tuple[str, int]:
     """As JSON, with where its parameter ends."""
     schema, end = parameter(root, name), None
     if not unquoted(schema, root):
         with suppress(ValueError):  # A string in JSON may hold any tag.
-            end = _CLOSING.match(text, json_at(text, start)[1])
+            end = CLOSING.match(text, json_at(text, start)[1])
     end = end or _end_of_bare_value(text, start, name, root)
     return as_json(text[start : end.start(1)].removesuffix("\n"), schema, root), end.end()
 
