@@ -1,5 +1,6 @@
 """A real `tokenspool serve` process, and strict readers of what it sends."""
 
+import functools
 import json
 import re
 import sys
@@ -20,6 +21,12 @@ class Gateway(Program):
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+
+    @functools.cached_property
+    def anthropic(self):
+        import anthropic
+
+        return anthropic.Anthropic(base_url=self.url, api_key="unused", max_retries=0)
 
     def __exit__(self, *_):
         self.stop()

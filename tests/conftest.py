@@ -12,10 +12,10 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Each file stays on one runner. So do the folders that share the stacks below, or every runner
-    would start its own."""
+    would start its own, and the one whose files share their planners."""
+    groups = dict.fromkeys(("gateway", "apis", "producer"), "stacks") | {"replies": "replies"}
     for item in items:
-        shared = item.path.parent.name in ("gateway", "producer")
-        item.add_marker(pytest.mark.xdist_group("stacks" if shared else item.path.stem))
+        item.add_marker(pytest.mark.xdist_group(groups.get(item.path.parent.name, item.path.stem)))
 
 
 @pytest.fixture(scope="session", autouse=True)

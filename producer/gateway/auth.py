@@ -38,7 +38,7 @@ class AuthMiddleware:
         # Routes see the path still escaped, or a slash in a job's id would pick another route.
         scope["path"] = scope["raw_path"].decode()
         error = self._objection(Request(scope))
-        await (error_response(error) if error else self._app)(scope, receive, send)
+        await (error_response(error, scope) if error else self._app)(scope, receive, send)
 
     def _objection(self, http: Request) -> ApiError | None:
         if http.scope["server"][1] == self._metrics_port:
@@ -50,7 +50,9 @@ class AuthMiddleware:
         if self._api_key is not None:
             if self._has_key(http, self._api_key):
                 return None
-            message = "the API key is missing or wrong; send it as Authorization: Bearer <key>"
+            message = (
+                "the API key is missing or wrong; send Authorization: Bearer <key>, or x-api-key"
+            )
             return ApiError(message, "invalid_api_key")
         # Any page that the user opens can call loopback. It can read the answers too, if its owner
         # points the page's own name at this address.
@@ -78,5 +80,7 @@ class AuthMiddleware:
     def _has_key(http: Request, api_key: str) -> bool:
         scheme, _, key = http.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer" and _same(key.strip(), api_key):
+            return True
+        if _same(http.headers.get("x-api-key", ""), api_key):
             return True
         return _same(http.query_params.get("token", ""), _token(http.scope["path"], api_key))

@@ -110,6 +110,11 @@ class QueueClient:
         overview = await self.client.overview()
         return sorted({name for name, model in overview.items() if model.workers} | self._expected)
 
+    async def contexts(self) -> dict[str, int]:
+        """For each model that has a live worker, the most tokens that all its workers can hold."""
+        models = (await self.client.overview()).values()
+        return {m.model: min(each.context for each in m.workers) for m in models if m.workers}
+
     async def accepted_models(self) -> list[str]:
         """Also those that lately had a worker, since one may be on its way."""
         return sorted({*await self.client.served_models(), *await self.models()})

@@ -15,6 +15,7 @@ from tokenspool.producer.gateway.app import create_app
 from tokenspool.producer.gateway.batches.feeder import Feeder
 from tokenspool.producer.gateway.batches.settings import BatchSettings
 from tokenspool.producer.gateway.queue_client import QueueClient
+from tokenspool.producer.gateway.responses.background import Background
 from tokenspool.producer.gateway.settings import GatewaySettings
 from tokenspool.producer.terminal import tell
 from tokenspool.schemas.errors import RedisUnreachable, SetupError
@@ -67,6 +68,7 @@ async def run(
     async with (
         QueueClient(url, settings.expect_model) as queue,
         Feeder(url, queue, batches) as feeder,
+        Background(url, queue, settings) as background,
     ):
         try:
             await queue.models()
@@ -74,7 +76,7 @@ async def run(
         except RedisUnreachable as error:
             tell(f"warning: {error}; requests get a 503 until it answers")
         config = uvicorn.Config(
-            create_app(queue, feeder, settings),
+            create_app(queue, feeder, background, settings),
             lifespan="off",
             ws="none",
             log_level="warning",

@@ -24,7 +24,7 @@ class GatewaySettings(Settings):
     data_dir: Path | None = Field(
         default=None, description="A private Redis's data; by default in ~/.local/share/tokenspool."
     )
-    api_key: str | None = Field(default=None, description="Require this bearer token of callers.")
+    api_key: str | None = Field(default=None, description="Require this key of callers.")
     no_auth: bool = Field(default=False, description="With no key, serve beyond loopback anyway.")
     allow_host: list[str] = Field(
         default=[], description="With no key, answer to this name besides localhost. Repeatable."
@@ -37,6 +37,18 @@ class GatewaySettings(Settings):
     )
     expect_model: list[str] = Field(
         default=[], description="Queue this model's jobs even if it never had a worker. Repeatable."
+    )
+    response_retention: int = Field(
+        default=7 * 86_400,
+        ge=1,
+        le=10**9,
+        description="Seconds that a stored response is kept, after the last that follows it.",
+    )
+    max_response_bytes: int = Field(
+        default=2**30,
+        ge=0,
+        lt=2**53,
+        description="Refuse to store a response once all in Redis take this many bytes.",
     )
 
     @property

@@ -17,6 +17,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenspool.producer.gateway.metrics import GatewayMetrics
+from tokenspool.producer.gateway.transport import is_anthropics
 from tokenspool.schemas.tracing import callers_traceparent, traceparent_of
 
 log = logging.getLogger(__name__)
@@ -60,10 +61,9 @@ class TelemetryMiddleware:
         async def watched_send(message: Message) -> None:
             if message["type"] == "http.response.start":
                 exchange.status = message["status"]
-                message["headers"] = [
-                    *message["headers"],
-                    (REQUEST_ID.encode(), exchange.id.encode()),
-                ]
+                names = [REQUEST_ID, "request-id"] if is_anthropics(scope) else [REQUEST_ID]
+                ids = [(name.encode(), exchange.id.encode()) for name in names]
+                message["headers"] = [*message["headers"], *ids]
             await send(message)
 
         callers_traceparent.set(_traceparent(headers))

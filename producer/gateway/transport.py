@@ -8,18 +8,23 @@ from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from fastapi.sse import format_sse_event
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tokenspool.producer.anthropic import errors as anthropic
 from tokenspool.producer.openai.errors import error_body, status_of
 from tokenspool.schemas.codec import MAX_CONTAINERS, MAX_ITEMS, MAX_KEYS
 from tokenspool.schemas.errors import ApiError, InvalidJob, TokenspoolError
+from tokenspool.schemas.faults import Body
 from tokenspool.schemas.job import MAX_JOB_BYTES
 
 T = TypeVar("T")
+B = TypeVar("B", bound=Body)
 
 MAX_BODY_BYTES = MAX_JOB_BYTES
 HEARTBEAT_SECONDS = 15  # Proxies close a connection that is silent while its job waits.
+COMMENT = b": waiting\n\n"
 
 
 async def limited_body(http: Request, limit: int, too_large: ApiError) -> AsyncGenerator[bytes]:
@@ -52,6 +57,11 @@ async def read_json(http: Request) -> Any:
         raise ApiError(f"the body is not valid JSON: {error}") from None
 
 
+async def read_body(http: Request, kind: type[B]) -> B:
+    """A large one is checked in a thread, so that others' streams flow on."""
+    return await asyncio.to_thread(kind.read, await read_json(http))
+
+
 def strict_json(value: object) -> bytes:
     # All ASCII, since some readers of events break lines at U+2028 and the like.
     return json.dumps(value, allow_nan=False, separators=(",", ":")).encode()
@@ -61,8 +71,22 @@ def json_response(value: object, status: int = 200) -> Response:
     return Response(strict_json(value), status, media_type="application/json")
 
 
-def error_response(error: InvalidJob) -> Response:
-    response = json_response(error_body(error), status_of(error))
+def list_response(found: list[dict[str, Any]], limit: int) -> Response:
+    """One page of OpenAI's. `found` goes on past the `limit` if there are more."""
+    data = found[:limit]
+    first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
+    edges = {"first_id": first, "last_id": last, "has_more": len(found) > limit}
+    return json_response({"object": "list", "data": data} | edges)
+
+
+def is_anthropics(scope: Scope) -> bool:
+    """Whether the request is for one of Anthropic's routes, or from one of its clients."""
+    return scope["path"].startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
+
+
+def error_response(error: InvalidJob, scope: Scope) -> Response:
+    body = anthropic.error_body(error) if is_anthropics(scope) else error_body(error)
+    response = json_response(body, status_of(error))
     if response.status_code in (429, 503):
         response.headers["Retry-After"] = "1"
     elif response.status_code == 401:
@@ -74,6 +98,10 @@ def event(data: object, id: str | None = None) -> bytes:
     """The id stands first, so that a reader that goes line by line has it with the data."""
     framed = format_sse_event(data_str=strict_json(data).decode())
     return f"id: {id}\n".encode() + framed if id else framed
+
+
+def named_event(data: dict[str, Any]) -> bytes:
+    return format_sse_event(data_str=strict_json(data).decode(), event=data["type"])
 
 
 async def unless_left(receive: Receive, work: Awaitable[T]) -> T:
@@ -113,7 +141,7 @@ def quiet_departures(app: ASGIApp) -> ASGIApp:
         except asyncio.CancelledError:  # Uvicorn's, when the time to finish has run out.
             if not begun:
                 stopping = ApiError("the gateway is stopping", "gateway_stopping")
-                await error_response(stopping)(scope, receive, send)
+                await error_response(stopping, scope)(scope, receive, send)
 
     return call
 
@@ -131,8 +159,9 @@ class EventStream(Response):
         self,
         events: AsyncGenerator[bytes],
         failure_events: Callable[[TokenspoolError], bytes] | None = None,
+        heartbeat: bytes = COMMENT,
     ) -> None:
-        self._events, self._failure_events = events, failure_events
+        self._events, self._failure_events, self._heartbeat = events, failure_events, heartbeat
         self.status_code = 200
         self.background = None
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
@@ -155,13 +184,14 @@ class EventStream(Response):
         async def heartbeat() -> None:
             while True:
                 await asyncio.sleep(HEARTBEAT_SECONDS)
-                await write(b": waiting\n\n")
+                await write(self._heartbeat)
 
         beating = asyncio.create_task(heartbeat())
         try:
             async with aclosing(self._events) as events:
                 async for body in events:
                     await write(body)
+            await write(b"")  # A stream that has no events still needs its headers.
         except TokenspoolError as error:
             if not (begun and self._failure_events):
                 raise

@@ -19,6 +19,8 @@ def take_agent_fields(rest: dict[str, Any], defaults: Mapping[str, Any]) -> dict
     names = (*TOOL_FIELDS, *REASONING_FIELDS)
     fields = {name: defaults[name] for name in names if name in defaults}
     fields |= {name: rest.pop(name) for name in names if name in rest}
+    if (budget := rest.pop("thinking_token_budget", -1)) != -1:  # vLLM's name, and its "no limit".
+        fields["reasoning_budget"] = budget
     if isinstance(fields.get("reasoning"), dict):
         fields |= _reasoning_fields(fields["reasoning"])
 

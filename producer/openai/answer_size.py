@@ -26,10 +26,12 @@ def check_answer_size(jobs: Iterable[Job], n: int) -> None:
 
 
 def _logprobs_asked(job: Job) -> int:
-    if not job.logprobs:
-        return 0
-    tokens = OPEN_ENDED_TOKENS if job.max_tokens is None else job.max_tokens
+    count = 0
+    if job.logprobs:
+        tokens = OPEN_ENDED_TOKENS if job.max_tokens is None else job.max_tokens
+        count += tokens * max(job.top_logprobs, 1)
     if job.prompt_logprobs:
-        tokens += len(job.prompt_token_ids or ())
-        tokens += len((job.prompt or "").encode()) // BYTES_PER_TOKEN
-    return tokens * max(job.top_logprobs, 1)
+        text = job.prompt or "".join(each.get("content") or "" for each in job.messages or ())
+        tokens = len(job.prompt_token_ids or ()) + len(text.encode()) // BYTES_PER_TOKEN
+        count += tokens * max(job.prompt_top_logprobs, 1)
+    return count

@@ -40,6 +40,8 @@ def read_batch_line(
             raise InvalidJob.about(name, "is not for a batch, whose lines are all submitted alike")
     if model is not None:
         body = body | {"model": model}
+    if body.get("stream") is True:  # A line is answered whole.
+        body = body | {"stream": False}
     request = endpoint.request.read(body).translate(defaults, format)
     return replace(request, options={**request.options, "priority": "low", **options})
 
@@ -59,6 +61,27 @@ def answer_line(
         return _line(row, 200, _endpoint(row["url"]).response(request).body(results), None)
     except ApiError as error:
         return error_line(row, error)
+
+
+def endings_in(body: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """How each job of an answered line ended, in a result's keys."""
+    if "output" in body:
+        texts = (each["content"][0]["text"] for each in body["output"] if each["type"] == "message")
+        calls = [each for each in body["output"] if each["type"] == "function_call"]
+        ending = {
+            "finish_reason": "stop" if body["status"] == "completed" else "length",
+            "text": "".join(texts),
+            "tool_calls": [each for each in calls if each["status"] == "completed"],
+        }
+        return [ending]
+    return [
+        {
+            "finish_reason": choice["finish_reason"],
+            "text": choice.get("text") or choice.get("message", {}).get("content") or "",
+            "tool_calls": choice.get("message", {}).get("tool_calls"),
+        }
+        for choice in body["choices"]
+    ]
 
 
 def error_line(row: object, error: InvalidJob) -> dict[str, Any]:

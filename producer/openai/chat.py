@@ -1,15 +1,17 @@
 """/v1/chat/completions: its request as jobs, and their output as its answer."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tokenspool.producer.openai.agents import take_agent_fields
 from tokenspool.producer.openai.logprobs import chat_logprobs
-from tokenspool.producer.openai.request import Request
+from tokenspool.producer.openai.request import Request, Translation
 from tokenspool.producer.openai.response import Response
 from tokenspool.producer.openai.scheduling import TIER_OF
-from tokenspool.schemas.chunk import Chunk, Result
+from tokenspool.schemas.chunk import Chunk, Result, ToolCallDelta
 from tokenspool.schemas.errors import InvalidJob
+from tokenspool.schemas.formats import FORMAT
 from tokenspool.schemas.job import Alternatives
 
 
@@ -21,6 +23,15 @@ class ChatRequest(Request):
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     add_special_tokens: bool | None = None
+    include_reasoning: bool | None = None  # vLLM's too.
+
+    def translate(self, defaults: Mapping[str, Any] = {}, format: int = FORMAT) -> Translation:
+        keys: tuple[str, ...] = () if self.include_reasoning is False else ("reasoning_content",)
+        if self.include_reasoning:  # Whoever sends this reads the thinking under vLLM's name.
+            keys, defaults = (*keys, "reasoning"), {**defaults, "reasoning": True}
+        request = replace(super().translate(defaults, format), thinking_keys=keys)
+        streams_calls = self.stream and request.jobs[0].tools
+        return request.including("tool_call_deltas") if streams_calls else request
 
     def prompts(self) -> list[dict[str, Any]]:
         messages = self.messages
@@ -54,20 +65,26 @@ class ChatRequest(Request):
 class ChatResponse(Response):
     id_prefix, body_object, event_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
+    def body(self, results: Sequence[Result]) -> dict[str, Any]:
+        return super().body(results) | self._request.reports.of_prompt(results[0])
+
     def events(self, index: int, chunk: Chunk) -> Iterator[dict[str, Any]]:
         if index not in self._lengths and not (chunk.error or chunk.finish_reason == "cancelled"):
-            self._note_model(chunk)
+            self._note_opening(index, chunk)
             delta = {"role": "assistant", "content": ""}
             opening = {"index": index, "logprobs": None, "finish_reason": None, "delta": delta}
-            yield self._event(opening)
+            yield self._event(opening) | self._request.reports.of_prompt(chunk)
         yield from super().events(index, chunk)
 
     def _content(self, index: int, output: Chunk | Result) -> dict[str, Any]:
         job = self._request.jobs[index]
         content: dict[str, Any] = {"logprobs": chat_logprobs(output, job) if job.logprobs else None}
+        thinking = dict.fromkeys(
+            self._request.thinking_keys if output.reasoning else (), output.reasoning
+        )
         if isinstance(output, Chunk):
-            return content | {"delta": _delta(output, self._calls[index])}
-        return content | {"message": _message(output)}
+            return content | {"delta": _delta(output, thinking)}
+        return content | {"message": _message(output) | thinking}
 
     def _envelope(self, object: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
         tier = TIER_OF[self._request.options["priority"] or "normal"]
@@ -111,21 +128,28 @@ def _part_text(part: object, index: int) -> tuple[bool, str]:
 
 def _message(result: Result) -> dict[str, Any]:
     message: dict[str, Any] = {"role": "assistant", "content": result.text, "refusal": None}
-    if result.reasoning:
-        message["reasoning_content"] = result.reasoning
     if result.tool_calls:
         message["content"] = result.text or None
         message["tool_calls"] = [call.as_openai() for call in result.tool_calls]
     return message
 
 
-def _delta(chunk: Chunk, earlier_calls: int) -> dict[str, Any]:
-    delta: dict[str, Any] = {}
-    if chunk.reasoning:
-        delta["reasoning_content"] = chunk.reasoning
-    if chunk.tool_calls:
-        calls = enumerate(chunk.tool_calls, earlier_calls)
-        delta["tool_calls"] = [{"index": index, **call.as_openai()} for index, call in calls]
+def _delta(chunk: Chunk, thinking: dict[str, Any]) -> dict[str, Any]:
+    delta = dict(thinking)
+    if chunk.tool_call_deltas:
+        delta["tool_calls"] = _call_deltas(chunk.tool_call_deltas)
     if chunk.text or (chunk.pieces and not delta):
         delta["content"] = chunk.text
     return delta
+
+
+def _call_deltas(deltas: list[ToolCallDelta]) -> list[dict[str, Any]]:
+    """One entry for each call, since not every client can take two of the same in one event."""
+    calls: dict[int, dict[str, Any]] = {}
+    for each in deltas:
+        call = calls.setdefault(each.index, {"index": each.index, "function": {"arguments": ""}})
+        if each.id:
+            call |= {"id": each.id, "type": "function"}
+            call["function"]["name"] = each.name
+        call["function"]["arguments"] += each.arguments
+    return [*calls.values()]

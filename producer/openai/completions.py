@@ -11,7 +11,7 @@ from tokenspool.producer.openai.response import Response
 from tokenspool.schemas.chunk import Chunk, Result
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.formats import FIRST_FORMAT
-from tokenspool.schemas.job import CONSTRAINT_FIELDS, Alternatives
+from tokenspool.schemas.job import CONSTRAINT_FIELDS, Alternatives, Job
 
 DEFAULT_TOKENS = 16  # OpenAI's default for `max_tokens` here.
 _FalseAsAbsent = BeforeValidator(lambda value: None if value is False else value)
@@ -52,6 +52,16 @@ class CompletionResponse(Response):
     id_prefix, body_object, event_object = "cmpl-", "text_completion", "text_completion"
 
     def _content(self, index: int, output: Chunk | Result) -> dict[str, Any]:
-        scored, start = self._request.jobs[index].logprobs, self._lengths.get(index, 0)
-        logprobs = completion_logprobs(output, start) if scored else None
-        return {"text": (output.prompt or "") + output.text, "logprobs": logprobs}
+        job, start = self._request.jobs[index], self._lengths.get(index, 0)
+        logprobs = completion_logprobs(self._as_asked(output, job), start) if job.logprobs else None
+        content = {"text": (output.prompt or "") + output.text, "logprobs": logprobs}
+        return content | self._request.reports.of_prompt(output)
+
+    def _as_asked(self, output: Chunk | Result, job: Job) -> Chunk | Result:
+        """Without the scores of the prompt that only vLLM's `prompt_logprobs` has asked for."""
+        if self._request.reports.prompt_logprobs is None:
+            return output
+        if not job.echo:
+            return output.model_copy(update={"prompt_pieces": None})
+        tops = [top and top[: job.top_logprobs] for top in output.prompt_top_logprobs or ()]
+        return output.model_copy(update={"prompt_top_logprobs": tops})

@@ -1,6 +1,6 @@
 """OpenAI's two shapes for logprobs, made from a chunk or from a whole result."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, repeat
 from typing import Any
@@ -17,13 +17,32 @@ def chat_logprobs(output: Chunk | Result, job: Job) -> dict[str, Any]:
         pieces = pieces[: _ending_of_reply(output, pieces, job)]
     elif output.finish_reason == "stop":
         pieces = pieces[: _ending(output.text, pieces, job.stop)]
-    tops: Iterable[list[Alternative]] = output.top_logprobs or repeat([])
-    content = [
-        _chat_entry(piece, logprob)
-        | {"top_logprobs": [_chat_entry(each.piece, each.logprob) for each in top]}
-        for piece, logprob, top in zip(pieces, output.logprobs or [], tops, strict=False)
+    return {"content": _chat_entries(output, range(len(pieces))), "refusal": None}
+
+
+def text_logprobs(output: Chunk | Result, text: str) -> list[dict[str, Any]]:
+    """Entries as for a chat, of only those tokens that wrote `text`, a part of the output's own."""
+    if not output.pieces:
+        return []
+    written, wanted = b"".join(output.pieces), text.encode()
+    thought = (output.reasoning or "").encode()
+    earliest = max(written.find(thought), 0) + len(thought)
+    starts = [0, *accumulate(map(len, output.pieces))]
+    aligned = (at for at in starts if at >= earliest and written.startswith(wanted, at))
+    if (start := next(aligned, written.find(wanted, earliest))) < 0:
+        # Something that is not text, such as a special token, stands in its midst.
+        return _chat_entries(output, [i for i, each in enumerate(output.pieces) if each in wanted])
+    first, end = bisect_right(starts, start) - 1, bisect_left(starts, start + len(wanted))
+    return _chat_entries(output, range(first, end))
+
+
+def _chat_entries(output: Chunk | Result, indices: Iterable[int]) -> list[dict[str, Any]]:
+    pieces, logprobs, tops = output.pieces or [], output.logprobs or [], output.top_logprobs
+    return [
+        _chat_entry(pieces[index], logprobs[index])
+        | {"top_logprobs": [_chat_entry(*each[1:]) for each in (tops[index] if tops else ())]}
+        for index in indices
     ]
-    return {"content": content, "refusal": None}
 
 
 def _ending(text: str, pieces: Sequence[bytes], stops: Sequence[str]) -> int:

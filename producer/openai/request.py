@@ -1,20 +1,24 @@
 """What completion and chat requests share: from a body to the jobs that answer it. No I/O."""
 
+import difflib
 from abc import abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field
 
 from tokenspool.producer.client.samples import samples
 from tokenspool.producer.openai.answer_size import check_answer_size
 from tokenspool.producer.openai.scheduling import SubmitBody
+from tokenspool.producer.vllm import fields as vllm
+from tokenspool.producer.vllm.reports import Reports
 from tokenspool.schemas.codec import encode_job
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.formats import FIRST_FORMAT, FORMAT
 from tokenspool.schemas.job import (
     CONSTRAINT_FIELDS,
+    SYNONYMS,
     Count,
     Extra,
     Job,
@@ -28,13 +32,13 @@ MAX_CHOICES = 1024
 MAX_REQUEST_BYTES = 32 * 2**20  # Of all its jobs, each of which repeats what the choices share.
 
 # These mean the same in a request as in a job: OpenAI's own, then our extras.
-_JOB_FIELDS = (
+JOB_FIELDS = (
     *("max_tokens", "temperature", "top_p", "presence_penalty", "frequency_penalty"),
     *("logit_bias", "seed", "stop"),
     *("top_k", "min_p", "repetition_penalty", "min_tokens", "ignore_eos", "stop_token_ids"),
     *("include_stop_str_in_output", "time_limit", "json_schema", "regex", "grammar"),
     *("logprobs_mode", "chat_template_kwargs", "add_special_tokens", "skip_special_tokens"),
-    "cache_salt",
+    *("cache_salt", "truncate_prompt_tokens", "allowed_token_ids", "bad_words"),
 )
 # No value of these changes the answer.
 _IGNORED = (
@@ -54,13 +58,17 @@ _NO_OP_VALUES: dict[str, tuple[object, ...]] = {
     "suffix": ("",),
     "echo": (False,),
     "top_logprobs": (0,),
-    # vLLM's, which tools that were written for it may send with every request.
-    "use_beam_search": (False,),
-    "length_penalty": (1,),
-    "bad_words": ([],),
-    "return_token_ids": (False,),
-    "return_tokens_as_token_ids": (False,),
-    "spaces_between_special_tokens": (False,),
+    **vllm.NO_OP_VALUES,
+}
+_INSTEAD = {
+    "functions": 'use "tools"',
+    "function_call": 'use "tool_choice"',
+    "modalities": "only text is generated",
+    "audio": "only text is generated",
+    "suffix": 'write the model\'s own markers for filling in the middle into "prompt"',
+    "echo": "use /v1/completions",
+    **dict.fromkeys(("tools", "tool_choice", "reasoning_effort"), "use /v1/chat/completions"),
+    **vllm.INSTEAD,
 }
 
 
@@ -70,13 +78,27 @@ class Translation:
 
     model: str
     jobs: list[Job]  # One per choice: each prompt's `n` samples stand together.
-    n: int
-    stream: bool
-    include_usage: bool
     options: SubmitOptions
+    n: int = 1
+    stream: bool = False
+    include_usage: bool = False
+    continuous_usage: bool = False  # Every event has the usage so far.
+    thinking_keys: tuple[str, ...] = ()  # Under which a chat's answer shows its thinking.
+    reports: Reports = Reports()  # noqa: RUF009
+    echo: dict[str, Any] = field(default_factory=dict)  # What the answer repeats of the request.
+
+    def including(self, *extras: Extra) -> Self:
+        jobs = [job.model_copy(update={"include": [*job.include, *extras]}) for job in self.jobs]
+        return replace(self, jobs=jobs)
+
+    def only_tokenizing(self) -> Self:
+        """Such a job takes no place in a batch, so it need not wait behind those that do."""
+        nothing = {"max_tokens": 0, "min_tokens": 0}
+        jobs = [job.model_copy(update=nothing) for job in self.jobs]
+        return replace(self, jobs=jobs, options=self.options | {"priority": "high"})
 
 
-class Request(SubmitBody):
+class Request(SubmitBody, vllm.VllmFields):
     """Parameters that are job fields are not declared here, since `Job` checks them."""
 
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES), BeforeValidator(whole)] = 1
@@ -101,35 +123,49 @@ class Request(SubmitBody):
         Call it once, since each step takes the parameters that it honours out of `rest`.
         """
         options, prompts = self.take_options(), self.prompts()
-        usable = {name: defaults[name] for name in defaults if name in _JOB_FIELDS}
+        usable = {name: defaults[name] for name in defaults if name in JOB_FIELDS}
         fields = over_defaults(self._take_sampling(), usable)
-        fields |= self.own_fields(fields, defaults, format)
+        fields = self.with_reports(fields | self.own_fields(fields, defaults, format))
         no_ops = _NO_OP_VALUES | {"best_of": (1, self.n)}
         for name, value in self.rest.items():
             if name not in _IGNORED and value not in no_ops.get(name, ()):
-                raise InvalidJob.about(name, "is not supported here")
-        jobs = _jobs(fields, prompts, self.n, format)
-        return Translation(self.model, jobs, self.n, self.stream, self._wants_usage(), options)
+                raise refusal(name, [*type(self).model_fields, *JOB_FIELDS])
+        usage, continuous = self._usage_wanted()
+        request = Translation(
+            self.model,
+            jobs_of(fields, prompts, self.n, format),
+            options,
+            self.n,
+            self.stream,
+            include_usage=usage,
+            continuous_usage=continuous,
+            reports=Reports(self.return_token_ids, self.prompt_logprobs),
+        )
+        return request.including("token_counts") if continuous else request
 
-    def _wants_usage(self) -> bool:
+    def _usage_wanted(self) -> tuple[bool, bool]:
+        """At the end of the stream, and in every event. As in vLLM, the second needs the first."""
+        known = "include_usage", "continuous_usage_stats", "include_obfuscation"
         for name, value in self.stream_options.items():
-            known = name == "include_obfuscation" or (name == "include_usage" and value is True)
-            if not (known or value is None or value is False):
+            if not (value is None or value is False or (value is True and name in known)):
                 complaint = f'has "{name:.64}": {value!r:.60}, which is not supported'
                 raise InvalidJob.about("stream_options", complaint)
-        return bool(self.stream_options.get("include_usage"))
+        usage, continuous, _ = (self.stream and bool(self.stream_options.get(k)) for k in known)
+        return usage, usage and continuous
 
     def _take_sampling(self) -> dict[str, Any]:
-        fields = {name: self.rest.pop(name) for name in _JOB_FIELDS if name in self.rest}
+        fields = {name: self.rest.pop(name) for name in JOB_FIELDS if name in self.rest}
         if self.max_completion_tokens is not None:  # The newer name wins where a tool sends both.
             fields["max_tokens"] = self.max_completion_tokens
         if fields.get("top_p") == 0 and fields["top_p"] is not False:  # Only the likeliest is left.
             fields |= {"top_p": 1, "temperature": 0}
+        constraints = self.constraints()
         if (schema := self._schema()) is not None:
+            constraints.append(("response_format", {"json_schema": schema}))
+        for name, constraint in constraints:
             if fields.keys() & CONSTRAINT_FIELDS:
-                complaint = 'cannot go with "json_schema", "regex" or "grammar"'
-                raise InvalidJob.about("response_format", complaint)
-            fields["json_schema"] = schema
+                raise InvalidJob.about(name, "cannot go with another schema, regex or grammar")
+            fields |= constraint
         return fields
 
     def _schema(self) -> dict[str, Any] | None:
@@ -146,7 +182,19 @@ class Request(SubmitBody):
         raise InvalidJob.about("response_format", f"must be of the type {types}")
 
 
-def _jobs(fields: dict[str, Any], prompts: list[dict[str, Any]], n: int, format: int) -> list[Job]:
+def refusal(name: str, known: Iterable[str], instead: Mapping[str, str] = _INSTEAD) -> InvalidJob:
+    """For a parameter that is not honoured. It names what to use instead, if anything is near."""
+    others = [each for each in known if each != name]
+    meant = SYNONYMS.get(name, name[:64])
+    nearest = difflib.get_close_matches(meant, others, n=1, cutoff=0.8)
+    advice = instead.get(name) or (f'did you mean "{nearest[0]}"?' if nearest else "leave it out")
+    return InvalidJob.about(name, f"is not supported here; {advice}")
+
+
+def jobs_of(
+    fields: dict[str, Any], prompts: Iterable[dict[str, Any]], n: int = 1, format: int = FORMAT
+) -> list[Job]:
+    """`n` samples of each prompt, with the `fields` that all share."""
     jobs: list[Job] = []
     size = 0
     for prompt in prompts:
@@ -160,7 +208,7 @@ def _jobs(fields: dict[str, Any], prompts: list[dict[str, Any]], n: int, format:
             job = job.model_copy(update={"include": [*job.include, *extras]})
         size += len(encode_job(job)) * n
         if size > MAX_REQUEST_BYTES:
-            message = f"one job per choice makes more than {MAX_REQUEST_BYTES:,} bytes in all"
+            message = f"the request's jobs make more than {MAX_REQUEST_BYTES:,} bytes in all"
             raise InvalidJob(message, "body_too_large")
         jobs += samples(job, n)
     check_answer_size(jobs[::n], n)

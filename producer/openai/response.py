@@ -3,19 +3,20 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tokenspool.producer.openai.errors import raise_if_failed
+from tokenspool.producer.openai.errors import error_body, raise_if_failed
 from tokenspool.producer.openai.request import Translation
 from tokenspool.schemas.chunk import Chunk, Result
+from tokenspool.schemas.errors import InvalidJob
 
 _FINISH_REASONS = {None: None, "stop": "stop", "length": "length", "time_limit": "length"}
 
 
 class Response(ABC):
-    """Use either `body`, or `events` and then `usage_event`. A failed job raises `ApiError`.
+    """Use either `body`, or `events` and then `last_events`. A failed job raises `ApiError`.
 
     Both ways build their choices with the same code, so streaming and waiting cannot disagree.
     """
@@ -30,6 +31,7 @@ class Response(ABC):
         self._created = int(time.time())
         self._lengths: dict[int, int] = {}  # Of the text so far, for each choice that has begun.
         self._calls: Counter[int] = Counter()  # How many each choice has made so far.
+        self._so_far: defaultdict[int, Counter[str]] = defaultdict(Counter)  # Each choice's usage.
         self._prompt_tokens = self._cached_tokens = 0
         self._completion_tokens = 0
         self._reasoning_tokens = 0
@@ -43,12 +45,16 @@ class Response(ABC):
     def events(self, index: int, chunk: Chunk) -> Iterator[dict[str, Any]]:
         """What the next chunk of job `index` adds."""
         choice = self._choice(index, chunk)
-        has_tokens = chunk.pieces or chunk.prompt_pieces
+        has_tokens = chunk.pieces or chunk.prompt_pieces or choice.get("token_ids")
         if choice.get("text") or choice.get("delta") or has_tokens or chunk.finish_reason:
             yield self._event(choice)
 
-    def usage_event(self) -> dict[str, Any]:
-        return self._envelope(self.event_object, []) | {"usage": self._usage()}
+    def last_events(self) -> Iterator[dict[str, Any]]:
+        if self._request.include_usage:
+            yield self._envelope(self.event_object, []) | {"usage": self._usage()}
+
+    def failure_events(self, error: InvalidJob) -> Iterator[dict[str, Any]]:
+        yield error_body(error)
 
     @abstractmethod
     def _content(self, index: int, output: Chunk | Result) -> dict[str, Any]:
@@ -56,8 +62,10 @@ class Response(ABC):
 
     def _choice(self, index: int, output: Chunk | Result) -> dict[str, Any]:
         raise_if_failed(output)
-        self._note_model(output)
+        self._note_opening(index, output)
         choice = {"index": index, **self._content(index, output)}
+        choice |= self._request.reports.of_output(output)
+        self._so_far[index]["completion_tokens"] += sum(output.token_counts or ())
         added = len(output.prompt or "") + len(output.text)
         self._lengths[index] = self._lengths.get(index, 0) + added
         self._completion_tokens += output.completion_tokens or 0
@@ -70,12 +78,18 @@ class Response(ABC):
         choice["finish_reason"] = "tool_calls" if called else _FINISH_REASONS[output.finish_reason]
         return choice
 
-    def _note_model(self, output: Chunk | Result) -> None:
+    def _note_opening(self, index: int, output: Chunk | Result) -> None:
+        if output.prompt_tokens:
+            self._so_far[index]["prompt_tokens"] = output.prompt_tokens
         if output.model:
             self._fingerprint = output.model.fingerprint
 
     def _event(self, choice: dict[str, Any]) -> dict[str, Any]:
         event = self._envelope(self.event_object, [choice])
+        if self._request.continuous_usage:  # As in vLLM, it is that of this choice alone.
+            so_far = self._so_far[choice["index"]]
+            counts = {key: so_far[key] for key in ("prompt_tokens", "completion_tokens")}
+            return event | {"usage": counts | {"total_tokens": so_far.total()}}
         return event | {"usage": None} if self._request.include_usage else event
 
     def _envelope(self, object: str, choices: list[dict[str, Any]]) -> dict[str, Any]:

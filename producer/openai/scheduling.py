@@ -1,9 +1,10 @@
 """The parameters of a request that say when and where its jobs run, as submit options."""
 
 import hashlib
-from typing import Any, Literal
+from itertools import islice
+from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.faults import Body
@@ -11,6 +12,20 @@ from tokenspool.schemas.submission import Priority, SubmitOptions, is_name, take
 
 _PRIORITY_OF: dict[str, Priority] = {"priority": "high", "fast": "high", "flex": "low"}
 TIER_OF: dict[Priority, str] = {"high": "priority", "normal": "default", "low": "flex"}
+
+MAX_METADATA = 16
+
+
+def _first_entries(value: object) -> object:
+    """One too many is enough to refuse it, and an error for each of a million would be slow."""
+    return dict(islice(value.items(), MAX_METADATA + 1)) if isinstance(value, dict) else value
+
+
+Metadata = Annotated[
+    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]],
+    Field(max_length=MAX_METADATA),
+    BeforeValidator(_first_entries),
+]
 
 
 class ModelBody(Body):
@@ -44,4 +59,6 @@ class SubmitBody(ModelBody):
             options["affinity"] = key
         elif key:  # It is only a hint, so no value is refused: any other goes as its digest.
             options["affinity"] = hashlib.sha256(ascii(key).encode()).hexdigest()
+        if type(number := self.rest.get("priority")) is int:  # vLLM's, where the lowest goes first.
+            self.rest["priority"] = "high" if number < 0 else "low" if number else "normal"
         return options | take_options(self.rest)

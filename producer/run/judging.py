@@ -1,12 +1,12 @@
 """Outputs that are of no use to a table: cut short, or with a value that it cannot hold."""
 
 import json
-import math
 from collections.abc import Mapping
 from typing import Any
 
 from tokenspool.producer.run.rows import Answer, endings, failure
 from tokenspool.producer.run.writers.shapes import Shape, holds
+from tokenspool.schemas.faults import finite_float
 from tokenspool.schemas.job import Job
 
 _CUTS = {"length": "max_tokens or the context", "time_limit": "time_limit"}
@@ -23,35 +23,19 @@ def judged(job: Job, answer: Answer, parse: bool, column: Shape = "json") -> Ans
         return {"samples": samples, **(errors[0] if errors else {})}
     if answer.get("error"):
         return answer
-    for output in map(_as_ours, endings(answer)) if "response" in answer else [answer]:
+    for output in endings(answer):
         if cause := _cut_by(job, output):
             return answer | failure("incomplete_output", f"the output was cut short by {cause}")
     if job.json_schema is None or not parse or answer.get("tool_calls"):
         return answer
     try:
-        parsed = json.loads(answer["text"], parse_float=_finite)
+        parsed = json.loads(answer["text"], parse_float=finite_float)
     except (ValueError, RecursionError) as error:  # Such as an integer of 5,000 digits.
         return answer | failure("invalid_output", f"the output cannot be parsed: {error}")
     if not holds(column, parsed):
         cause = "its column's type cannot hold the output, as with an integer past 64 bits"
         return answer | failure("invalid_output", cause)
     return answer | {"parsed": parsed}
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text:.40} is too large for a float")
-    return number
-
-
-def _as_ours(choice: Mapping[str, Any]) -> dict[str, Any]:
-    """One of OpenAI's choices, in a result's keys."""
-    message = choice.get("message", {})
-    return {
-        "finish_reason": choice["finish_reason"],
-        "text": choice.get("text") or message.get("content") or "",
-        "tool_calls": message.get("tool_calls"),
-    }
 
 
 def _cut_by(job: Job, output: Mapping[str, Any]) -> str | None:

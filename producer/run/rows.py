@@ -128,9 +128,11 @@ def with_limit(row: Row, max_tokens: int, format: int) -> Row:
 
 
 def endings(answer: Answer) -> list[dict[str, Any]]:
-    """One for each of the row's jobs that ran, with its `finish_reason`."""
+    """For each of the row's jobs that ran: its `finish_reason`, `text` and any `tool_calls`."""
     if "response" in answer:
-        return list(answer["response"]["body"]["choices"])
+        from tokenspool.producer.openai.batch_lines import endings_in
+
+        return endings_in(answer["response"]["body"])
     return list(answer.get("samples", [answer]))
 
 

@@ -5,6 +5,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
+from typing import Annotated
 
 from tokenspool.producer.terminal import ERROR_PREFIX, tell
 from tokenspool.schemas.errors import SetupError, TokenspoolError
@@ -61,8 +62,17 @@ def _application(first_argument: list[str]) -> Callable[[], object]:
         rich_markup_mode=None,  # Rich's tables cut long flags short.
     )
 
+    def show_version(asked: bool) -> None:
+        if asked:
+            from importlib.metadata import version
+
+            print(f"tokenspool {version('tokenspool')}")
+            raise typer.Exit
+
+    version_flag = typer.Option("--version", callback=show_version, help="Show the version.")
+
     @application.callback()
-    def tokenspool() -> None:
+    def tokenspool(version: Annotated[bool, version_flag] = False) -> None:
         """Generation jobs in through Redis, token streams out."""
 
     for name in [name for name in first_argument if name in _COMMANDS] or _COMMANDS:

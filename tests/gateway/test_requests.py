@@ -68,6 +68,42 @@ def test_the_switches_for_special_tokens_reach_the_job():
     assert jobs_of(False, **switches) == [job_with(prompt="Hi", max_tokens=16, **switches)]
 
 
+@pytest.mark.parametrize(
+    ("kind", "value", "field"),
+    [
+        ("json", {"type": "integer"}, {"json_schema": {"type": "integer"}}),
+        ("json", '{"type": "integer"}', {"json_schema": {"type": "integer"}}),
+        ("regex", "a+", {"regex": "a+"}),
+        ("grammar", 'root ::= "a"', {"grammar": 'root ::= "a"'}),
+        ("choice", ["a", "b"], {"regex": "a|b"}),
+    ],
+)
+def test_vllms_constraints_are_ours_in_both_of_its_spellings(kind, value, field):
+    options = {kind: value, "json_object": None, "disable_any_whitespace": True}
+    for how in {"structured_outputs": options}, {f"guided_{kind}": value}:
+        assert jobs_of(False, **how) == [job_with(prompt="Hi", **field)]
+
+
+@pytest.mark.parametrize(("number", "priority"), [(-5, "high"), (0, "normal"), (1, "low")])
+def test_of_vllms_priorities_the_lowest_number_goes_first(number, priority):
+    request = ChatRequest.read({"model": "m", "messages": MESSAGES, "priority": number})
+    assert request.translate().options == {"priority": priority}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "instead"),
+    [
+        ({"use_beam_search": True}, '"n" choices'),
+        ({"return_tokens_as_token_ids": True}, '"return_token_ids"'),
+        ({"structured_outputs": {"structural_tag": "{}"}}, '"tools" with "strict"'),
+        ({"max_new_tokens": 5}, 'did you mean "max_tokens"'),
+    ],
+)
+def test_a_refusal_names_what_to_use_instead(parameters, instead):
+    with pytest.raises(InvalidJob, match=instead):
+        jobs_of(True, **parameters)
+
+
 def test_top_p_0_is_greedy():
     assert jobs_of(True, top_p=0, temperature=0.7) == [job_with(messages=MESSAGES, temperature=0)]
 
@@ -84,6 +120,11 @@ def test_a_json_schema_format_with_no_schema_asks_for_any_json():
         (False, {"prompt": ["word" * 984] * 2, "echo": True, "logprobs": 100}, 5),
         (False, {"prompt": "word" * 984, "logprobs": 100}, 625),
         (True, {"logprobs": True, "top_logprobs": 20}, 12),
+        (
+            True,
+            {"messages": [{"role": "user", "content": "word" * 2000}], "prompt_logprobs": 100},
+            5,
+        ),
         (True, {"logprobs": True, "max_tokens": 10_000}, 100),
     ],
 )
@@ -132,11 +173,18 @@ def test_content_parts_and_the_developer_role_become_what_templates_know():
         (False, "continue_final_message", True),
         (False, "use_beam_search", True),
         (False, "top_p", False),
-        (True, "stream_options", {"continuous_usage_stats": True}),
+        (True, "stream_options", {"include_timings": True}),
         (False, "suffix", "."),
         (False, "best_of", 3),
         (False, "max_new_tokens", 3),
-        (False, "prompt_logprobs", 1),
+        (False, "prompt_logprobs", -1),
+        (False, "priority", 1.5),
+        (False, "truncate_prompt_tokens", 0),
+        (False, "bad_words", [" "]),
+        (False, "guided_json", "{"),
+        (False, "guided_choice", []),
+        (True, "structured_outputs", {"regex": "a", "choice": ["a"]}),
+        (True, "structured_outputs", {"regex": 5}),
         (False, "logprobs", True),
         (False, "logprobs", 101),
         (False, "n", 0),

@@ -50,7 +50,9 @@ def test_models_are_those_that_workers_serve(gateway, standin_stack):
         with pytest.raises(openai.NotFoundError, match="served now: standin") as failure:
             complete(gateway, "only/queued", prompt="Hi")
         waiting.cancel()
-    assert check(Model, model.to_dict())["id"] == "standin"
+    described = model.to_dict()
+    assert described.pop("max_model_len") == 2048  # As vLLM has it.
+    assert check(Model, described)["id"] == "standin"
     assert gateway.openai.models.retrieve("standin") == model
     assert check_error(failure.value.response)["code"] == "model_not_found"
     with pytest.raises(openai.NotFoundError, match="only/queued"):

@@ -4,11 +4,12 @@ import os
 import pty
 import signal
 import time
+import tomllib
 
 import pytest
 
 from support import standin
-from support.stack import wait_until
+from support.stack import ROOT, wait_until
 from tests.producer.support import job_ids, queued, spawn
 from tokenspool import Client, Job
 from tokenspool.schemas import ledger
@@ -112,3 +113,9 @@ def test_an_unknown_id_gets_one_line_and_status_2(cli, fast_stack, command):
 def test_help_lists_every_command(cli):
     listed = {line.split()[0] for line in cli("--help").stdout.splitlines() if line.strip()}
     assert listed >= {"run", "generate", "worker", "status", "tail", "cancel", "serve"}
+
+
+def test_the_version_is_the_projects(cli):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    outcome = cli("--version")
+    assert (outcome.status, outcome.stdout) == (0, f"tokenspool {project['version']}\n")

@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 
 from tokenspool.producer.client.affinity import with_affinity
 from tokenspool.producer.client.wire.bulk import Bulk
-from tokenspool.producer.gateway.batches.headroom import BATCH_SHARE, Headroom
+from tokenspool.producer.gateway.batches.headroom import STORAGE_SHARE, Headroom
 from tokenspool.producer.gateway.batches.lines import Line, read_lines
 from tokenspool.producer.gateway.batches.records import BatchRecord
 from tokenspool.producer.gateway.batches.store import PART_BYTES, LineAnswer, Store
@@ -33,7 +33,7 @@ ERRORS_SHOWN = 10
 _LINES_PER_TURN = 16  # Then the event loop gets a turn, for the requests that people wait on.
 
 _WAITING_FOR_ROOM = ApiError(
-    f"Redis is {BATCH_SHARE:.0%} full, and the rest is left for other requests; the batch goes on"
+    f"Redis is {STORAGE_SHARE:.0%} full, and the rest is left for other requests; the batch goes on"
     " once files are deleted or maxmemory is raised",
     "storage_full",
 )

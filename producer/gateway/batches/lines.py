@@ -32,12 +32,13 @@ class Line(NamedTuple):
         if error := line["error"]:
             return self.failure(ApiError(error["message"], error["code"]))
         usage = line["response"]["body"]["usage"]
+        asked, made = ("input", "output") if "input_tokens" in usage else ("prompt", "completion")
         counts = {
             "completed": 1,
-            "input_tokens": usage["prompt_tokens"],
-            "output_tokens": usage["completion_tokens"],
-            "cached_tokens": _detail(usage, "prompt_tokens_details", "cached_tokens"),
-            "reasoning_tokens": _detail(usage, "completion_tokens_details", "reasoning_tokens"),
+            "input_tokens": usage[f"{asked}_tokens"],
+            "output_tokens": usage[f"{made}_tokens"],
+            "cached_tokens": _detail(usage, f"{asked}_tokens_details", "cached_tokens"),
+            "reasoning_tokens": _detail(usage, f"{made}_tokens_details", "reasoning_tokens"),
         }
         return LineAnswer(self.position, "output", strict_json(line) + b"\n", counts)
 

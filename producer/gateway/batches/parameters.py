@@ -1,10 +1,11 @@
 """What callers send to the routes for files and batches."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import ConfigDict, Field, field_validator
 
+from tokenspool.producer.openai.scheduling import Metadata
 from tokenspool.schemas.faults import Body
 
 MAX_LIFETIME = 30 * 86_400
@@ -29,11 +30,9 @@ class Upload(Body):
 
 class NewBatch(Body):
     input_file_id: str = Field(max_length=1024)
-    endpoint: Literal["/v1/chat/completions", "/v1/completions"]
+    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses"]
     completion_window: str = "24h"
-    metadata: (
-        dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] | None
-    ) = Field(default=None, max_length=16)
+    metadata: Metadata | None = None
     output_expires_after: Expiry | None = None
 
     @field_validator("completion_window")

@@ -1,6 +1,5 @@
 """Calling store.lua. Durations are seconds here, and milliseconds there."""
 
-import hashlib
 import json
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from pathlib import Path
@@ -10,8 +9,9 @@ import msgpack
 
 from tokenspool.producer.client.wire.link import Link
 from tokenspool.producer.gateway.batches.records import BatchRecord, File, new_id
+from tokenspool.producer.gateway.scripts import Script
 from tokenspool.schemas import ledger
-from tokenspool.schemas.errors import ApiError, LedgerError
+from tokenspool.schemas.errors import ApiError
 from tokenspool.schemas.ledger import keys
 
 PART_BYTES = 256 * 1024
@@ -19,17 +19,9 @@ _LISTED_AT_ONCE = 200  # Redis serves nobody else meanwhile.
 
 Kind = Literal["file", "batch"]
 
-
-class _Script:
-    def __init__(self, flags: str) -> None:
-        source = Path(__file__).with_suffix(".lua").read_text(encoding="utf-8")
-        self.text = f"#!lua flags={flags}\n{source}"
-        self.digest = hashlib.sha1(self.text.encode(), usedforsecurity=False).hexdigest()
-
-
-# A Redis at maxmemory refuses new files and batches. All else goes on, since it leads to room.
-_ADDING, _MAINTAINING = _Script(""), _Script("allow-oom")
-_ADDS = ("begin_upload", "upload_part", "create")
+_SCRIPT = Script(
+    Path(__file__).with_suffix(".lua"), adding=("begin_upload", "upload_part", "create")
+)
 
 
 class LineAnswer(NamedTuple):
@@ -148,14 +140,7 @@ class Store:
         await self._call("finish", id=id, file_ids=file_ids, errors=errors and json.dumps(errors))
 
     async def _call(self, function: str, *followed_by: ledger.Call, **request: Any) -> Any:
-        script = _ADDING if function in _ADDS else _MAINTAINING
-        # The msgpack in Redis predates `bin`.
-        packed = msgpack.packb(request, use_bin_type=False, unicode_errors="surrogatepass")
-        call = ("EVALSHA", script.digest, 0, function, packed)
-        reply, *_ = await self.link.send(call, *followed_by)
-        if isinstance(reply, LedgerError):  # As a rule, this Redis has not seen the script yet.
-            [reply] = await self.link.send(("EVAL", script.text, 0, function, packed))
-        return msgpack.unpackb(ledger.accepted(reply))
+        return msgpack.unpackb(await _SCRIPT.call(self.link, function, request, *followed_by))
 
 
 def _found(kind: Kind, id: str, value: Any) -> Any:

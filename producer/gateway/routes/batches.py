@@ -22,7 +22,12 @@ from tokenspool.producer.gateway.batches.parameters import (
 )
 from tokenspool.producer.gateway.batches.records import File
 from tokenspool.producer.gateway.batches.store import Kind, Store
-from tokenspool.producer.gateway.transport import json_response, limited_body, read_json
+from tokenspool.producer.gateway.transport import (
+    json_response,
+    limited_body,
+    list_response,
+    read_json,
+)
 from tokenspool.schemas.errors import ApiError, TokenspoolError
 
 log = logging.getLogger(__name__)
@@ -35,7 +40,7 @@ def file_routes(feeder: Feeder) -> APIRouter:
     store, settings = feeder.store, feeder.settings
 
     @router.post("")
-    async def upload(http: Request) -> Response:
+    async def upload_file(http: Request) -> Response:
         limit = f"{settings.max_file_bytes:,} bytes (--max-file-bytes)"
         too_large = ApiError(f"the file is over {limit}; split it", "body_too_large", "file")
         async with _form(http, settings.max_file_bytes + _FORM_BYTES, too_large) as form:
@@ -58,11 +63,11 @@ def file_routes(feeder: Feeder) -> APIRouter:
         return await _list(store, "file", page, page.purpose)
 
     @router.get("/{id}")
-    async def retrieve(id: str) -> Response:
+    async def get_file(id: str) -> Response:
         return json_response((await store.file(id)).as_openai())
 
     @router.get("/{id}/content")
-    async def download(id: str) -> Response:
+    async def download_file(id: str) -> Response:
         file = await store.file(id)
         headers = {
             "Content-Length": str(file.bytes),
@@ -73,7 +78,7 @@ def file_routes(feeder: Feeder) -> APIRouter:
         return StreamingResponse(_content(store, file), 200, headers, "application/octet-stream")
 
     @router.delete("/{id}")
-    async def delete(id: str) -> Response:
+    async def delete_file(id: str) -> Response:
         await store.delete_file((await store.file(id)).id)
         return json_response({"id": id, "object": "file", "deleted": True})
 
@@ -86,7 +91,7 @@ def batch_routes(feeder: Feeder, reasoning: bool) -> APIRouter:
     store, settings = feeder.store, feeder.settings
 
     @router.post("")
-    async def create(http: Request) -> Response:
+    async def create_batch(http: Request) -> Response:
         given = NewBatch.read(await read_json(http))
         limits = {"window": settings.batch_window, "max_lines": settings.max_batch_lines}
         kept = settings.file_retention
@@ -104,11 +109,11 @@ def batch_routes(feeder: Feeder, reasoning: bool) -> APIRouter:
         return await _list(store, "batch", Page.read(dict(http.query_params)))
 
     @router.get("/{id}")
-    async def retrieve(id: str) -> Response:
+    async def get_batch(id: str) -> Response:
         return json_response((await store.batch(id)).as_openai())
 
     @router.post("/{id}/cancel")
-    async def cancel(id: str) -> Response:
+    async def cancel_batch(id: str) -> Response:
         batch = await store.cancel(id)
         if batch.status not in ("cancelling", "cancelled"):
             raise ApiError(f"the batch has ended already, as {batch.status}", "batch_ended")
@@ -154,10 +159,7 @@ async def _list(store: Store, kind: Kind, page: Page, purpose: str | None = None
                 found.append(shown)
             if len(found) > page.limit:
                 break
-    data = found[: page.limit]
-    first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
-    edges = {"first_id": first, "last_id": last, "has_more": len(found) > page.limit}
-    return json_response({"object": "list", "data": data} | edges)
+    return list_response(found, page.limit)
 
 
 async def _content(store: Store, file: File) -> AsyncGenerator[bytes]:

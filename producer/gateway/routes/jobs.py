@@ -28,7 +28,7 @@ from tokenspool.schemas.submission import Name
 _RETRY = format_sse_event(retry=1000)  # Milliseconds that a browser waits before it reconnects.
 
 
-class _NewJob(SubmitBody):
+class NewJob(SubmitBody):
     """The body of `POST /jobs`: these keys, submit options, and a job's fields."""
 
     id: Name | None = None
@@ -38,8 +38,8 @@ def job_routes(queue: QueueClient, api_key: str | None) -> APIRouter:
     router = APIRouter(prefix="/jobs")
 
     @router.post("")
-    async def submit(http: Request) -> Response:
-        body = _NewJob.read(await read_json(http))
+    async def submit_job(http: Request) -> Response:
+        body = NewJob.read(await read_json(http))
         options = body.take_options()
         job = await asyncio.to_thread(parse_large_job, body.rest)
         await queue.require(body.model)
@@ -50,7 +50,7 @@ def job_routes(queue: QueueClient, api_key: str | None) -> APIRouter:
         return response
 
     @router.get("/{id}")
-    async def read(id: str) -> Response:
+    async def get_job(id: str) -> Response:
         handle = queue.client.job(unquote(id))
         status = _known(handle, await handle.status())
         if status != "done":
@@ -62,12 +62,12 @@ def job_routes(queue: QueueClient, api_key: str | None) -> APIRouter:
         return json_response({"id": handle.id, "status": status} | result.model_dump(mode="json"))
 
     @router.delete("/{id}")
-    async def cancel(id: str) -> Response:
+    async def cancel_job(id: str) -> Response:
         handle = queue.client.job(unquote(id))
         return json_response({"id": handle.id, "status": _known(handle, await handle.cancel())})
 
     @router.get("/{id}/events")
-    async def follow(id: str, http: Request) -> Response:
+    async def follow_job(id: str, http: Request) -> Response:
         after = _after(http)
         handle = queue.client.job(unquote(id))
         try:

@@ -13,7 +13,7 @@ PAGE_FILES["/"] = PAGE_FILES.pop("/page/index.html")
 
 
 def page_routes() -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(include_in_schema=False)
     contents = {path: file.read_bytes() for path, file in PAGE_FILES.items()}
 
     @router.get("/")

@@ -21,7 +21,7 @@ def queue_routes(redis: QueueClient, metrics: GatewayMetrics) -> APIRouter:
         return json_response({"queues": list(map(_described, queues))})
 
     @router.get("/metrics")
-    async def scrape() -> Response:
+    async def get_metrics() -> Response:
         try:
             idle = {name: ModelOverview(name) for name in await redis.models()}
             queues = idle | await redis.client.overview()

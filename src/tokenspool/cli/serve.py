@@ -27,7 +27,7 @@ def serve(
     model: ModelOption = None,
     redis: RedisOption = None,
 ) -> None:
-    """Serve OpenAI's routes, and our own, over HTTP. Each request names its model."""
+    """Serve OpenAI's and Anthropic's routes, and our own. Each request names its model."""
     # Typer takes an empty variable for none, but this one may be a secret gone missing.
     if settings.api_key is None and os.environ.get("TOKENSPOOL_API_KEY") == "":
         raise SetupError("TOKENSPOOL_API_KEY is empty; set it, or unset it")

@@ -10,10 +10,8 @@ from pydantic_ai import Agent
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from support.checkpoints import GRANITE
 from support.gateway import Gateway
 from support.replies import tool
-from support.stack import Stack
 from tests.gateway.test_batch import line, run
 from tokenspool import Client, Job
 
@@ -27,18 +25,6 @@ class Forecast(BaseModel):
     """Get the weather in a city."""
 
     city: str
-
-
-@pytest.fixture(scope="module")
-def stack(tmp_path_factory):
-    with Stack(tmp_path_factory.mktemp("stack"), GRANITE, name="m", threads=1) as stack:
-        yield stack
-
-
-@pytest.fixture(scope="module")
-def granite(stack):
-    with Gateway(stack.server.folder, redis=stack.url) as gateway:
-        yield gateway
 
 
 def answering(message):
@@ -81,12 +67,20 @@ def test_pydantic_ai_runs_an_agent_unchanged(granite):
     assert cities == ["Boston"]
 
 
-def test_a_native_job_gets_its_call_as_data_and_goes_on_from_its_message(stack):
+def test_a_native_job_streams_its_call_as_data_and_goes_on_from_its_message(stack):
     fields = {name: value for name, value in ASKED.items() if name != "model"}
     with Client(stack.url, "m") as client:
-        first = client.submit(Job(messages=[QUESTION], **fields)).result()
+        handle = client.submit(Job(messages=[QUESTION], **fields, include=["tool_call_deltas"]))
+        opening, *later = [chunk for chunk in handle.stream() if chunk.tool_call_deltas]
+        first = handle.result()
         [call] = first.tool_calls
         assert (first.text, first.finish_reason, call.name) == ("", "stop", "get_weather")
+        assert (opening.tool_call_deltas[0].id, opening.tool_calls, later > []) == (
+            call.id,
+            None,
+            True,
+        )
+        assert "".join(each.arguments for each in first.tool_call_deltas) == call.arguments
         answer = {"role": "tool", "tool_call_id": call.id, "content": "17 C, sunny"}
         last = client.submit(Job(messages=[QUESTION, first.message, answer], **fields)).result()
     assert ("17" in last.text, last.tool_calls) == (True, [])

@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, translated to a job and back. Nothing here does any I/O."""
