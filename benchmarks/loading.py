@@ -1,4 +1,4 @@
-"""How much memory loading a checkpoint adds at its peak: `python -m benchmarks.loading FOLDER`.
+"""The memory that loading adds at its peak: `python -m benchmarks.loading MODEL [int8|int4]`.
 
 A small model is loaded first, so that the figure leaves out libraries and compiled kernels.
 """
@@ -22,7 +22,7 @@ def main():
         load_model(small, KernelOptions("cpu", "bfloat16"))
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from what is held now.
     before = peak_bytes(os.getpid())
-    load_model(checkpoint, KernelOptions("cpu"))
+    load_model(checkpoint, KernelOptions("cpu", quantize=(sys.argv[2:] or [None])[0]))
     added = peak_bytes(os.getpid()) - before
     stored = sum(shard.stat().st_size for shard in checkpoint.shards)
     print(f"{stored / 1e6:,.0f} MB of weights; loading added {added / 1e6:,.0f} MB at its peak")

@@ -5,7 +5,7 @@
 #if AMX
 // Independent chains of products of registers. Returns the floating-point operations done.
 double compute(int64_t rounds, const float *factors, float *out) {
-    amx_shape(&(Shapes){1, .bytes = {[0 ... 7] = 64}, .rows = {[0 ... 7] = AMX_ROWS}});
+    amx_shape(&(Shapes)WHOLE_REGISTERS);
     AMX_LOAD(4, factors, 64);
     AMX_LOAD(5, factors + 256, 64);
     for (int64_t round = 0; round < rounds; round += 4) {

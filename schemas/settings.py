@@ -24,7 +24,7 @@ VLLM_FLAGS = {
 # The settings that only our own engine acts on.
 _NATIVE_ONLY = (
     *("device", "dtype", "backend", "exact", "tensor_parallel", "threads"),
-    *("step_tokens", "kv_tokens", "speculate", "memory_fraction", "kernels", "eager"),
+    *("step_tokens", "kv_tokens", "speculate", "memory_fraction", "kernels", "eager", "quantize"),
 )
 
 
@@ -71,6 +71,9 @@ class EngineSettings(Settings):
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         default="auto", description="The type of the weights and the KV cache."
+    )
+    quantize: Literal["int8", "int4"] | None = Field(
+        default=None, description="On a CPU, quantise the model as it loads. Results change."
     )
     backend: Literal["auto", "reference", "c", "triton"] = Field(
         default="auto", description="Which kernels run the model."
@@ -168,9 +171,13 @@ class EngineSettings(Settings):
         if self.engine not in ("native", "vllm") and not has_server:
             example = '--engine-command "llama-server -m MODEL.gguf --port {port}"'
             raise SetupError(f"--engine {self.engine} needs --engine-url, or {example}")
-        # Without these two, the results would not be what was asked for.
+        # Without these three, the results would not be what was asked for.
         if "exact" in self.unused:
             raise SetupError(f"--exact is for our own engine, and {self.engine} cannot promise it")
+        if "quantize" in self.unused:
+            raise SetupError(
+                f"--quantize is for our own engine; give {self.engine} quantised files"
+            )
         if "dtype" in self.unused:
             raise SetupError("--dtype cannot reach this server; set the type where it is started")
         return self

@@ -2,12 +2,21 @@
 
 import random
 
-from tokenspool.worker.engine.native.speculation.cost import StepCost
+from tokenspool.worker.engine.native.speculation.cost import RecentCost, StepCost
 from tokenspool.worker.engine.native.speculation.proposer import Proposal
 from tokenspool.worker.engine.native.speculation.speculator import Speculator
 
+
+class FixedCost(RecentCost):
+    def __init__(self, least, free_rows):
+        super().__init__(StepCost(least, free_rows))
+
+    def observe(self, rows, logit_rows, seconds):
+        pass
+
+
 # Steps so slow that no time spent on drafts counts, and with rows to spare.
-CHEAP_ROWS = StepCost(least=1e6, free_rows=1e6)
+CHEAP_ROWS = FixedCost(least=1e6, free_rows=1e6)
 
 
 class Informed:

@@ -38,14 +38,17 @@ def transformers_fp8(block):
     return config.to_dict(), write
 
 
-def compressed_tensors(**weights):
+def compressed_tensors(activations=None, **weights):
     from compressed_tensors.compressors import compress_module, decompress_module
     from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme
     from compressed_tensors.quantization import initialize_module_for_quantization as initialise
     from compressed_tensors.quantization.utils import calculate_qparams
 
     kind = "float-quantized" if weights.get("type") == "float" else "pack-quantized"
-    scheme = QuantizationScheme(targets=["Linear"], weights=weights, format=kind)
+    kind = "int-quantized" if activations else kind
+    scheme = QuantizationScheme(
+        targets=["Linear"], weights=weights, input_activations=activations, format=kind
+    )
 
     def write(name, weight):
         module = torch.nn.Linear(*weight.shape[::-1], bias=False).requires_grad_(False)
@@ -115,6 +118,8 @@ def named(name, tensors):
 
 
 FP8, INT4 = {"num_bits": 8, "type": "float"}, {"num_bits": 4, "type": "int"}
+INT8 = {"num_bits": 8, "type": "int"}
+W8A8 = INT8 | {"strategy": "channel", "activations": INT8 | {"strategy": "token", "dynamic": True}}
 SCHEMES = {
     "fp8-block": lambda: transformers_fp8((16, 32)),
     "fp8-tensor": lambda: transformers_fp8(None),

@@ -7,7 +7,8 @@ from tokenspool.worker.kernels.layers import SILU, Matmul, Routing
 from tokenspool.worker.kernels.quantised import Format, Quantised
 from tokenspool.worker.kernels.synthetic import quantised_like
 
-KINDS = [*((format, False) for format in Format), (Format.INT4, True)]  # With act-order or not.
+DECODED = Format.FP8, Format.INT4, Format.FP4  # Every back end multiplies by these in floats.
+KINDS = [*((format, False) for format in DECODED), (Format.INT4, True)]  # With act-order or not.
 
 
 def quantised(format, group, act_order, *shape, device="cpu"):

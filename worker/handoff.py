@@ -61,7 +61,8 @@ class Profile(NamedTuple):
     context: int
     kv_tokens: int
     chat_template: bool = False  # Whether it has one, and so takes `messages`.
-    revision: str | None = None  # As it was given.
+    revision: str | None = None  # As it was given,
+    quantize: str | None = None  # and so is this.
 
 
 class Load(NamedTuple):

@@ -24,8 +24,10 @@ def parse_arguments():
     add("--transformers-rounds", type=int, default=1, help="it is slow, and never the closest")
     add("--against", metavar="REVISION", help="also time this commit's worker")
     add("--quantised", metavar="FOLDER", help="also time this form of the model")
+    add("--quantize", nargs="+", default=[], choices=["int8", "int4"], help="also time these")
     add("--vllm", type=Path, help="a virtual environment that has vLLM")
     add("--llama-cpp", nargs=2, metavar=("SERVER", "GGUF"))
+    add("--gguf", nargs="+", default=[], type=Path, help="more files for it, shown by their names")
     add("--interval", type=float, default=0, help="also offer 24 `chat` jobs this many s apart")
     add("--chart", type=Path, help="write an SVG here")
     return parser.parse_args()
@@ -44,10 +46,14 @@ def start_contenders(options, folder, warm_up, stack):
         contenders[options.against] = Tokenspool(options.model, folder, warm_up, older)
     if options.quantised:
         contenders["quantised"] = Tokenspool(options.quantised, folder, warm_up)
+    for each in options.quantize:
+        contenders[each] = Tokenspool(options.model, folder, warm_up, quantize=each)
     if options.vllm:
         contenders["vllm"] = library("vllm", **vllm_environment(options.vllm))
     if options.llama_cpp:
         contenders["llama.cpp"] = LlamaCpp(*options.llama_cpp, log, warm_up)
+        for each in options.gguf:
+            contenders[each.stem] = LlamaCpp(options.llama_cpp[0], each, log, warm_up)
     if options.transformers_rounds:
         contenders["transformers"] = library("transformers")
     return contenders
@@ -68,10 +74,9 @@ def main():
             for workload in options.workloads:
                 flops.append(host.flops(0.5))
                 bandwidth.append(host.bandwidth(0.5))
-                sits_out = {
-                    "llama.cpp": not jobs[workload][0]["max_tokens"],
-                    "transformers": number >= options.transformers_rounds,
-                }
+                scores = not jobs[workload][0]["max_tokens"]
+                sits_out = {n: scores for n, own in contenders.items() if isinstance(own, LlamaCpp)}
+                sits_out["transformers"] = number >= options.transformers_rounds
                 for name in [name for name in contenders if not sits_out.get(name)]:
                     timing = contenders[name].run(jobs[workload])
                     timings[workload][name].append(timing)

@@ -55,10 +55,10 @@ class Tokenspool:
     It does not speculate: these jobs ignore EOS, so they repeat themselves, and would flatter it.
     """
 
-    def __init__(self, model, folder, warm_up, checkout=None):
+    def __init__(self, model, folder, warm_up, checkout=None, quantize=None):
         """With `checkout`, the worker is that of an older commit, on its defaults."""
         self._model, self._folder, self._warm_up = model, folder, warm_up
-        self._settings = {"speculate": 0}
+        self._settings = {"speculate": 0} | ({"quantize": quantize} if quantize else {})
         if checkout:
             self._settings = {"command": ("env", f"PYTHONPATH={import_path(checkout)}", *WORKER)}
 

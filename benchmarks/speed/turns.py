@@ -11,6 +11,7 @@ import signal
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from benchmarks.speed import report, workloads
@@ -58,8 +59,8 @@ def engine_alone(model, jobs, warm_up, folder):
 
 
 @contextmanager
-def whole_stack(model, jobs, warm_up, folder):
-    ours = Tokenspool(model, folder, warm_up)
+def whole_stack(model, jobs, warm_up, folder, quantize=None):
+    ours = Tokenspool(model, folder, warm_up, quantize=quantize)
     with ours.warm_stack() as stack, ExitStack() as running:
         pids = [stack.server.process.pid, stack.worker.process.pid, stack.worker.engine_pid()]
 
@@ -73,11 +74,12 @@ def whole_stack(model, jobs, warm_up, folder):
         yield Side(pids, begin)
 
 
-def comparisons(model, quantised):
+def comparisons(model, quantised, quantize):
     """Two sides for each, as (how it runs, the model, the workload)."""
-    if quantised:
+    if quantised or quantize:
+        smaller = partial(whole_stack, quantize=quantize), quantised or model
         return {
-            f"`{name}`, quantised": [(whole_stack, quantised, name), (whole_stack, model, name)]
+            f"`{name}`, quantised": [(*smaller, name), (whole_stack, model, name)]
             for name in workloads.NAMES
         }
     chat = whole_stack, model, "chat"
@@ -102,8 +104,9 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed.turns", description=__doc__)
     workloads.add_flags(parser)
     parser.add_argument("--quantised", metavar="MODEL", help="compare this with --model instead")
+    parser.add_argument("--quantize", choices=["int8", "int4"], help="or --model with this flag")
     options = parser.parse_args()
-    pairs = comparisons(options.model, options.quantised)
+    pairs = comparisons(options.model, options.quantised, options.quantize)
     jobs, warm_up = workloads.load(options, {name for pair in pairs.values() for *_, name in pair})
     extras = {
         name: [extra_time(pair, jobs, warm_up) for _ in range(options.rounds)]

@@ -33,7 +33,7 @@ def redis_for(redis: str | None, model: str, settings: EngineSettings) -> Iterat
             if variable(name) in os.environ:
                 continue
             flag = f"--{name.replace('_', '-')}"
-            if name in ("dtype", "revision"):  # With any other, the results would be wrong.
+            if name in ("dtype", "quantize", "revision"):  # Others would give wrong results.
                 wanted = getattr(settings, name)
                 if {getattr(each, name) for each in workers_of(redis, model)} != {wanted}:
                     raise SetupError(

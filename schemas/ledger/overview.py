@@ -28,6 +28,7 @@ class WorkerOverview:
     kv_tokens: int
     chat_template: bool  # Whether its model has one.
     revision: str | None = None  # Its `--revision`, if it has one.
+    quantize: str | None = None  # Its `--quantize`, likewise.
 
 
 @dataclass(slots=True)

@@ -255,6 +255,7 @@ def main(capability, thorough):
         always_this = always(tile, exact=True)
         always_this.tune(Matmul(1024, weight := always_this.pack(matrix, None)))
         always_this.linear(x, weight, x.new_empty(64, 64))
+    multiply_quantised(usual, Format.INT8, 2048, 2048, 1)
     for each, tile in product(QUANTISED[:3], [TALL_LEAN, *TILES]) if thorough else []:
         multiply_quantised(always(tile), *each, 1)
     for attention, decoding in product([QWEN3_HEADS, *OTHER_HEADS * thorough], (False, True)):

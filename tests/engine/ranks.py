@@ -22,8 +22,11 @@ SIZES = 4, 2, 1
 
 
 def run(folder, ranks):
+    quantize = folder.parent.name.partition("+")[2] or None
     model = load_model(
-        open_checkpoint(str(folder)), KernelOptions("cpu", "bfloat16", "c", 1), ranks=ranks
+        open_checkpoint(str(folder)),
+        KernelOptions("cpu", "bfloat16", "c", 1, quantize=quantize),
+        ranks=ranks,
     )
     limits = Limits(16, step_tokens=64 + ranks.size, logit_rows=32, pages=64, states=40)
     return outcomes(EngineCore(model, limits), mixed_requests(model.vocabulary, tokens=6))

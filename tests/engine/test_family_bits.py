@@ -20,7 +20,7 @@ from tokenspool.worker.engine.native.step import Limits
 from tokenspool.worker.handoff import PRIORITIES
 from tokenspool.worker.kernels.choose import KernelOptions
 from tokenspool.worker.kernels.cpu.backend import CKernels
-from tokenspool.worker.kernels.cuda.backend import TritonKernels
+from tokenspool.worker.kernels.cuda.backend import graph_sizes
 from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
 
@@ -28,7 +28,7 @@ VOCABULARY = 300
 ROOMY = Limits(max_jobs=16, step_tokens=256, logit_rows=64, pages=128, states=64)
 SEVENS = Limits(max_jobs=16, step_tokens=7, logit_rows=7, pages=128, states=64)
 CRAMPED = Limits(max_jobs=8, step_tokens=24, logit_rows=16, pages=7, states=9)
-AS_ON_A_GPU = True, TritonKernels.buckets(256)  # Overlapped, and padded to a few sizes.
+AS_ON_A_GPU = True, graph_sizes(256)  # Overlapped, and padded to a few sizes.
 # One of each way to keep the past: pages, windows alone, windows beside full layers, and states.
 CACHES = pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "gemma3_text", "qwen3_5_text"])
 

@@ -26,6 +26,7 @@ from tokenspool.worker.models.ranks import Ranks
 
 # All have two KV heads, so four ranks have to copy them.
 MODELS = FAMILIES | {"llama": {"tie_word_embeddings": True}, "qwen2": {}}
+MODELS |= {"llama+int8": MODELS["llama"], "qwen3_5_moe_text+int4": FAMILIES["qwen3_5_moe_text"]}
 SCHEMES = ["fp8-block", "ct-int4-zeros", "gptq-act-order", "awq", "mxfp4"]
 JOB = {"prompt": "Once", "seed": 5, "temperature": 1, "max_tokens": 2000, "ignore_eos": True}
 JOB |= {"include": ["token_ids"], "logprobs": True, "repetition_penalty": 1.1}
@@ -36,7 +37,7 @@ def reports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     for name, settings in MODELS.items():
         heads = {"linear_num_value_heads": 8} if "qwen3_5" in name else {}
-        random_model(name, vocab_size=211, **settings | heads).save_pretrained(
+        random_model(name.partition("+")[0], vocab_size=211, **settings | heads).save_pretrained(
             folder / name / "model"
         )
     for name in SCHEMES:

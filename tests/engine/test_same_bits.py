@@ -7,7 +7,7 @@ import pytest
 from support.driving import assignment, drain, engine_for, result_of, results_of, unpack
 from tokenspool.schemas.chunk import fold
 from tokenspool.worker.handoff import PRIORITIES
-from tokenspool.worker.kernels.cuda.backend import TritonKernels
+from tokenspool.worker.kernels.cuda.backend import graph_sizes
 
 DTYPES = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 
@@ -60,7 +60,7 @@ def test_batching_chunking_the_prefix_cache_and_preemption_change_nothing(tiny_f
         assert results_of(engine, *jobs) == alone
     assert engine.core.scheduler.preemptions > 0
 
-    as_on_a_gpu = True, TritonKernels.buckets(61)  # Overlapped, and padded to a few sizes.
+    as_on_a_gpu = True, graph_sizes(61)  # Overlapped, and padded to a few sizes.
     engine = engine_for(tiny_folder, dtype=dtype, step_tokens=61, kv_tokens=256, loop=as_on_a_gpu)
     assert results_of(engine, *jobs) == alone
     assert engine.core.scheduler.preemptions > 0

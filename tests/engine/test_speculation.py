@@ -8,7 +8,7 @@ import torch
 
 from support import plain
 from support.checkpoints import SMOL, random_model
-from support.drafts import CHEAP_ROWS, informed, key_of
+from support.drafts import CHEAP_ROWS, FixedCost, informed, key_of
 from support.driving import assignment, drain, engine_for, result_of, results_of, unpack
 from support.scraping import scrape
 from support.stack import Stack, free_port, wait_until
@@ -19,7 +19,7 @@ from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.engine.interface import Request, Sampling
 from tokenspool.worker.engine.native.core import EngineCore
 from tokenspool.worker.engine.native.speculation import ngrams
-from tokenspool.worker.engine.native.speculation.cost import StepCost
+from tokenspool.worker.engine.native.speculation.cost import RecentCost, StepCost
 from tokenspool.worker.engine.native.speculation.ngrams import (
     RecentOutputs,
     as_string,
@@ -28,14 +28,14 @@ from tokenspool.worker.engine.native.speculation.ngrams import (
 from tokenspool.worker.engine.native.speculation.speculator import Speculator
 from tokenspool.worker.engine.native.step import Limits
 from tokenspool.worker.kernels.cpu.backend import CKernels
-from tokenspool.worker.kernels.cuda.backend import TritonKernels
+from tokenspool.worker.kernels.cuda.backend import graph_sizes
 from tokenspool.worker.loading import load_text_engine
 
 VOCABULARY = 300
 ROOMY = Limits(max_jobs=16, step_tokens=256, logit_rows=64, pages=128)
 CRAMPED = Limits(max_jobs=16, step_tokens=24, logit_rows=16, pages=9)
 LOOPS = pytest.mark.parametrize(
-    "loop", [(False, None), (True, TritonKernels.buckets(256))], ids=["plain", "as on a GPU"]
+    "loop", [(False, None), (True, graph_sizes(256))], ids=["plain", "as on a GPU"]
 )
 
 
@@ -180,20 +180,46 @@ def test_nothing_is_drafted_once_the_jobs_alone_keep_the_device_busy(model):
     drafted = []
     for free_rows in 8, 24:
         proposer = informed(outputs, 1, VOCABULARY).proposer
-        engine = speculating(model, Speculator(StepCost(1e6, free_rows), 16, proposer))
+        engine = speculating(model, Speculator(FixedCost(1e6, free_rows), 16, proposer))
         outcomes(engine, requests)
         drafted.append(engine.drafted_tokens)
     assert drafted[0] == 0 < drafted[1]
 
 
 def test_drafting_that_saves_nothing_gets_a_hundredth_of_the_time():
-    speculator, spent = Speculator(StepCost(least=1, free_rows=10), depth=4), 0
+    speculator, spent = Speculator(FixedCost(least=1, free_rows=10), depth=4), 0
     for _ in range(10_000):
         if speculator.can_gain(sequences=1):
             speculator.charge(0.5)
             speculator.settle(sequences=1, drafted=4, accepted=0)
             spent += 0.5
     assert spent == pytest.approx(100, abs=2)
+
+
+def test_a_busy_moment_at_the_start_does_not_turn_drafts_off_for_good(model):
+    """At the start, each row seemed to take as long as a whole step."""
+    requests = [Request([*range(150)], 20)]
+    outputs = outputs_of(requests, outcomes(EngineCore(model, ROOMY), requests))
+    proposer, drafted = informed(outputs, 1, VOCABULARY).proposer, []
+    for cost in FixedCost(60, 1), RecentCost(StepCost(60, 1)):
+        outcomes(engine := speculating(model, Speculator(cost, 4, proposer)), requests)
+        drafted.append(engine.drafted_tokens)
+    assert drafted[0] == 0 < drafted[1]
+
+
+def test_the_estimate_follows_a_machine_that_changes_but_not_a_crowd_or_one_slow_step():
+    recent = RecentCost(StepCost(least=10, free_rows=5))
+
+    def steps(count, rows, slowness=1):
+        for _ in range(count):
+            recent.observe(rows, rows, slowness * max(10, 2 * rows))
+        return recent.cost
+
+    assert steps(100, rows=12) == steps(1, 1, slowness=50) == steps(1, 30, slowness=50) == (10, 5)
+    steps(20, rows=1, slowness=3)
+    assert steps(20, rows=40, slowness=3) == (30, 5)
+    steps(1, rows=1)
+    assert steps(1, rows=40) == (10, 5)
 
 
 def test_the_context_is_searched_for_the_latest_of_the_longest_matches():

@@ -4,13 +4,12 @@ import math
 import platform
 import subprocess
 from itertools import accumulate
-from pathlib import Path
 
 import pytest
 import torch
 
 from tests.logits import EXPECTED_UNIFORM_NUMBERS, sample, score, uniform_numbers
-from tests.matrices import KINDS, check_experts, quantised
+from tests.matrices import DECODED, KINDS, check_experts, quantised
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.kernels.check.matmuls import MatmulCheck
 from tokenspool.worker.kernels.check.sampling import SamplingCheck
@@ -19,38 +18,12 @@ from tokenspool.worker.kernels.cpu import build
 from tokenspool.worker.kernels.cpu.backend import CKernels
 from tokenspool.worker.kernels.layers import SILU, Attention, Matmul, Rotation
 from tokenspool.worker.kernels.paging import pages_for
-from tokenspool.worker.kernels.quantised import Format, dequantised, expert_of
+from tokenspool.worker.kernels.quantised import dequantised, expert_of
 from tokenspool.worker.kernels.reference.backend import ReferenceKernels
 from tokenspool.worker.kernels.synthetic import batch_of
 
 CPU = torch.device("cpu")
 X86 = platform.machine() == "x86_64"
-FLAGS = Path("/proc/cpuinfo").read_text().split() if X86 else []
-BUILDS = {
-    "native-float32": (torch.float32, build.NATIVE),
-    "native-bf16": (torch.bfloat16, build.NATIVE),
-    "portable-bf16": (torch.bfloat16, []),
-}
-if "avx512f" in FLAGS:
-    BUILDS["avx2-bf16"] = (torch.bfloat16, ["-march=haswell"])
-    BUILDS["avx512-bf16"] = (torch.bfloat16, ["-march=skylake-avx512"])
-if "amx_bf16" in FLAGS:
-    BUILDS["avx512-dot"] = (torch.bfloat16, ["-march=cooperlake"])
-if "avx512_bf16" not in FLAGS:
-    BUILDS["emulated-avx512-dot"] = (torch.bfloat16, ["-O1", "-DLANES=16", "-DDOT=1"])
-
-
-@pytest.fixture(scope="module", params=BUILDS)
-def kernels(request):
-    dtype, target = BUILDS[request.param]
-    return CKernels(dtype, threads=2, target=target)
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 REFERENCE = ReferenceKernels(CPU, torch.float32)
 
 
@@ -86,7 +59,7 @@ def test_a_matmul_is_right_and_has_the_same_bits_at_any_height(kernels, outputs,
 
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(("group", "inputs"), [(8, 8), (32, 72), (32, 32), (64, 160), (128, 1024)])
-@pytest.mark.parametrize("format", Format)
+@pytest.mark.parametrize("format", DECODED)
 def test_quantised_weights_give_the_result_of_dequantised_ones_at_any_height(
     kernels, format, group, inputs, gated
 ):
@@ -260,8 +233,8 @@ def test_broken_logits_are_reported_for_their_own_row_only(kernels, fault):
 
 
 @pytest.mark.skipif(not X86, reason="needs a compiler for x86")
-@pytest.mark.parametrize("target", ["sapphirerapids", "cooperlake", "skylake-avx512"])
-def test_the_avx512_builds_compile_without_a_warning(tmp_path, target):
+@pytest.mark.parametrize("target", ["sapphirerapids", "cooperlake", "skylake-avx512", "alderlake"])
+def test_the_builds_for_other_processors_compile_without_a_warning(tmp_path, target):
     defines = f"-DBF16={int(target != 'skylake-avx512')}", "-DAMX_PERMITTED=1"
     flags = [*build.FLAGS, "-O1", f"-march={target}", *defines, "-Wall", "-Werror"]
     command = ["cc", *flags, "-shared", *build.SOURCES.rglob("*.c"), "-o", tmp_path / "kernels.so"]

@@ -7,9 +7,11 @@ import torch
 
 from support.checkpoints import random_model
 from support.families import FAMILIES
+from tests.cuda.requests import outcomes
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.operations import OPERATIONS, read_choices
 from tokenspool.schemas.settings import EngineSettings
+from tokenspool.worker.engine.interface import Request
 from tokenspool.worker.kernels.choose import KernelOptions, choose_device, choose_kernels
 from tokenspool.worker.loading.native import load_native
 from tokenspool.worker.models.files.checkpoint import open_checkpoint
@@ -84,5 +86,5 @@ def test_so_is_a_choice_that_cannot_be_met(options, message):
 @pytest.mark.parametrize("eager", [False, True])
 def test_an_eager_engine_replays_nothing(tiny_folder, eager):
     engine, *_ = load_native(str(tiny_folder), EngineSettings(device="cpu", eager=eager), None)
-    assert engine.core.runner.steps > 0  # Those that measure a step's cost.
+    outcomes(engine.core, [Request([1, 2], 9)])
     assert (engine.core.runner.replayed_steps == 0) == eager

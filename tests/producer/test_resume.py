@@ -256,7 +256,7 @@ def test_a_finished_run_is_refused_once_the_name_stands_for_other_weights(cli, t
 
 def test_a_dtype_or_a_revision_that_the_workers_lack_is_refused(resume):
     assert resume(ROWS, "--dtype", "float32").status == 0
-    for flags in ["--dtype", "bfloat16"], ["--revision", "v2"]:
+    for flags in ["--dtype", "bfloat16"], ["--revision", "v2"], ["--quantize", "int8"]:
         outcome = resume(ROWS, *flags)
         assert (outcome.status, "workers that all have it" in outcome.stderr) == (2, True)
 

@@ -26,6 +26,7 @@ class KernelOptions(NamedTuple):
     exact: bool = False
     kernels: str | None = None
     eager: bool = False
+    quantize: str | None = None
 
 
 def choose_device(name: str, rank: int = 0, ranks: int = 1) -> torch.device:
@@ -53,6 +54,9 @@ def choose_kernels(options: KernelOptions, device: torch.device, natural: torch.
     asked: torch.dtype | None = None if options.dtype == "auto" else getattr(torch, options.dtype)
     gpu, choices = device.type == "cuda", read_choices(options.kernels)
     name = _backend_name(options, choices, gpu)
+    if options.quantize and name != "c":
+        way_out = "on a GPU, load a checkpoint that is in FP8, INT8 or 4 bits already"
+        raise SetupError(f"--quantize needs a CPU's c back end, and not the {name} one; {way_out}")
     torch.set_num_threads(options.threads or min(torch.get_num_threads(), usable_cores()))
     torch.set_float32_matmul_precision("highest")  # Some containers turn TF32 on.
     if name == "triton":

@@ -21,7 +21,7 @@ from tokenspool.worker.kernels.layers import (
     States,
     Weight,
 )
-from tokenspool.worker.kernels.quantised import Matrix
+from tokenspool.worker.kernels.quantised import Format, Matrix, Quantised
 from tokenspool.worker.kernels.ragged import Ints
 from tokenspool.worker.kernels.slots import SETTINGS, SKIP
 from tokenspool.worker.tokens import mask_words
@@ -156,6 +156,10 @@ class Kernels(Protocol):
         With a `gate`, the matrix is [2 * outputs, inputs]: the gate projection above the up one.
         Experts' matrices and biases have one more axis in front, and are for `grouped_linear`.
         """
+
+    def quantise(self, matrix: Tensor, format: Format) -> Quantised:
+        """For `pack`, so that the matmul is in integers. Only the C kernels do this."""
+        raise NotImplementedError
 
     def new_cache(self, attention: Attention, pages: int) -> Cache: ...
 

@@ -1,12 +1,14 @@
 """Matrices of 8-bit or 4-bit codes, in the one form that every checkpoint's scheme is read into.
 
-A matmul decodes each weight just before it is used, and activations are never quantised. So the
-result is that of the dequantised matrix, to within the dtype's rounding, in less memory.
+A matmul decodes each weight just before it is used. So the result is that of the dequantised
+matrix, to within the dtype's rounding, in less memory. The exception is a CPU with INT8 or LEVELS4:
+it quantises the activations too, and multiplies in integers.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import reduce
 from operator import itemgetter
 
 import torch
@@ -15,6 +17,8 @@ from torch import Tensor
 # Inputs and groups come in multiples of this, which is how many 4-bit codes fill a 32-bit word.
 ALIGNMENT = 8
 _FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_LEVELS = (-127, -96, -75, -58, -43, -30, -17, -5, 7, 19, 32, 45, 60, 77, 97, 123)
+BLOCK = 64  # Integer matmuls take this many inputs at a time.
 
 
 class Format(IntEnum):
@@ -23,10 +27,15 @@ class Format(IntEnum):
     FP8 = 1  # A sign, 4 bits of exponent and 3 of mantissa.
     INT4 = 2  # 0 to 15, less the group's zero.
     FP4 = 3  # A sign, 2 bits of exponent and 1 of mantissa, as in MXFP4.
+    INT8 = 4  # -128 to 127.
+    LEVELS4 = 5  # One of 16 bytes, for `--quantize int4`.
 
     @property
     def per_byte(self) -> int:
-        return 1 if self is Format.FP8 else 2
+        return 1 if self in (Format.FP8, Format.INT8) else 2
+
+
+INTEGER_FORMATS = Format.INT8, Format.LEVELS4  # A CPU multiplies by these in integers.
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +49,9 @@ class Quantised:
     zeros: Tensor | None = None  # [outputs, groups] uint8, for INT4
     # [inputs] int32: which input each column of codes belongs to, if they are not in order.
     order: Tensor | None = None
+    # [inputs] float32, from `--quantize`. With it, the codes are those of a balanced and rotated
+    # matrix, whose inputs are padded to whole blocks. cpu/integers/blocks.h describes that.
+    balance: Tensor | None = None
 
     @property
     def shape(self) -> torch.Size:
@@ -104,8 +116,10 @@ def stacked(matrices: Sequence[Matrix]) -> Matrix:
 def expert_of(matrix: Matrix, index: int) -> Matrix:
     if isinstance(matrix, Tensor):
         return matrix[index]
-    order = None if matrix.order is None else matrix.order[index]
-    return replace(matrix.map(lambda each: each[index]), order=order)
+    order, balance = (
+        each if each is None else each[index] for each in (matrix.order, matrix.balance)
+    )
+    return replace(matrix.map(lambda each: each[index]), order=order, balance=balance)
 
 
 def dequantised(matrix: Matrix) -> Tensor:
@@ -118,6 +132,10 @@ def dequantised(matrix: Matrix) -> Tensor:
 
     if matrix.format is Format.FP8:
         values = matrix.codes.view(torch.float8_e4m3fn).float()
+    elif matrix.format is Format.INT8:
+        values = matrix.codes.view(torch.int8).float()
+    elif matrix.format is Format.LEVELS4:
+        values = torch.tensor(_LEVELS, dtype=torch.float32)[nibbles_of(matrix.codes).int()]
     elif matrix.format is Format.FP4:
         table = torch.tensor(_FP4_VALUES, device=matrix.codes.device)
         values = torch.cat([table, -table])[nibbles_of(matrix.codes).int()]
@@ -125,9 +143,17 @@ def dequantised(matrix: Matrix) -> Tensor:
         assert matrix.zeros is not None
         values = nibbles_of(matrix.codes).float() - for_each_input(matrix.zeros)
     values *= for_each_input(matrix.scales)
+    if matrix.balance is not None:
+        values = (values.unflatten(-1, (-1, BLOCK)) @ _hadamard()).flatten(-2)
+        return values * matrix.balance.unsqueeze(-2)
     if matrix.order is None:
         return values
     return values.scatter(-1, matrix.order.long().unsqueeze(-2).expand_as(values), values)
+
+
+def _hadamard() -> Tensor:
+    two = torch.tensor([[1.0, 1.0], [1.0, -1.0]])
+    return reduce(torch.kron, [two] * (BLOCK.bit_length() - 1))
 
 
 def nibbles_of(packed: Tensor) -> Tensor:

@@ -56,7 +56,7 @@ def quantised_like(like: Quantised, shape: Sequence[int], device: torch.device) 
     )
     if like.format is Format.FP8:
         codes[codes & 127 == 127] = 0  # NaN, which no checkpoint may hold.
-    typical = (100 if like.format is Format.FP8 else 5) * inputs**0.5
+    typical = (100 if like.format.per_byte == 1 else 5) * inputs**0.5
     scales = ((64 + integers(128, *leading, by_group)) / (128 * typical)).to(like.scales.dtype)
     zeros = None if like.zeros is None else integers(16, *leading, by_group)
     order = None

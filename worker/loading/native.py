@@ -1,12 +1,13 @@
 """Loading a checkpoint into our own engine."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.engine.native.core import EngineCore
 from tokenspool.worker.engine.native.engine import NativeEngine
-from tokenspool.worker.engine.native.speculation.cost import measure_cost
+from tokenspool.worker.engine.native.speculation.cost import RecentCost
 from tokenspool.worker.engine.native.speculation.speculator import Speculator
 from tokenspool.worker.engine.native.step import Limits
 from tokenspool.worker.handoff import Profile
@@ -25,11 +26,15 @@ def load_native(
     model: str, settings: EngineSettings, response_template: dict[str, Any] | None
 ) -> tuple[NativeEngine, Planner, Profile]:
     checkpoint = open_checkpoint(model, settings.revision, settings.trust_remote_code)
-    tokenizer = load_tokenizer(
-        checkpoint.folder, settings.trust_remote_code, checkpoint.config.model_type
-    )
     tp_workers = TensorParallelWorkers(model, settings)
-    loaded = load_rank(checkpoint, settings, 0)
+    # Reading the weights and hashing them leave the GIL free, so the tokenizer is read meanwhile.
+    background = ThreadPoolExecutor(2)
+    tokenizer_read = background.submit(
+        load_tokenizer, checkpoint.folder, settings.trust_remote_code, checkpoint.config.model_type
+    )
+    fingerprint = background.submit(checkpoint.fingerprint, settings.quantize)
+    background.shutdown(wait=False)
+    loaded, tokenizer = load_rank(checkpoint, settings, 0), tokenizer_read.result()
     tp_workers.join(loaded)
     if loaded.kernels.device.type == "cpu":  # The cores belong to the kernels.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -41,9 +46,11 @@ def load_native(
     core = EngineCore(loaded, limits, False, []) if settings.eager else EngineCore(loaded, limits)
     core.runner.tp_workers = tp_workers.pipes
     if depth := _draft_depth(loaded, settings):
-        core.speculator = Speculator(measure_cost(core.runner, limits.sample_rows), depth)
-    profile = profile_of(loaded, limits, checkpoint.fingerprint())
-    profile = profile._replace(chat_template=bool(tokenizer.chat_template))
+        core.speculator = Speculator(RecentCost(), depth)
+    profile = profile_of(loaded, limits, fingerprint.result())
+    profile = profile._replace(
+        chat_template=bool(tokenizer.chat_template), quantize=settings.quantize
+    )
     return NativeEngine(core), planner, profile
 
 

@@ -8,6 +8,7 @@ from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.kernels.check.trials import pass_trials
 from tokenspool.worker.kernels.choose import KernelOptions, choose_device, choose_kernels
 from tokenspool.worker.kernels.interface import Kernels
+from tokenspool.worker.kernels.quantised import Format
 from tokenspool.worker.models.families import build_decoder, family_of
 from tokenspool.worker.models.files.checkpoint import Checkpoint
 from tokenspool.worker.models.files.lora import Merged
@@ -20,6 +21,7 @@ from tokenspool.worker.resources import usable_cores
 
 # The activations of these families overflow float16, and give NaN or nonsense.
 OVERFLOWING = ("gemma2", "gemma3", "glm4", "plamo2")
+FORMATS: dict[str | None, Format] = {"int8": Format.INT8, "int4": Format.LEVELS4}
 
 
 def load_model(
@@ -31,7 +33,10 @@ def load_model(
     """Load and check a model. With several `ranks`, rank i loads its share on the i-th device."""
     native = family_of(checkpoint.config) is not None
     needs = {"--exact": options.exact, "--tensor-parallel": ranks.size > 1}
-    needs["a quantised checkpoint"] = scheme_of(checkpoint.config) is not None
+    needs["--quantize"] = options.quantize is not None
+    needs["a quantised checkpoint"] = quantised = scheme_of(checkpoint.config) is not None
+    if quantised and options.quantize:
+        raise SetupError("--quantize takes a 16-bit checkpoint, and this one is quantised already")
     if not native and (need := next(filter(needs.get, needs), None)):
         raise SetupError(f"{need} needs a model of a native family; see docs/models.md")
     kernels = _kernels_for(checkpoint, native, options, ranks)
@@ -43,9 +48,12 @@ def load_model(
     tensors: Mapping[str, torch.Tensor] = Tensors(checkpoint.shards, kernels.device)
     if checkpoint.lora:
         tensors = Merged(tensors, checkpoint.lora, checkpoint.tied)
-    decoder = build_decoder(checkpoint.config, tensors, kernels, context, ranks)
-    if kernels.name == "c":
+    if options.quantize:
         torch.set_num_threads(1)  # Its idle threads would spin on the cores that ours need.
+    format = FORMATS.get(options.quantize)
+    decoder = build_decoder(checkpoint.config, tensors, kernels, context, ranks, format)
+    if kernels.name == "c":
+        torch.set_num_threads(1)
     return checked(decoder, options.exact)
 
 

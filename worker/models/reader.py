@@ -12,6 +12,7 @@ from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.kernels.interface import Kernels
 from tokenspool.worker.kernels.layers import SILU, Attention, Gate, Rotation, Routing, Weight
 from tokenspool.worker.kernels.quantised import (
+    Format,
     Matrix,
     Quantised,
     dequantised,
@@ -34,8 +35,16 @@ class Reader:
     """Reads tensors by the names that a text-only model gives them, one block at a time."""
 
     def __init__(
-        self, config: Any, stored: Stored, kernels: Kernels, context: int, ranks: Ranks
+        self,
+        config: Any,
+        stored: Stored,
+        kernels: Kernels,
+        context: int,
+        ranks: Ranks,
+        quantize: Format | None = None,
     ) -> None:
+        """`quantize` applies to whatever goes through `packed` or `packed_heads`."""
+        self.quantize = quantize
         self.config, self.kernels, self.context = config.get_text_config(), kernels, context
         self.ranks, self.has, self.tensor = ranks, stored.has, stored.tensor
         self.hidden: int = self.config.hidden_size
@@ -72,7 +81,7 @@ class Reader:
 
     def packed(self, matrix: Matrix, bias: Tensor | None, gate: Gate | None = None) -> Weight:
         """Pack this rank's share of the outputs. With a `gate`, the matrix has gate above up."""
-        halves, outputs = 2 if gate else 1, 0
+        matrix, halves, outputs = self._in_integers(matrix, self.quantize), 2 if gate else 1, 0
         if self.ranks.size > 1:
             outputs, own = matrix.shape[-2] // halves, partial(self.ranks.outputs, halves=halves)
             matrix = rearranged(matrix, partial(own, axis=-2))
@@ -87,6 +96,10 @@ class Reader:
         by_head = [rows.view(part) for rows, part in zip(every, parts, strict=True)]
         rows = torch.cat([each[self.ranks.heads(len(each), True)].flatten() for each in by_head])
         return rearranged(matrix, lambda each: each[rows]), None if bias is None else bias[rows]
+
+    def packed_heads(self, matrix: Matrix, bias: Tensor | None, *parts: tuple[int, int]) -> Weight:
+        matrix = self._in_integers(matrix, self.quantize)
+        return self.kernels.pack(*self.own_heads(matrix, bias, *parts))
 
     def block_output(self, matrix: Matrix, bias: Tensor | None) -> Weight:
         return replace(self.packed(matrix, bias), scale=self.residual_scale)
@@ -127,7 +140,7 @@ class Reader:
 
     def qkv(self, matrix: Matrix, bias: Tensor | None) -> Weight:
         q, kv = (self.heads, self.head_size), (self.config.num_key_value_heads, self.head_size)
-        return self.kernels.pack(*self.own_heads(matrix, bias, q, kv, kv))
+        return self.packed_heads(matrix, bias, q, kv, kv)
 
     def dense(self, prefix: str, inner: int, biased: bool = False, gate: Gate = SILU) -> Dense:
         gate_up = self.linear(prefix, self.hidden, biased, gate_proj=inner, up_proj=inner)
@@ -200,13 +213,24 @@ class Reader:
         names = "model.embed_tokens.weight", "lm_head.weight"
         shape = self.config.vocab_size, self.hidden
         head = self.quantised(names[1], *shape)
+
+        def packed(matrix: Matrix) -> Weight:
+            """Every output rests on these two, so they never have under 8 bits."""
+            return self.packed(self._in_integers(matrix, self.quantize and Format.INT8), None)
+
         if self._tied and head is None:
             found = [self.matrix(name, *shape) for name in names if self.has(name)]
             if found and (len(found) == 1 or torch.equal(*map(dequantised, found))):
-                shared = self.packed(dequantised(found[0]), None)
+                shared = packed(dequantised(found[0]))
                 return shared, shared
-        embedding = self.packed(dequantised(self.matrix(names[0], *shape)), None)
-        return embedding, self.packed(head or self.tensor(names[1], *shape), None)
+        embedding = packed(dequantised(self.matrix(names[0], *shape)))
+        return embedding, packed(head or self.tensor(names[1], *shape))
+
+    def _in_integers(self, matrix: Matrix, format: Format | None) -> Matrix:
+        """The result depends on all rows, so this comes before ranks take their shares."""
+        if format and isinstance(matrix, Tensor):
+            return self.kernels.quantise(matrix, format)
+        return matrix
 
     def _rope_table(self, layer_type: str | None) -> Tensor:
         table = rope_table(self.config, self.head_size, self.context, layer_type)

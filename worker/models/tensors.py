@@ -26,7 +26,7 @@ _HARMLESS_NAMES = (
     r"weight_shape$",  # A packed weight's shape, which follows from the configuration.
 )
 _HARMLESS = re.compile(rf"(^|\.)({'|'.join(_HARMLESS_NAMES)})")
-_MAPPED_BYTES = 2**27  # What has been read of a shard stays in memory until the shard is closed.
+_MAPPED_BYTES = 2**25  # What has been read of a shard stays in memory until the shard is closed.
 _PLAIN = torch.float64, torch.float32, torch.float16, torch.bfloat16
 # What a multimodal checkpoint puts before the names of its text model, and what it stands for.
 _PREFIXES = ("model.language_model.", "model."), ("language_model.", "")

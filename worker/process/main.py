@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import logging
 import os
 import signal
@@ -9,6 +10,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 from tokenspool.schemas.errors import SetupError
@@ -84,9 +86,21 @@ def _load_text_engine(
         # transformers would spend seconds on importing torch, or advise installing it.
         sys.modules["torch"] = None  # type: ignore[assignment]
         os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+    else:
+        _spare_transformers_its_layers()
     from tokenspool.worker.loading import load_text_engine
 
     return load_text_engine(model, name, settings, timeout)
+
+
+def _spare_transformers_its_layers() -> None:
+    """To validate a config's `hidden_act`, transformers imports its layers, and with them half of
+    torch's compiler. That takes longer than torch itself. Given no activations, it validates none.
+    """
+    sys.modules["transformers.activations"] = SimpleNamespace(ACT2FN={})  # type: ignore[assignment]
+    with contextlib.suppress(ImportError):  # These are its private names, which may change.
+        importlib.import_module("transformers.utils.type_validators")
+    del sys.modules["transformers.activations"]
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ class Pieces:
         for name, id in tokenizer.get_vocab().items():
             if id < vocabulary:
                 self.spelled[id] = name.encode() if id in self.special else to_bytes(name)
-        self._texts = [b"" if id in self.special else self[id] for id in range(vocabulary)]
+        self._texts = [b"" if id in self.special else own for id, own in enumerate(self.spelled)]
         self._special_ids = {added[id].content: id for id in self.special}
         longest_first = sorted(self._special_ids, key=len, reverse=True)
         self.special_names = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
@@ -63,13 +63,14 @@ def _byte_level_alphabet() -> dict[str, int]:
     return {chr(b): b for b in visible} | {chr(256 + i): b for i, b in enumerate(hidden)}
 
 
-_ALPHABET = _byte_level_alphabet()
+# To Latin-1. The other characters of Latin-1 go to one that it lacks.
+_ALPHABET = dict.fromkeys(range(256), 256) | str.maketrans(_byte_level_alphabet())
 
 
 def _byte_level(name: str) -> bytes:
     try:
-        return bytes([_ALPHABET[character] for character in name])
-    except KeyError:  # An added token is spelled as plain text.
+        return name.translate(_ALPHABET).encode("latin-1")
+    except UnicodeEncodeError:  # An added token is spelled as plain text.
         return name.encode()
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.cuda.device.launches import Chooses
-from tests.matrices import KINDS, check_experts, quantised
+from tests.matrices import DECODED, KINDS, check_experts, quantised
 from tokenspool.worker.kernels.check.comparison import worst_error
 from tokenspool.worker.kernels.check.layers import LayerCheck
 from tokenspool.worker.kernels.check.matmuls import MatmulCheck
@@ -72,7 +72,7 @@ def test_an_exact_matmul_gives_a_row_the_same_bits_in_either_tile(kernels_for, d
 
 
 @pytest.mark.parametrize(("group", "inputs"), [(8, 24), (48, 104), (128, 256)])
-@pytest.mark.parametrize("format", Format)
+@pytest.mark.parametrize("format", [*DECODED, Format.INT8])
 def test_quantised_weights_give_the_bits_of_dequantised_ones(
     kernels_for, device, dtype, format, group, inputs
 ):
@@ -96,7 +96,7 @@ def test_quantised_experts_and_act_order_match_the_reference(
 
 
 @pytest.mark.parametrize(("group", "inputs"), [(32, 96), (128, 512), (800, 800)])
-@pytest.mark.parametrize("format", Format)
+@pytest.mark.parametrize("format", DECODED)
 def test_every_way_of_multiplying_a_few_rows_by_quantised_weights_matches_float64(
     kernels_for, device, half, format, group, inputs, monkeypatch
 ):
@@ -118,7 +118,7 @@ def test_every_way_of_multiplying_a_few_rows_by_quantised_weights_matches_float6
 
 
 @pytest.mark.parametrize("size", [1e-6, 1, 1e9])
-@pytest.mark.parametrize("format", Format)
+@pytest.mark.parametrize("format", DECODED)
 def test_a_lean_tile_decodes_every_code_to_bfloat16_for_inputs_of_any_size(device, format, size):
     matrix = quantised(format, 32, False, 20, 256, device=device)
     x, out = (
@@ -129,7 +129,7 @@ def test_a_lean_tile_decodes_every_code_to_bfloat16_for_inputs_of_any_size(devic
     assert worst_error(out, (x.double() @ dequantised(matrix).double().T).float()) < 1e-4
 
 
-@pytest.mark.parametrize("format", Format)
+@pytest.mark.parametrize("format", DECODED)
 def test_lean_experts_match_the_reference(kernels_for, device, half, format):
     check_experts(kernels_for(half), quantised(format, 32, False, 3, 8, 64, device=device), False)
 

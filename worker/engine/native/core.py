@@ -50,6 +50,7 @@ class EngineCore:
         self.drafted_tokens = self.accepted_tokens = 0
         self.speculator: Speculator | None = None
         self._samples, self._collected_at = limits.sample_rows, 0.0
+        self._started_at = 0.0  # When the device began the step that is in flight.
         self._overlap = gpu if overlap is None else overlap
         self._room = pool.longest
         self._in_flight: tuple[Scheduled, PendingOutcome] | None = None
@@ -114,6 +115,8 @@ class EngineCore:
 
     def _launch(self, scheduled: Scheduled) -> None:
         """The last step is collected while this one's layers run, so its masks come in time."""
+        if self._in_flight is None:
+            self._started_at = time.perf_counter()
         try:
             self.runner.forward(scheduled.step)
             self._collect()
@@ -143,6 +146,11 @@ class EngineCore:
         scheduled, pending = self._in_flight
         outcome, self._in_flight = pending.wait(), None
         self._collected_at = time.thread_time()
+        if self.speculator:
+            step, now = scheduled.step, time.perf_counter()
+            logit_rows = step.samples.shape[1] + len(step.scored_rows)
+            self.speculator.recent.observe(len(step.tokens), logit_rows, now - self._started_at)
+            self._started_at = now  # If a step is queued behind this one, it starts now.
         self._accept_prompt_scores(scheduled.scoring, outcome)
         if scheduled.drafted_tokens:
             self._accept_drafts(scheduled, outcome)

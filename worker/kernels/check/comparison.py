@@ -10,6 +10,7 @@ from tokenspool.worker.kernels.reference.backend import ReferenceKernels
 
 # Of a row's error over its norm: several roundings to the type, and far under any real fault.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+TOLERANCE[torch.int8] = 6e-2  # For a matmul that quantises its inputs.
 
 
 def worst_error(actual: Tensor, expected: Tensor, typical: Tensor | None = None) -> float:

@@ -5,18 +5,21 @@ A large batch repeats a few rows, so the reference computes only those, and need
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from tokenspool.worker.kernels.check.comparison import Comparison
+from tokenspool.worker.kernels.check.comparison import Comparison, worst_error
 from tokenspool.worker.kernels.interface import KernelError, Kernels
 from tokenspool.worker.kernels.layers import Matmul, Routes, Routing, Weight
+from tokenspool.worker.kernels.quantised import INTEGER_FORMATS, Matrix, dequantised
 from tokenspool.worker.kernels.reference.backend import ReferenceKernels
 from tokenspool.worker.kernels.synthetic import quantised_like
 
 ROWS = 9  # Odd, so that no two tiles hold the same rows.
 STAND_IN_OUTPUTS, STAND_IN_EXPERT = 80, 40
+QUANTISING_ERROR = 0.2  # Of a row of weights. Four bits come to about 0.08.
 
 Run = Callable[[Kernels, Weight, int], Tensor]  # Gives the results for so many rows.
 
@@ -77,10 +80,14 @@ class MatmulCheck(Comparison):
         self, what: str, run: Run, ours: Weight, theirs: Weight, crowds: list[int]
     ) -> None:
         expected, first = run(self._reference, theirs, ROWS), run(self._kernels, ours, ROWS)
-        self._close(what, first, expected)
+        integers = (
+            self._kernels.name == "c" and getattr(ours.matrix, "format", 0) in INTEGER_FORMATS
+        )
+        close = partial(self._close, dtype=torch.int8 if integers else None)
+        close(what, first, expected)
         for rows in 1, *crowds:
             out = run(self._kernels, ours, rows)
-            self._close(f"{what}, in a batch of {rows},", out, expected)
+            close(f"{what}, in a batch of {rows},", out, expected)
             self._same_bits(what, out, first)
 
     def _routes(self, kernels: Kernels, scores: Tensor, routing: Routing) -> Routes:
@@ -95,13 +102,19 @@ class MatmulCheck(Comparison):
         if isinstance(self._kernels, ReferenceKernels):
             return like, like
         shape = *experts, (2 if like.gate else 1) * outputs, inputs
-        matrix = (
-            self._random(*shape, scale=inputs**-0.5)
-            if isinstance(like.matrix, Tensor)
-            else quantised_like(like.matrix, shape, self._device)
-        )
+        plain = self._random(*shape, scale=inputs**-0.5)
+        matrix: Matrix = plain
+        if not isinstance(like.matrix, Tensor):
+            if like.matrix.balance is None:
+                matrix = quantised_like(like.matrix, shape, self._device)
+            else:
+                matrix = self._kernels.quantise(plain, like.matrix.format)
+                rows = dequantised(matrix)[..., :inputs].flatten(0, -2)
+                if not worst_error(rows, plain.flatten(0, -2)) < QUANTISING_ERROR:
+                    raise KernelError("quantising gives other weights than it was given")
         bias = None if like.bias is None else self._random(*shape[:-1], scale=0.5)
-        ours, theirs = (k.pack(matrix, bias, like.gate) for k in (self._kernels, self._reference))
+        ours = self._kernels.pack(matrix, bias, like.gate)
+        theirs = self._reference.pack(dequantised(matrix)[..., :inputs], bias, like.gate)
         return replace(ours, scale=like.scale), replace(theirs, scale=like.scale)
 
 

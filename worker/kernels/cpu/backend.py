@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tokenspool.worker.kernels.cpu.build import NATIVE, load_library
 from tokenspool.worker.kernels.cpu.packing import Arena, Packer
+from tokenspool.worker.kernels.cpu.quantising import quantised
 from tokenspool.worker.kernels.interface import (
     Batch,
     Kernels,
@@ -31,7 +32,7 @@ from tokenspool.worker.kernels.layers import (
     Weight,
 )
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
-from tokenspool.worker.kernels.quantised import Format, Matrix
+from tokenspool.worker.kernels.quantised import Format, Matrix, Quantised
 
 Argument = Tensor | int | float | None
 
@@ -39,7 +40,9 @@ KERNELS = (
     *("look_up", "gather", "embed", "linear", "add_rms_norm", "rotate_and_store", "attend"),
     *("route", "grouped_linear", "mix_experts", "sigmoid_gate", "recur"),
     *("process_logits", "sample", "record_samples", "score"),
+    *("add_column_squares", "quantise", "embed_bytes"),
 )
+CONSTANTS = "lanes", "group_outputs", "strip_inputs", "amx", "formats_by_codes"
 # A larger step takes so long that a call from Python for each kernel adds nothing to speak of.
 LARGEST_RECORDING = 1024
 
@@ -53,22 +56,26 @@ class CKernels(Kernels):
 
     def __init__(self, dtype: torch.dtype, threads: int, target: Sequence[str] = NATIVE) -> None:
         self.dtype = dtype
-        library = load_library(dtype == torch.bfloat16, target)
-        library.start_threads(threads)
-        self._run = library.run
-        self._run.argtypes = [ctypes.c_char_p, ctypes.c_size_t]
-        self._addresses = {n: ctypes.cast(library[n], ctypes.c_void_p).value for n in KERNELS}
-        self._lanes, group, strip, self.amx, formats = (
-            ctypes.c_int64.in_dll(library, name).value
-            for name in ("lanes", "group_outputs", "strip_inputs", "amx", "formats_by_codes")
-        )
+        self._lanes, group, strip, self.amx, formats = self._start(threads, target)
         self.by_codes = {format for format in Format if formats >> format & 1}
         self._arena = Arena()
         self._packer = Packer(self._arena, dtype, self._lanes, group, strip)
         self._recording: Recording | None = None
 
+    def _start(self, threads: int, target: Sequence[str]) -> list[int]:
+        """Load the kernels, and return their `CONSTANTS`."""
+        library = load_library(self.dtype == torch.bfloat16, target)
+        library.start_threads(threads)
+        self._run = library.run
+        self._run.argtypes = [ctypes.c_char_p, ctypes.c_size_t]
+        self._addresses = {n: ctypes.cast(library[n], ctypes.c_void_p).value for n in KERNELS}
+        return [ctypes.c_int64.in_dll(library, name).value for name in CONSTANTS]
+
     def pack(self, matrix: Matrix, bias: Tensor | None, gate: Gate | None = None) -> Weight:
         return self._packer.pack(matrix, bias, gate)
+
+    def quantise(self, matrix: Tensor, format: Format) -> Quantised:
+        return quantised(matrix, format, self._call)
 
     def new_cache(self, attention: Attention, pages: int) -> Cache:
         padded = attention.head_size + -attention.head_size % (2 * self._lanes)
@@ -85,8 +92,11 @@ class CKernels(Kernels):
         self._call("gather", x, rows, out, *out.shape)
 
     def embed(self, tokens: Tensor, weight: Weight, out: Tensor) -> None:
-        assert isinstance(weight.matrix, Tensor)
-        self._call("embed", tokens, weight.matrix, out, *out.shape, float(weight.scale))
+        rest = out, *out.shape, float(weight.scale)
+        if isinstance(weight.matrix, Tensor):
+            self._call("embed", tokens, weight.matrix, *rest)
+        else:
+            self._call("embed_bytes", tokens, *_stored_fields(weight.matrix), *rest)
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
         self._call("linear", *_matmul_fields(x, weight, out), None)
@@ -213,15 +223,16 @@ class Recording:
 
 
 def _matmul_fields(x: Tensor, weight: Weight, out: Tensor) -> tuple[Argument, ...]:
-    matrix, sizes = weight.matrix, (len(out), x.shape[1], weight.outputs, weight.gate is not None)
-    stored: tuple[Argument, ...]
-    if isinstance(matrix, Tensor):
-        stored = matrix, 0, 0, None, None, None
-    else:
-        kind = matrix.format, matrix.group
-        stored = matrix.codes, *kind, matrix.scales, matrix.zeros, matrix.order
+    sizes = len(out), x.shape[1], weight.outputs, weight.gate is not None
     factors = map(float, (*(weight.gate or SILU), weight.scale))
-    return (x, *stored, weight.bias, out, *sizes, *factors)
+    return (x, *_stored_fields(weight.matrix), weight.bias, out, *sizes, *factors)
+
+
+def _stored_fields(matrix: Matrix) -> tuple[Argument, ...]:
+    if isinstance(matrix, Tensor):
+        return matrix, 0, 0, None, None, None, None
+    kind = matrix.format, matrix.group
+    return matrix.codes, *kind, matrix.scales, matrix.zeros, matrix.order, matrix.balance
 
 
 def _cache_fields(cache: Cache, attention: Attention) -> tuple[Argument, ...]:

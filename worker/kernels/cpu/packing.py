@@ -12,7 +12,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenspool.worker.kernels.layers import Gate, Weight
-from tokenspool.worker.kernels.quantised import Matrix, Quantised, rearranged
+from tokenspool.worker.kernels.quantised import (
+    BLOCK,
+    INTEGER_FORMATS,
+    Format,
+    Matrix,
+    Quantised,
+    rearranged,
+)
 
 ARENA_BYTES = 2**28
 LINE_BYTES = 64
@@ -52,7 +59,10 @@ class Packer:
             alternate = partial(self._alternate, axis=len(matrix.shape) - 2)
             matrix, bias = rearranged(matrix, alternate), None if bias is None else alternate(bias)
         if isinstance(matrix, Tensor):
-            matrix = self._panels(_pad(matrix, -1, self._strip), self._dtype, self._dtype.itemsize)
+            words = _pad(matrix, -1, self._strip).to(self._dtype).contiguous().view(torch.int32)
+            matrix = self._panels(words, torch.int32)
+        elif matrix.format in INTEGER_FORMATS:
+            matrix = self._in_blocks(matrix)
         else:
             if self._is_looked_up(matrix):
                 codes = self._lookup_panels(matrix.codes)
@@ -65,17 +75,25 @@ class Packer:
             bias = _pad(bias.float(), -1, self._group).contiguous()
         return Weight(matrix, bias, outputs, gate)
 
+    def _in_blocks(self, matrix: Quantised) -> Quantised:
+        """With a scale for each block, and bytes made unsigned."""
+        codes = _pad(matrix.codes, -1, BLOCK // matrix.format.per_byte).contiguous()
+        firsts = torch.arange(0, codes.shape[-1] * matrix.format.per_byte, BLOCK)
+        scales = self._panels(matrix.scales[..., firsts // matrix.group], torch.float32)
+        words = self._panels(codes.view(torch.int32), torch.int32)
+        if matrix.format is Format.INT8:
+            words.view(torch.uint8).bitwise_xor_(128)
+        return replace(matrix, group=BLOCK, codes=words, scales=scales)
+
     def _alternate(self, both: Tensor, axis: int) -> Tensor:
         """From all gates and then all ups, to a vector of each in turn, as a gated panel has."""
         halves = [_pad(half, axis, self._lanes) for half in both.chunk(2, axis)]
         vectors = [half.unflatten(axis, (-1, self._lanes)) for half in halves]
         return torch.stack(vectors, axis + 1).flatten(axis, axis + 2)
 
-    def _panels(self, rows: Tensor, dtype: torch.dtype, itemsize: int = 4) -> Tensor:
-        """Items of `itemsize` stay together in 32-bit words."""
-        words = _pad(rows, -2, self._group).unflatten(-1, (-1, 4 // itemsize))
-        # [panel, output, word, item in the word] -> [panel, word, output, item in the word]
-        panels = words.unflatten(-3, (-1, 2 * self._lanes)).transpose(-3, -2)
+    def _panels(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        """From [output, item] to [panel, item, output in the panel]."""
+        panels = _pad(rows, -2, self._group).unflatten(-2, (-1, 2 * self._lanes)).mT
         return self._arena.allocate(panels.shape, dtype).copy_(panels)
 
     def _is_looked_up(self, matrix: Quantised) -> bool:

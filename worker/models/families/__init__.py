@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from tokenspool.worker.kernels.interface import Kernels
+from tokenspool.worker.kernels.quantised import Format
 from tokenspool.worker.models.decoder import Decoder
 from tokenspool.worker.models.family import Family
 from tokenspool.worker.models.files.checkpoint import context_of
@@ -44,10 +45,11 @@ def build_decoder(
     kernels: Kernels,
     context: int | None = None,
     ranks: Ranks = ALONE,
+    quantize: Format | None = None,
 ) -> Decoder:
     family = family_of(config)
     assert family
     stored, context = Stored(tensors), context_of(config.get_text_config(), context)
-    decoder = family.build(Reader(config, stored, kernels, context, ranks))
+    decoder = family.build(Reader(config, stored, kernels, context, ranks, quantize))
     refuse_unused(stored.unused)
     return decoder

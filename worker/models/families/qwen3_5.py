@@ -46,16 +46,18 @@ def _delta_net(reader: Reader, prefix: str) -> DeltaNet:
         norm_weight=reader.floats(f"{prefix}.norm.weight", value_size),
     )
 
-    def projection(name: str, *parts: tuple[int, int]) -> Matrix:
-        shape = sum(map(math.prod, parts)), reader.hidden
-        matrix = reader.matrix(f"{prefix}.in_proj_{name}.weight", *shape)
-        return reader.own_heads(matrix, None, *parts)[0]
+    def projection(name: str, outputs: int) -> Matrix:
+        return reader.matrix(f"{prefix}.in_proj_{name}.weight", outputs, reader.hidden)
 
-    large = [projection("qkv", keys, keys, values), projection("z", values)]
-    small = [projection(name, (heads, 1)) for name in "ba"]
-    # Quantised checkpoints mostly leave the small ones plain.
-    groups = [large + small] if can_join(large + small) else [large, small]
-    inputs = [reader.kernels.pack(joined(each), None) for each in groups]
+    large = [projection("qkv", convolved), projection("z", math.prod(values))]
+    small = [projection(name, heads) for name in "ba"]
+    of_large, of_small = (keys, keys, values, values), [(heads, 1)] * 2
+    # Quantised checkpoints mostly leave the small ones plain, and so do we.
+    if can_join(large + small) and not reader.quantize:
+        inputs = [reader.packed_heads(joined(large + small), None, *of_large, *of_small)]
+    else:
+        plain = reader.kernels.pack(*reader.own_heads(joined(small), None, *of_small))
+        inputs = [reader.packed_heads(joined(large), None, *of_large), plain]
     output = reader.block_output(*reader.linear(prefix, heads * value_size, out_proj=reader.hidden))
     return DeltaNet(inputs, recurrence, output)
 
@@ -71,7 +73,7 @@ def _gated_attention(reader: Reader, prefix: str) -> SelfAttention:
 
     keys_and_values, _ = reader.linear(prefix, reader.hidden, k_proj=kv, v_proj=kv)
     qkv = reader.qkv(joined([half(0), keys_and_values]), None)
-    gates = reader.kernels.pack(*reader.own_heads(half(1), None, (reader.heads, size)))
+    gates = reader.packed_heads(half(1), None, (reader.heads, size))
     output = reader.block_output(*reader.linear(prefix, q, o_proj=reader.hidden))
     return SelfAttention(qkv, reader.rotation(prefix, True), attention, output, gates)
 

@@ -19,6 +19,7 @@ from tokenspool.worker.models.files.lora import CONFIG, WEIGHTS, Lora
 from tokenspool.worker.models.schemes import scheme_of
 
 WEIGHT_FILES = "model*.safetensors", WEIGHTS
+QUANTIZE_VERSION = 1  # Raise it whenever `--quantize` comes to make other weights.
 LAYER_KINDS = {"full_attention", "sliding_attention"}  # Those that paged attention can run.
 
 
@@ -51,11 +52,12 @@ class Checkpoint:
     def eos_ids(self) -> list[int]:
         return eos_ids(self.config, self.generation_config)
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, quantize: str | None = None) -> str:
         weights = {self.weights_folder: self.shards}
         if self.lora:
             weights[self.lora.folder] = [self.lora.folder / name for name in (CONFIG, WEIGHTS)]
-        return fingerprint(weights, self.trust_remote_code)
+        facts = f"{quantize} {QUANTIZE_VERSION}" if quantize else ""
+        return fingerprint(weights, self.trust_remote_code, facts)
 
 
 def open_checkpoint(

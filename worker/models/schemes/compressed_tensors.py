@@ -1,4 +1,4 @@
-"""compressed-tensors, which llm-compressor writes: 8-bit floats, and packed 4-bit integers."""
+"""compressed-tensors, which llm-compressor writes: FP8, W8A8, and packed 4-bit integers."""
 
 import re
 from typing import Any
@@ -11,7 +11,11 @@ from tokenspool.worker.models.schemes.scheme import Scheme, Shape, integers, req
 from tokenspool.worker.models.tensors import Stored
 
 METHOD = "compressed-tensors"
-FORMATS = None, "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision"
+FORMATS = (
+    None,
+    "mixed-precision",
+    *(f"{each}-quantized" for each in ("float", "int", "naive", "pack")),
+)
 STRATEGIES = "tensor", "channel", "group", "block"
 
 Group = dict[str, Any]  # Modules, and how they are quantised.
@@ -25,8 +29,11 @@ def scheme(settings: dict[str, Any]) -> Scheme:
     for each in settings.get("config_groups", {}).values():
         weights = each.get("weights") or {}
         kind = weights.get("num_bits"), weights.get("type")
-        if kind not in ((8, "float"), (4, "int")):
-            raise unsupported(f"{METHOD} and {kind[0]}-bit {kind[1]} weights")
+        if kind == (8, "int") and each.get("input_activations"):  # W8A8.
+            require(METHOD, weights, strategy=("tensor", "channel"), symmetric=(None, True))
+        elif kind not in ((8, "float"), (4, "int")):
+            alone = " beside 16-bit activations" if kind == (8, "int") else ""
+            raise unsupported(f"{METHOD} and {kind[0]}-bit {kind[1]} weights{alone}")
         require(METHOD, each, format=FORMATS)
         require(METHOD, weights, strategy=STRATEGIES if kind[0] == 8 else ("channel", "group"))
         by_bits[weights["num_bits"]].append(each)
@@ -39,7 +46,7 @@ def scheme(settings: dict[str, Any]) -> Scheme:
         weights, block = _settings_for(name, by_bits[8]), None
         if weights.get("strategy") in ("group", "block"):
             block = weights.get("block_structure") or (1, weights["group_size"])
-        return fp8.read(stored, name, shape, block)
+        return fp8.read(stored, name, shape, block, integers=weights.get("type") == "int")
 
     return read
 

@@ -17,13 +17,17 @@ def scheme(settings: dict[str, Any]) -> Scheme:
     return lambda stored, name, shape: read(stored, name, shape, block)
 
 
-def read(stored: Stored, name: str, shape: Shape, block: Sequence[int] | None) -> Quantised | None:
+def read(
+    stored: Stored, name: str, shape: Shape, block: Sequence[int] | None, integers: bool = False
+) -> Quantised | None:
+    """8-bit `integers` are stored in the same way."""
     # Whichever name it has, the scale multiplies.
     scale_name = next(filter(stored.has, (f"{name}_scale_inv", f"{name}_scale")), None)
     if scale_name is None:
         return None
-    codes = stored.tensor(name, *shape, dtype=torch.float8_e4m3fn).view(torch.uint8)
-    if (codes & 127).max() == 127:
+    format, dtype = (Format.INT8, torch.int8) if integers else (Format.FP8, torch.float8_e4m3fn)
+    codes = stored.tensor(name, *shape, dtype=dtype).view(torch.uint8)
+    if not integers and (codes & 127).max() == 127:
         raise SetupError(f"{name} holds NaN")
 
     (*experts, outputs, inputs), scales = shape, stored.tensor(scale_name).float()
@@ -38,4 +42,4 @@ def read(stored: Stored, name: str, shape: Shape, block: Sequence[int] | None) -
         found = f"{scale_name} has shape {tuple(scales.shape)}"
         raise SetupError(f"{found}, which does not fit a weight of {shape} in blocks of {block}")
     scales = scales.repeat_interleave(height, -2)[..., :outputs, :]
-    return Quantised(Format.FP8, group_size(name, inputs, across, width), codes, scales)
+    return Quantised(format, group_size(name, inputs, across, width), codes, scales)

@@ -17,7 +17,7 @@ Scheme = Callable[[Stored, str, Shape], Quantised | None]
 
 
 def unsupported(what: str) -> SetupError:
-    known = "FP8, MXFP4, and 4-bit integers from AWQ, GPTQ or compressed-tensors"
+    known = "FP8, W8A8, MXFP4, and 4-bit integers from AWQ, GPTQ or compressed-tensors"
     return SetupError(f"the model is quantised with {what}, which is not supported; {known} are")
 
 

@@ -8,7 +8,6 @@ from threading import Event
 from typing import Any, Self
 
 import llguidance
-import llguidance.hf
 import llguidance.numpy
 import numpy as np
 
@@ -140,8 +139,12 @@ class ConstraintCompiler:
         # This holds the GIL for half a second, so it cannot wait for the first job that needs it.
         self._tokens: llguidance.LLTokenizer | None = None
         size = max(vocabulary, max(tokenizer.get_vocab().values()) + 1)
+        tokenizer("")  # This turns off any truncation or padding that its files ask for.
+        described = tokenizer.backend_tokenizer.to_str()
         with suppress(ValueError):
-            self._tokens = llguidance.hf.from_tokenizer(tokenizer, size, eos_ids or None)
+            self._tokens = llguidance.LLTokenizer(
+                described, size, eos_ids or tokenizer.eos_token_id
+            )
             self._masks = MaskMaker(self._tokens, vocabulary)
             added, is_special = tokenizer.get_added_vocab(), self._tokens.is_special_token
             self._by_id = {name: id for name, id in added.items() if is_special(id)}

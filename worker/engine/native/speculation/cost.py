@@ -1,17 +1,9 @@
 """What a step costs on this device, by its number of rows."""
 
-import math
-import time
+from collections import deque
 from typing import NamedTuple
 
-import numpy as np
-import torch
-
-from tokenspool.worker.engine.native.device.runner import Runner
-from tokenspool.worker.engine.native.step_builder import StepBuilder
-from tokenspool.worker.kernels.slots import PADDING_SLOT
-
-TRIALS, TRIAL_SECONDS = 4, 0.5  # Of each size, whichever ends first.
+RECENT_STEPS, NARROW_ROWS = 16, 2
 
 
 class StepCost(NamedTuple):
@@ -28,27 +20,26 @@ class StepCost(NamedTuple):
         return max(self.least, rows * self.row)
 
 
-@torch.inference_mode()
-def measure_cost(runner: Runner, most_rows: int) -> StepCost:
-    """Time larger and larger steps of padding, until their arithmetic is what counts."""
-    least = seconds = _time_step(runner, rows := 1)
-    while seconds < 2 * least and rows < most_rows:
-        seconds = _time_step(runner, rows := min(4 * rows, most_rows))
-    # Had the device been busy at first, rows would seem cheaper than they are from now on.
-    least = min(least, seconds, _time_step(runner, 1))
-    return StepCost(least, rows * least / seconds)
+UNKNOWN = StepCost(least=3600, free_rows=1)  # Any real step beats it.
 
 
-def _time_step(runner: Runner, rows: int) -> float:
-    builder = StepBuilder(rows, rows, vocabulary=0)
-    builder.add_decodes([], np.full(rows, PADDING_SLOT, np.int32), np.zeros(rows, np.int32))
-    step, best, deadline = builder.build().step, math.inf, time.perf_counter() + TRIAL_SECONDS
-    step.tokens[:] = np.arange(rows) % runner.model.vocabulary  # Or all would choose one expert.
-    for _ in range(TRIALS):
-        started = time.perf_counter()
-        runner.forward(step)
-        runner.sample(step, masks=None).wait()
-        best = min(best, time.perf_counter() - started)
-        if time.perf_counter() > deadline:
-            break
-    return best
+class RecentCost:
+    """A `StepCost` that follows the steps that jobs run, from the first prompt on.
+
+    Other work on the machine only ever makes a step slower. So each of the two times is the best
+    of the recent steps that bear on it: those of its own kind, and any that beat it.
+    """
+
+    def __init__(self, first: StepCost = UNKNOWN) -> None:
+        self.cost = first
+        self._least, self._row = (deque([each], RECENT_STEPS) for each in (first.least, first.row))
+
+    def observe(self, rows: int, logit_rows: int, seconds: float) -> None:
+        # A prompt's rows skip the output head, and fill their tiles. So they count as half.
+        counted = (rows + logit_rows) / 2
+        if rows <= NARROW_ROWS or seconds < self.cost.least:
+            self._least.append(seconds)
+        if counted >= 2 * self.cost.free_rows or seconds < counted * self.cost.row:
+            self._row.append(seconds / counted)
+        least = min(self._least)
+        self.cost = StepCost(least, max(least / min(self._row), 1))

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from tokenspool.worker.engine.native.sequence import Sequence
-from tokenspool.worker.engine.native.speculation.cost import StepCost
+from tokenspool.worker.engine.native.speculation.cost import RecentCost, StepCost
 from tokenspool.worker.engine.native.speculation.proposer import Proposal, Proposer
 from tokenspool.worker.engine.native.step import DRAFT_ROWS
 from tokenspool.worker.engine.native.step_builder import Draft
@@ -29,11 +29,15 @@ class Speculator:
     With none left it waits for its allowance, so the worst proposals slow the engine by that much.
     """
 
-    def __init__(self, cost: StepCost, depth: int, proposer: Proposer | None = None) -> None:
+    def __init__(self, recent: RecentCost, depth: int, proposer: Proposer | None = None) -> None:
         """`depth` is the longest draft."""
         self.proposer = proposer or Proposer()
-        self._cost, self._depth = cost, depth
-        self._credit = cost.least  # Seconds.
+        self.recent, self._depth = recent, depth
+        self._credit = recent.cost.least  # Seconds.
+
+    @property
+    def _cost(self) -> StepCost:
+        return self.recent.cost
 
     def can_gain(self, sequences: int) -> bool:
         """Whether drafts may pay off for this many sequences. Each call adds a step's allowance."""

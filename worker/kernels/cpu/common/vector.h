@@ -24,6 +24,9 @@
 #define AMX 1
 #endif
 #endif
+#if defined(__AMX_INT8__) && AMX_PERMITTED
+#define INTEGER_AMX 1
+#endif
 #elif defined(__AVX2__) && defined(__FMA__)
 #define LANES 8
 #define AVX2 1

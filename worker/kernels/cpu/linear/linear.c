@@ -4,6 +4,8 @@
 // two consecutive inputs, which is what the dot-product instruction takes, and costs one mask
 // to widen without it. A gated panel holds a vector of gates and the matching vector of ups.
 #include "linear.h"
+
+#include "../integers/tiles.h"
 #if AMX
 #include "linear_amx.h"
 #elif DOT
@@ -17,12 +19,12 @@ const int64_t amx = DEPTH != STRIP, formats_by_codes = FORMATS_BY_CODES;
 
 static void interleave(const void *args, int64_t tile) {
     const Plan *plan = args;
-    int64_t first = tile * ROWS, rows = MIN(ROWS, plan->call.rows - first);
+    int64_t first = tile * plan->height, rows = MIN(plan->height, plan->call.rows - first);
+    if (is_integer(plan->call.quantisation.format)) return quantise_tile(plan, first, rows);
     int64_t inputs = plan->call.inputs, whole = inputs / DEPTH * DEPTH;
     const int32_t *order = plan->call.quantisation.order;
     for (int64_t row = 0; row < rows; row++) {
-        int64_t source = plan->call.sources ? plan->call.sources[first + row] : first + row;
-        const float *from = plan->call.x + source * inputs;
+        const float *from = source_of(&plan->call, first + row);
         input *to = tile_at(plan, first);
         if (order) {
             float *ordered = scratch(TASK_SCRATCH, inputs * sizeof(float));
@@ -42,46 +44,63 @@ static void interleave(const void *args, int64_t tile) {
 #endif
 }
 
-// One block of rows against one group of panels.
+// One block of rows against one group of panels, or in integers against one panel.
 static void multiply_block(const void *args, int64_t index) {
     const Plan *plan = args;
-    int64_t first = index / plan->groups * plan->block_tiles * ROWS;
-    int64_t end = MIN(first + plan->block_tiles * ROWS, plan->call.rows);
-    int64_t panel = index % plan->groups * GROUP;
+    int64_t rows = plan->block_tiles * plan->height, first = index / plan->across * rows;
+    int64_t end = MIN(first + rows, plan->call.rows), panel = index % plan->across * GROUP;
+    if (is_integer(plan->call.quantisation.format))
+        return multiply_rows_in_integers(plan, first, end, index % plan->across);
 #if !AMX
     if (is_by_codes(&plan->call)) return multiply_rows_by_codes(plan, first, end, panel);
 #endif
     multiply_rows(plan, first, end, panel);
 }
 
+static int64_t panels_of(const Linear *call, int64_t multiple) {
+    return CEIL_DIV(call->outputs * (call->gated ? 2 : 1), multiple * PANEL) * multiple;
+}
+
+static int64_t tiles_of(const Plan *plan) { return CEIL_DIV(plan->call.rows, plan->height); }
+
+// Blocks of equal height, which fit in the cache unless that leaves under `least` tiles to each.
+static void cut_into_blocks(Plan *plan, int64_t row_bytes, int64_t least) {
+    int64_t fitting = MIN(MOST_TILES, BLOCK_BYTES / (row_bytes * plan->height));
+    plan->block_tiles = CEIL_DIV(tiles_of(plan), CEIL_DIV(tiles_of(plan), MAX(least, fitting)));
+}
+
+static Plan plan_in_integers(const Linear *call) {
+    int64_t blocks = CEIL_DIV(call->inputs, BLOCK), row_bytes = integer_row_bytes(blocks);
+    Plan plan = {*call, .inputs = blocks * BLOCK, .row_size = row_bytes / sizeof(input),
+                 .height = INTEGER_ROWS, .across = panels_of(call, 1)};
+    cut_into_blocks(&plan, row_bytes, 64 / INTEGER_ROWS);
+    return plan;
+}
+
 // All of a plan but the room for its tiles. The call must have a row.
 static Plan plan_for(const Linear *call) {
-    Plan plan = {*call, .inputs = CEIL_DIV(call->inputs, DEPTH) * DEPTH};
+    if (is_integer(call->quantisation.format)) return plan_in_integers(call);
+    Plan plan = {*call, .inputs = CEIL_DIV(call->inputs, DEPTH) * DEPTH, .height = ROWS,
+                 .across = panels_of(call, GROUP) / GROUP};
     plan.row_size = plan.inputs;
 #if !DOT
     if (is_by_codes(call))
         plan.row_size += CEIL_DIV(call->inputs, call->quantisation.group * STRIP) * STRIP;
 #endif
-    int64_t row_bytes = plan.inputs * sizeof(input), tiles = CEIL_DIV(call->rows, ROWS);
     // Each block widens quantised weights anew, so those take taller blocks.
     int64_t least = call->quantisation.format == PLAIN || is_by_codes(call) ? 4 : 192 / ROWS;
-    int64_t fitting = MIN(MOST_TILES, BLOCK_BYTES / (row_bytes * ROWS));
-    int64_t blocks = CEIL_DIV(tiles, MAX(least, fitting));
-    plan.block_tiles = CEIL_DIV(tiles, blocks);
-    plan.groups = CEIL_DIV(call->outputs * (call->gated ? 2 : 1), GROUP * PANEL);
+    cut_into_blocks(&plan, plan.inputs * sizeof(input), least);
     return plan;
 }
 
-static int64_t tiles_of(const Plan *plan) { return CEIL_DIV(plan->call.rows, ROWS); }
-
 static int64_t blocks_of(const Plan *plan) {
-    return CEIL_DIV(tiles_of(plan), plan->block_tiles) * plan->groups;
+    return CEIL_DIV(tiles_of(plan), plan->block_tiles) * plan->across;
 }
 
 // AMX reads whole registers, and so beyond the last row.
 static input *room_for_tiles(const Plan *plan) {
-    int64_t size = plan->call.rows * plan->row_size + ROWS * DEPTH;
-    return scratch(CALL_SCRATCH, size * sizeof(input));
+    int64_t bytes = plan->call.rows * plan->row_size * sizeof(input);
+    return scratch(CALL_SCRATCH, bytes + 2 * AMX_ROWS * 64);
 }
 
 void linear(const Linear *call) {
@@ -123,7 +142,7 @@ void grouped_linear(const GroupedLinear *call) {
     if (!call->all.rows) return;
     const Plan all = plan_for(&call->all);
     input *tiles = room_for_tiles(&all);
-    int64_t count = 0, padded_outputs = all.groups * GROUP * PANEL;
+    int64_t count = 0, padded_outputs = panels_of(&all.call, GROUP) * PANEL;
     Plan plans[call->experts];
     for (int64_t expert = 0; expert < call->experts; expert++) {
         Linear own = all.call;
@@ -133,7 +152,9 @@ void grouped_linear(const GroupedLinear *call) {
         else own.x += first * own.inputs;
         if (own.bias) own.bias += expert * padded_outputs;
         if (own.quantisation.order) own.quantisation.order += expert * own.inputs;
-        int64_t inputs = own.quantisation.format == PLAIN ? all.inputs : own.inputs;  // As stored.
+        if (own.quantisation.balance) own.quantisation.balance += expert * all.inputs;
+        int padded = own.quantisation.format == PLAIN || is_integer(own.quantisation.format);
+        int64_t inputs = padded ? all.inputs : own.inputs;  // As stored.
         own.weight = skip_outputs(&own.quantisation, own.weight, expert * padded_outputs, inputs);
         own.out += first * own.outputs;
         plans[count] = plan_for(&own);

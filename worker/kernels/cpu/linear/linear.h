@@ -56,10 +56,15 @@ typedef struct {
     input *tiles;      // The rows of x, interleaved: [tile][input / DEPTH][row][DEPTH]
     int64_t inputs;    // Padded with zeros to a multiple of DEPTH, as the weights are.
     int64_t row_size;  // A row's share of a tile: its inputs, and any sums of them.
-    int64_t groups, block_tiles;
+    int64_t height;    // The most rows of a tile.
+    int64_t across, block_tiles;  // A block of rows is so many tasks, and has so many tiles.
 } Plan;
 
 INLINE input *tile_at(const Plan *plan, int64_t row) { return plan->tiles + row * plan->row_size; }
+
+INLINE const float *source_of(const Linear *call, int64_t row) {
+    return call->x + (call->sources ? call->sources[row] : row) * call->inputs;
+}
 
 INLINE vec apply_gate(const Linear *call, vec gate, vec up) {
     float limit = call->limit, slope = call->slope, cubic = call->cubic;

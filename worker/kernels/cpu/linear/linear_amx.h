@@ -10,8 +10,7 @@
 #define LAG 2      // Weights are looked up this many steps before their use,
 #define RING 4     // into a ring of this many.
 
-static const Shapes whole_registers = {
-    1, .bytes = {[0 ... 7] = 64}, .rows = {[0 ... 7] = AMX_ROWS}};
+static const Shapes whole_registers = WHOLE_REGISTERS;
 
 INLINE int is_swapped(const Plan *plan) {
     return is_looked_up(&plan->call.quantisation, plan->call.inputs);

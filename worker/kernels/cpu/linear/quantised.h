@@ -8,16 +8,20 @@
 
 #define PANEL (2 * LANES)
 
-enum Format { PLAIN, FP8, INT4, FP4 };  // As in quantised.py.
+enum Format { PLAIN, FP8, INT4, FP4, INT8, LEVELS4 };  // As in quantised.py.
 
 typedef struct {
     int64_t format, group;
     const float *scales;
     const uint8_t *zeros;
     const int32_t *order;
+    const float *balance;
 } Quantisation;
 
-INLINE int code_bits(int format) { return format == FP8 ? 8 : 4; }
+INLINE int code_bits(int format) { return format == FP8 || format == INT8 ? 8 : 4; }
+
+// These are never widened: integers/tiles.h multiplies them as they are.
+INLINE int is_integer(int format) { return format == INT8 || format == LEVELS4; }
 
 // A small float in the low bits of each lane, with the sign above its exponent and mantissa.
 INLINE vec small_float(uvec code, int exponent, int mantissa) {
@@ -84,7 +88,7 @@ INLINE void widen_as(int format, const Quantisation *how, const uint32_t *codes,
     }
 }
 
-static void widen_panel(const Quantisation *how, const void *codes, int64_t panel, int64_t inputs,
+static inline void widen_panel(const Quantisation *how, const void *codes, int64_t panel, int64_t inputs,
                         stored *to) {
     if (how->format == FP8) widen_as(FP8, how, codes, panel, inputs, to);
     else if (how->format == INT4) widen_as(INT4, how, codes, panel, inputs, to);
@@ -92,7 +96,7 @@ static void widen_panel(const Quantisation *how, const void *codes, int64_t pane
 }
 
 // Of the matrix that starts `outputs` further on, as the next expert's does. Returns its codes.
-static const void *skip_outputs(Quantisation *how, const void *codes, int64_t outputs,
+static inline const void *skip_outputs(Quantisation *how, const void *codes, int64_t outputs,
                                 int64_t inputs) {
     if (how->format == PLAIN) return (const stored *)codes + outputs * inputs;
     int64_t groups = CEIL_DIV(inputs, how->group);

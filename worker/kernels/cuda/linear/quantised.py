@@ -9,7 +9,7 @@ from torch import Tensor
 from tokenspool.worker.kernels.cuda.jit import blocks, jit
 from tokenspool.worker.kernels.quantised import Format, Matrix, Quantised
 
-FP8, INT4 = tl.constexpr(Format.FP8.value), tl.constexpr(Format.INT4.value)
+FP8, INT4, INT8 = (tl.constexpr(each.value) for each in (Format.FP8, Format.INT4, Format.INT8))
 DECODED_TILE = 16, 256  # The outputs and the inputs that one program of `decoded` takes.
 
 
@@ -77,10 +77,13 @@ def widened(
     """Float32 [OUTPUTS, DEPTH], for the inputs from `start` on. Past the last, it is 0."""
     # A small float's bits, moved into a float16, are its value over a power of two. That holds for
     # subnormal ones too, and needs no FP8 instruction, which Ampere lacks.
-    if FORMAT == FP8:
+    if FORMAT == FP8 or FORMAT == INT8:  # noqa: SIM109 (Triton has no `in`.)
         at = start + tl.arange(0, DEPTH)[None, :]
         code = tl.load(codes + output * inputs + at, at < inputs, 0).to(tl.uint16)
-        values = _as_float16((code & 127) << 7 | (code & 128) << 8) * 256
+        if FORMAT == INT8:
+            values = code.to(tl.int8).to(tl.float32)
+        else:
+            values = _as_float16((code & 127) << 7 | (code & 128) << 8) * 256
     else:
         at = start // 2 + tl.arange(0, DEPTH // 2)[None, :]
         pairs = tl.load(codes + output * (inputs // 2) + at, at < inputs // 2, 0)

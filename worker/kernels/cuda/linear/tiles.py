@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeGuard
 from torch import Tensor
 
 from tokenspool.worker.kernels.cuda.jit import blocks
-from tokenspool.worker.kernels.quantised import Matrix, Quantised
+from tokenspool.worker.kernels.quantised import Format, Matrix, Quantised
 
 
 class Tile(NamedTuple):
@@ -89,7 +89,8 @@ class Tiling(NamedTuple):
     def _may_be_lean(self, matrix: Matrix) -> TypeGuard[Quantised]:
         if isinstance(matrix, Tensor) or self.exact or self.itemsize > 2:
             return False
-        return matrix.group % LEAN_MULTIPLE == matrix.shape[-1] % LEAN_MULTIPLE == 0
+        whole = matrix.group % LEAN_MULTIPLE == matrix.shape[-1] % LEAN_MULTIPLE == 0
+        return whole and matrix.format is not Format.INT8
 
     def _lean(self, matrix: Quantised, rows: int, waves: int) -> Tile:
         """Split the sums until each multiprocessor has `waves` programs. Experts have enough."""
