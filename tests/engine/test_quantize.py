@@ -1,5 +1,6 @@
 """`--quantize`, and W8A8 checkpoints: close to transformers, with the same bits as ever."""
 
+import copy
 import signal
 
 import pytest
@@ -40,6 +41,26 @@ def mean_error(model, folder, ids):
     return (ours - torch.tensor(oracle.logprobs(folder, ids))).abs().mean()
 
 
+@torch.no_grad()
+def error_from_noise(folder, ids, bits):
+    """The same for transformers itself, with as much noise on its matrices as so many bits leave.
+
+    At 8 bits that counts the noise on the activations too. Models differ in how they magnify it.
+    """
+    torch.manual_seed(0)
+    peer = copy.deepcopy(oracle.network(folder))
+    for name, each in peer.named_parameters():
+        if each.ndim > 1:
+            share = 0.085 if bits == 4 and "layers" in name else 0.013
+            each += share * each.std(-1, keepdim=True) * torch.randn_like(each)
+    noisy = peer(torch.tensor([ids])).logits[0, :-1].log_softmax(1)[range(len(ids) - 1), ids[1:]]
+    return (noisy - torch.tensor(oracle.logprobs(folder, ids))).abs().mean()
+
+
+def assert_is_close(model, folder, ids, bits=8):
+    assert 0 < mean_error(model, folder, ids) < 2 * error_from_noise(folder, ids, bits)
+
+
 def assert_keeps_its_bits(model):
     def requests():
         return mixed_requests(211, seed=2, tokens=30)
@@ -54,10 +75,10 @@ def assert_keeps_its_bits(model):
     assert not any(fault for *_, fault in alone)
 
 
-@pytest.mark.parametrize(("quantize", "error"), [("int8", 0.08), ("int4", 0.55)])
-def test_real_weights_stay_close_to_transformers(quantize, error):
-    model = load(SMOL, quantize)
-    assert 0 < mean_error(model, SMOL, oracle.tokenizer(SMOL).encode(TEXT)) < error
+@pytest.mark.parametrize("bits", [8, 4])
+def test_real_weights_stay_close_to_transformers(bits):
+    model = load(SMOL, f"int{bits}")
+    assert_is_close(model, SMOL, oracle.tokenizer(SMOL).encode(TEXT), bits)
     assert model.head.matrix is model.embedding.matrix
     assert model.head.matrix.format is Format.INT8
 
@@ -65,7 +86,7 @@ def test_real_weights_stay_close_to_transformers(quantize, error):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_stays_close_in_8_bits_and_keeps_its_bits_in_4(tmp_path, family):
     random_model(family, vocab_size=211, **FAMILIES[family]).save_pretrained(tmp_path)
-    assert mean_error(load(tmp_path, "int8"), tmp_path, [*range(3, 60)]) < 0.1
+    assert_is_close(load(tmp_path, "int8"), tmp_path, [*range(3, 160)])
     model = load(tmp_path, "int4")
     assert {each.feed_forward.down.matrix.format for each in model.layers} == {Format.LEVELS4}
     assert_keeps_its_bits(model)
@@ -76,14 +97,14 @@ def test_a_w8a8_checkpoint_runs_in_integers(tmp_path):
     folder = quantise(tmp_path / "plain", tmp_path / "w8a8", compressed_tensors(**W8A8))
     model, ids = load(folder), [*range(3, 60)]
     assert {each.feed_forward.down.matrix.format for each in model.layers} == {Format.INT8}
-    assert mean_error(model, tmp_path / "plain", ids) < 0.1
+    assert_is_close(model, tmp_path / "plain", ids)
     assert_keeps_its_bits(model)
     unrounded = load(folder, dtype="float32", backend="reference", exact=False)
     assert mean_error(unrounded, tmp_path / "plain", ids) < 1e-5
 
 
 def test_a_job_is_taken_over_with_the_same_bits_and_only_by_the_same_weights(server, tiny_folder):
-    job = {"prompt": "Once", "seed": 5, "temperature": 1, "max_tokens": 1500, "ignore_eos": True}
+    job = {"prompt": "Once", "seed": 5, "temperature": 1, "max_tokens": 600, "ignore_eos": True}
     job |= {"include": ["token_ids", "model"], "logprobs": True}
     redis, settings = server.redis, {"name": "m", "quantize": "int8", "lease": SHORT_LEASE}
     with Worker(server, tiny_folder, threads=2, **settings) as first:

@@ -8,7 +8,7 @@ static _Thread_local union { int32_t sums[16][16]; uint8_t bytes[16][64]; } tmm[
 #define amx_shape(shapes) (void)(shapes)
 #define AMX_ZERO(which) memset(&tmm[which], 0, sizeof *tmm)
 #define AMX_LOAD(which, from, stride) \
-    for (int m = 0; m < 16; m++) memcpy(tmm[which].bytes[m], (const char *)(from) + m * (stride), 64)
+    for (int m = 0; m < 16; m++) memcpy(tmm[which].bytes[m], (char *)(from) + m * (stride), 64)
 #define AMX_STORE(which, to, stride) \
     for (int m = 0; m < 16; m++) memcpy((char *)(to) + m * (stride), tmm[which].bytes[m], 64)
 #define AMX_ADD_BYTES(to, left, right)                                  \

@@ -35,7 +35,7 @@ def test_every_build_makes_the_same_weights(kernels):
         matrix = kernels.quantise(plain, format)
         for each in matrix.codes, matrix.scales, matrix.balance:
             digest.update(each.numpy())
-    assert digest.hexdigest()[:16] == "DIGEST"
+    assert digest.hexdigest()[:16] == "1fb8e204c0091c4c"
 
 
 @pytest.mark.parametrize("gated", [False, True])

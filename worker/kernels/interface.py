@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.kernels.layers import (
     Attention,
     Cache,
@@ -159,7 +160,7 @@ class Kernels(Protocol):
 
     def quantise(self, matrix: Tensor, format: Format) -> Quantised:
         """For `pack`, so that the matmul is in integers. Only the C kernels do this."""
-        raise NotImplementedError
+        raise SetupError(f"the {self.name} back end cannot quantise")
 
     def new_cache(self, attention: Attention, pages: int) -> Cache: ...
 

@@ -144,8 +144,8 @@ def dequantised(matrix: Matrix) -> Tensor:
         values = nibbles_of(matrix.codes).float() - for_each_input(matrix.zeros)
     values *= for_each_input(matrix.scales)
     if matrix.balance is not None:
-        values = (values.unflatten(-1, (-1, BLOCK)) @ _hadamard()).flatten(-2)
-        return values * matrix.balance.unsqueeze(-2)
+        unrotated: Tensor = (values.unflatten(-1, (-1, BLOCK)) @ _hadamard()).flatten(-2)
+        return unrotated * matrix.balance.unsqueeze(-2)
     if matrix.order is None:
         return values
     return values.scatter(-1, matrix.order.long().unsqueeze(-2).expand_as(values), values)

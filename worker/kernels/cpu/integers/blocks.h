@@ -20,16 +20,16 @@ typedef struct { Strip strips[STRIPS]; } Block;
 
 // These are macros, since a function that takes a strip would have another ABI without AVX.
 // Each lane swaps with the one whose number differs in `bit`.
-#define SWAPPED(x, bit)                                                                        \
-    ((Strip){x[0 ^ bit], x[1 ^ bit], x[2 ^ bit], x[3 ^ bit], x[4 ^ bit], x[5 ^ bit], x[6 ^ bit], \
-             x[7 ^ bit]})
+#define SWAPPED(x, bit)                                      \
+    ((Strip){x[0 ^ bit], x[1 ^ bit], x[2 ^ bit], x[3 ^ bit], \
+             x[4 ^ bit], x[5 ^ bit], x[6 ^ bit], x[7 ^ bit]})
 #define MAGNITUDE(x) ((Strip)((IntegerStrip)(x) & 0x7fffffff))
 // Of magnitudes, whose bits are in the same order as their values. NaN is the largest of all.
-#define KEEP_LARGER(best, x)                                               \
-    do {                                                                   \
-        IntegerStrip now = (IntegerStrip)(best), other = (IntegerStrip)(x); \
+#define KEEP_LARGER(best, x)                                                              \
+    do {                                                                                  \
+        IntegerStrip now = (IntegerStrip)(best), other = (IntegerStrip)(x);               \
         for (int lane = 0; lane < STRIP; lane++) now[lane] = MAX(now[lane], other[lane]); \
-        best = (Strip)now;                                                 \
+        best = (Strip)now;                                                                \
     } while (0)
 // To nearest: adding this leaves the integer in the low bits.
 #define ROUNDED(x) ((IntegerStrip)((x) + 0x1.8p23f) - 0x4b400000)
@@ -47,7 +47,8 @@ INLINE float largest_lane(const Strip *magnitudes) {
 INLINE Block load_block(const float *row, int64_t first, int64_t size) {
     Block block;
     if (first + BLOCK <= size) {
-        UNROLLED for (int i = 0; i < STRIPS; i++) block.strips[i] = ((const Strip *)(row + first))[i];
+        UNROLLED for (int i = 0; i < STRIPS; i++)
+            block.strips[i] = ((const Strip *)(row + first))[i];
         return block;
     }
     Block padded = {0};
@@ -75,9 +76,8 @@ INLINE void hadamard(Block *block) {
 INLINE void store_bytes(int8_t *to, const IntegerStrip *integers) {
 #if AVX2 || AVX512
     for (int i = 0; i < STRIPS; i += 4) {
-        const __m256i *four = (const __m256i *)integers + i;
-        __m256i low = _mm256_packs_epi32(_mm256_loadu_si256(four), _mm256_loadu_si256(four + 1));
-        __m256i high = _mm256_packs_epi32(_mm256_loadu_si256(four + 2), _mm256_loadu_si256(four + 3));
+        __m256i low = _mm256_packs_epi32((__m256i)integers[i], (__m256i)integers[i + 1]);
+        __m256i high = _mm256_packs_epi32((__m256i)integers[i + 2], (__m256i)integers[i + 3]);
         __m256i in_order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
         __m256i bytes = _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), in_order);
         _mm256_storeu_si256((__m256i *)(to + i * STRIP), bytes);

@@ -1,4 +1,4 @@
-// The integer step of each instruction set: 8 signed inputs times 8 weights, for each lane's output.
+// The integer step of each instruction set: 8 signed inputs times 8 weights of each output.
 //
 // A word has four weights of one output, each stored plus 128. Sums are exact, so all of these give
 // the same result.
@@ -44,13 +44,14 @@ INLINE uvec four_inputs(const int8_t *from) {
     return word + (uvec){0};
 }
 
-// For any other processor. Inlined into each of a tile's steps, these would take minutes to compile.
-__attribute__((noinline, unused)) static void look_up_plainly(uint8_t *codes, const uint8_t *table) {
+// For any other processor. Inlined into every step of a tile, these take minutes to compile.
+#define CALLED __attribute__((noinline, unused)) static
+
+CALLED void look_up_plainly(uint8_t *codes, const uint8_t *table) {
     for (int i = 0; i < 4 * LANES; i++) codes[i] = table[codes[i]];
 }
 
-__attribute__((noinline, unused)) static void add_plainly(ivec *sum, const Weights *w,
-                                                          uint64_t inputs) {
+CALLED void add_plainly(ivec *sum, const Weights *w, uint64_t inputs) {
     for (int shift = 0; shift < 32; shift += 8)
         *sum += (ivec)(w->first >> shift & 255) * (int8_t)(inputs >> shift) +
                 (ivec)(w->last >> shift & 255) * (int8_t)(inputs >> (32 + shift));

@@ -23,14 +23,14 @@ static void multiply_integers_with_amx(const Plan *plan, int64_t rows, int64_t r
                 AMX_ADD_BYTES(2, 5, 6);
                 AMX_ADD_BYTES(3, 5, 7);
             }
-            for (int64_t at = 0; at < STRIPS * panel.pace; at += 64) prefetch(panel.ahead + at, 1);
-            panel.ahead += STRIPS * panel.pace;
+            fetch_ahead(&panel);
         }
         for (int64_t r = 0; block && r < rows; r++) {
             const Header header = headers[(block - 1) * rows + r];
             UNROLLED for (int v = 0; v < 2; v++) {
                 vec scales = load(panel.scales + (block - 1) * PANEL + v * LANES);
-                totals[r][v] = add_block(totals[r][v], sums[r][v] + header.start, scales, header.scale);
+                ivec sum = sums[r][v] + header.start;
+                totals[r][v] = add_block(totals[r][v], sum, scales, header.scale);
             }
         }
         if (block < blocks) {

@@ -57,10 +57,6 @@ static void multiply_block(const void *args, int64_t index) {
     multiply_rows(plan, first, end, panel);
 }
 
-static int64_t panels_of(const Linear *call, int64_t multiple) {
-    return CEIL_DIV(call->outputs * (call->gated ? 2 : 1), multiple * PANEL) * multiple;
-}
-
 static int64_t tiles_of(const Plan *plan) { return CEIL_DIV(plan->call.rows, plan->height); }
 
 // Blocks of equal height, which fit in the cache unless that leaves under `least` tiles to each.
@@ -73,6 +69,7 @@ static Plan plan_in_integers(const Linear *call) {
     int64_t blocks = CEIL_DIV(call->inputs, BLOCK), row_bytes = integer_row_bytes(blocks);
     Plan plan = {*call, .inputs = blocks * BLOCK, .row_size = row_bytes / sizeof(input),
                  .height = INTEGER_ROWS, .across = panels_of(call, 1)};
+    if (call->rows <= FEW_ROWS) plan.across = CEIL_DIV(plan.across, 2);
     cut_into_blocks(&plan, row_bytes, 64 / INTEGER_ROWS);
     return plan;
 }

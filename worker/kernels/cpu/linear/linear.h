@@ -62,6 +62,10 @@ typedef struct {
 
 INLINE input *tile_at(const Plan *plan, int64_t row) { return plan->tiles + row * plan->row_size; }
 
+INLINE int64_t panels_of(const Linear *call, int64_t multiple) {
+    return CEIL_DIV(call->outputs * (call->gated ? 2 : 1), multiple * PANEL) * multiple;
+}
+
 INLINE const float *source_of(const Linear *call, int64_t row) {
     return call->x + (call->sources ? call->sources[row] : row) * call->inputs;
 }

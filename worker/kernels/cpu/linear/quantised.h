@@ -88,8 +88,8 @@ INLINE void widen_as(int format, const Quantisation *how, const uint32_t *codes,
     }
 }
 
-static inline void widen_panel(const Quantisation *how, const void *codes, int64_t panel, int64_t inputs,
-                        stored *to) {
+static inline void widen_panel(const Quantisation *how, const void *codes, int64_t panel,
+                               int64_t inputs, stored *to) {
     if (how->format == FP8) widen_as(FP8, how, codes, panel, inputs, to);
     else if (how->format == INT4) widen_as(INT4, how, codes, panel, inputs, to);
     else widen_as(FP4, how, codes, panel, inputs, to);
@@ -97,7 +97,7 @@ static inline void widen_panel(const Quantisation *how, const void *codes, int64
 
 // Of the matrix that starts `outputs` further on, as the next expert's does. Returns its codes.
 static inline const void *skip_outputs(Quantisation *how, const void *codes, int64_t outputs,
-                                int64_t inputs) {
+                                       int64_t inputs) {
     if (how->format == PLAIN) return (const stored *)codes + outputs * inputs;
     int64_t groups = CEIL_DIV(inputs, how->group);
     how->scales += outputs * groups;

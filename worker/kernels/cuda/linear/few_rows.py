@@ -60,8 +60,10 @@ def multiply_few_rows(
             run = step * (DEPTH // RUN) + nth
             # These are too small for Triton to fetch ahead, as it does the codes and the inputs.
             scale, zero = next_scale.to(tl.float32), next_zero.to(tl.float32)
-            group = output * groups + tl.minimum((run + 1) // (GROUP // RUN), groups - 1)
-            next_scale, next_zero = _scale_and_zero(scales, zeros, group)
+            group = (run + 1) // (GROUP // RUN)
+            if nth == DEPTH // RUN - 1:
+                group = tl.minimum(group, groups - 1)
+            next_scale, next_zero = _scale_and_zero(scales, zeros, output * groups + group)
 
             a = tl.load(right + run * RUN, live, 0.0)
             paired = a.reshape(ROWS, WORDS, 2, 16 // BITS).permute(0, 3, 1, 2).reshape(ROWS, RUN)
