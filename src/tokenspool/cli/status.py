@@ -53,5 +53,7 @@ def _describe(model: ModelOverview) -> Iterator[str]:
         yield "  no worker serves it"
     for worker in model.workers:
         load = f"{worker.running}/{worker.max_jobs} jobs, KV cache {worker.kv_use:.0%} used"
-        engine = f"{worker.device}, {worker.dtype}, {worker.backend}"
+        engine = ", ".join(
+            filter(None, (worker.device, worker.dtype, worker.quantize, worker.backend))
+        )
         yield f"  worker   {worker.name} ({engine}): {load if worker.ready else 'not ready'}"
