@@ -35,12 +35,14 @@ need() {
     return 2
 }
 
+pip_install() { pip install -q --no-compile "$@"; }
+
 # On Linux the default torch is a CUDA build of several GB, so with no GPU ask for the CPU one.
 install_torch() {
     local cpu_torch="torch==2.13.0+cpu"
     if [ "$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then
-        pip install -q "$cpu_torch" 2>/dev/null ||
-            pip install -q "$cpu_torch" --index-url https://download.pytorch.org/whl/cpu
+        pip_install "$cpu_torch" 2>/dev/null ||
+            pip_install "$cpu_torch" --index-url https://download.pytorch.org/whl/cpu
     fi
 }
 
@@ -56,7 +58,9 @@ prepare() {
     if ! cmp -s "$root/pyproject.toml" "$stamp"; then
         say "installing tokenspool[$1]; the first time, this takes a few minutes"
         [[ $1 == remote* ]] || install_torch >&2
-        pip install -q -e "$root[$1]" >&2
+        pip_install -e "$root[$1]" >&2
+        # On all cores, where pip takes one. Some packages hold files that do not compile.
+        python -m compileall -qq -j 0 "$venv/lib" 2>/dev/null || true
         cp "$root/pyproject.toml" "$stamp"
     fi
     command -v valkey-server >/dev/null ||

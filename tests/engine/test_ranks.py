@@ -6,6 +6,8 @@ import re
 import signal
 import subprocess
 import sys
+import time
+from multiprocessing import Pipe
 from pathlib import Path
 
 import msgpack
@@ -15,11 +17,13 @@ from support.checkpoints import random_model
 from support.families import FAMILIES
 from support.plain import fold, result, stream, submit, wait_for_chunk
 from support.quantising import write_quantised
-from support.stack import ROOT, SHORT_LEASE, Worker, clean_environment, is_alive, wait_until
+from support.stack import ROOT, SHORT_LEASE, WORKER, Worker, clean_environment, is_alive, wait_until
 from tests.engine.ranks import SIZES
 from tokenspool.schemas.errors import SetupError
+from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.kernels.choose import KernelOptions
 from tokenspool.worker.kernels.cpu.packing import Arena
+from tokenspool.worker.loading import tensor_parallel
 from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
 from tokenspool.worker.models.ranks import Ranks
@@ -98,41 +102,32 @@ def test_a_model_that_cannot_be_split_is_refused(tmp_path, model_type, size, mes
         load_model(open_checkpoint(str(tmp_path)), KernelOptions("cpu"), ranks=Ranks(size, 0))
 
 
-def _breaking(tmp_path, statement):
-    """An environment in which each follower first runs `statement`."""
-    follower = "'tokenspool.worker.loading.tensor_parallel' in sys.orig_argv"
-    imports = "import sys, time\nif " + follower + ":\n    from torch import distributed\n"
-    (tmp_path / "sitecustomize.py").write_text(f"{imports}    {statement}\n")
-    return os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+def test_ranks_whose_messages_arrive_changed_are_refused(server, tiny_folder, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("""
+import sys
+if "tokenspool.worker.loading.tensor_parallel" in sys.orig_argv:
+    from torch import distributed
+    real = distributed.all_reduce
+    distributed.all_reduce = lambda x, **how: real(x.add_(1), **how)
+""")
+    command = [*WORKER, "--model", tiny_folder, "--redis", server.url, "--tensor-parallel", "2"]
+    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    environment = clean_environment(PYTHONPATH=path)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 2
+    assert re.search(
+        "the ranks cannot connect: .* arrives changed; .*NCCL_P2P_DISABLE", done.stderr
+    )
 
 
-@pytest.mark.parametrize(
-    ("fault", "finding"),
-    [
-        ("distributed.init_process_group = lambda *_, **__: time.sleep(99)", "within 5 s"),
-        (
-            "real = distributed.all_reduce; "
-            "distributed.all_reduce = lambda x, **how: real(x.add_(1), **how)",
-            "arrives changed",
-        ),
-    ],
-    ids=["hangs", "garbles"],
-)
-def test_ranks_that_cannot_connect_are_refused(tiny_folder, tmp_path, fault, finding):
-    script = f"""
-import os
-from tokenspool.schemas.settings import EngineSettings
-from tokenspool.worker.loading import load_text_engine, tensor_parallel
-tensor_parallel.CONNECT_SECONDS = {5 if "5 s" in finding else 60}
-try:
-    load_text_engine({str(tiny_folder)!r}, "m", EngineSettings(device="cpu", tensor_parallel=2))
-except Exception as error:
-    print(repr(error), flush=True)
-os._exit(0)
-"""
-    environment = os.environ | {"PYTHONPATH": _breaking(tmp_path, fault)}
-    said = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    assert re.match(f"SetupError.*the ranks .*{finding}; .*NCCL_P2P_DISABLE", said)
+def test_ranks_that_never_connect_are_refused(monkeypatch):
+    monkeypatch.setattr(tensor_parallel, "CONNECT_SECONDS", 0.1)
+    monkeypatch.setattr(tensor_parallel, "connect", lambda *_: time.sleep(2))
+    workers, (ours, theirs) = tensor_parallel.TensorParallelWorkers("", EngineSettings()), Pipe()
+    workers.pipes.append(ours)
+    theirs.send(None)  # It has loaded its share.
+    with pytest.raises(SetupError, match=r"did not connect within 0.1 s; .*NCCL_DEBUG"):
+        workers.join(model=None)
 
 
 def ranks_of(worker):

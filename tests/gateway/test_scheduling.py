@@ -63,7 +63,7 @@ def test_an_unknown_service_tier_is_refused(workerless, tier):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *(("priority", value) for value in ("urgent", 1, ["high"])),
+        *(("priority", value) for value in ("urgent", True, ["high"])),
         *(("expires", value) for value in (0, "1", True, 1e10)),
         *(("group", value) for value in ("", 7, "é" * 513)),
     ],

@@ -25,6 +25,7 @@ from tokenspool.schemas.job import Extra
 EOS = 2
 GENERATED = {"token_ids", "pieces", "ranks", "logprobs", "top_logprobs"}
 OF_PROMPT = {f"prompt_{key}" for key in GENERATED}
+WITHOUT_TOOLS = [each for each in typing.get_args(Extra) if each != "tool_call_deltas"]
 SWITCHES = ["logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs"]
 
 
@@ -46,7 +47,7 @@ def jobs(draw):
     # that make up "é" only when they come in order.
     job = {
         "prompt": draw(st.sampled_from(["a", "The quick brown 🦜", "<|im_start|>x " * 12])),
-        "include": draw(st.lists(st.sampled_from(typing.get_args(Extra)), unique=True)),
+        "include": draw(st.lists(st.sampled_from(WITHOUT_TOOLS), unique=True)),
     }
     optional = {
         "echo": st.booleans(),

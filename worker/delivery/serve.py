@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.settings import EngineSettings
 from tokenspool.schemas.submission import is_name
-from tokenspool.worker.delivery.connection import connect
 from tokenspool.worker.delivery.inbox import Inbox
 from tokenspool.worker.process.handle import ENGINE_COMMAND, EngineProcess
 from tokenspool.worker.process.logs import start_logging
@@ -28,16 +27,17 @@ def serve(
     inbox = Inbox()
     for stop in (signal.SIGTERM, signal.SIGINT):
         signal.signal(stop, lambda *_: inbox.signal())
-    redis = connect(settings.redis)
 
     engine = EngineProcess(
         engine_command, model, name, engine_settings, settings.log_level, settings.step_timeout
     )
     with contextlib.closing(engine):
         # Imported while the engine imports torch.
+        from tokenspool.worker.delivery.connection import connect
         from tokenspool.worker.delivery.dispatcher import Dispatcher
         from tokenspool.worker.metrics import Metrics
 
+        redis = connect(settings.redis)
         metrics = Metrics(redis, name)
         if settings.metrics_port:
             metrics.serve(settings.metrics_host, settings.metrics_port)

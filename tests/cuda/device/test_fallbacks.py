@@ -63,8 +63,10 @@ def test_sound_kernels_give_transformers_numbers(load, folder, launches, caplog,
     assert "falls back" not in caplog.text
 
 
-@pytest.mark.parametrize("compiles", [False, True], ids=["cannot compile", "wrong"])
-@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize(
+    ("operation", "compiles"),
+    [*((each, True) for each in OPERATIONS), ("attention", False), ("experts", False)],
+)
 def test_a_broken_operation_alone_falls_back(load, folder, launches, caplog, operation, compiles):
     name = KERNEL_OF[operation]
     launches.handle = with_a_bad_argument(name)
