@@ -89,7 +89,7 @@ def main():
     found = [*ours(options.model, text, options.pieces)]
     found += llama_cpp(*options.llama_cpp, text, options.pieces) if options.llama_cpp else []
     weights = sum(shard.stat().st_size for shard in open_checkpoint(options.model).shards) / 2
-    rows = [[name, f"{size / weights:.3f}", f"{kl:.4f}"] for name, size, kl in found]
+    rows = [[name, f"{size / weights:.3f}", f"{kl:.5f}"] for name, size, kl in found]
     print(table(["", "Bytes a weight", "Mean KL divergence"], rows))
 
 

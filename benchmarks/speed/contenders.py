@@ -92,9 +92,12 @@ class Tokenspool:
             yield process
         finally:
             process.kill()
-        assert process.wait() == 0, log.read_text()
-        made = [json.loads(line)["completion_tokens"] for line in results.open()]
-        assert made == [job["max_tokens"] for job in jobs]
+        assert process.wait() in (0, 1), log.read_text()
+        rows = [*map(json.loads, results.open())]
+        assert [row.get("completion_tokens") for row in rows] == [job["max_tokens"] for job in jobs]
+        # Random weights may write only tokens that have no text, which `run` takes for no answer.
+        failures = {(row["error"]["code"], row["text"]) for row in rows if "error" in row}
+        assert failures <= {("incomplete_output", "")}, log.read_text()
 
     def _time(self, stack, jobs):
         start = time.perf_counter()
