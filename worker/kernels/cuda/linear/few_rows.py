@@ -75,8 +75,8 @@ def multiply_few_rows(
             products = tl.dot(weights, paired.T)
             if zeros is not None:
                 products -= zero * (tl.sum(a.to(tl.float32), 1) * (RAISE / TOO_SMALL))[None, :]
-            sums += products * (scale * (TOO_SMALL / RAISE))
-    return sums.T
+            sums += products * scale
+    return sums.T * (TOO_SMALL / RAISE)
 
 
 @jit()
