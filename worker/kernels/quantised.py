@@ -116,10 +116,8 @@ def stacked(matrices: Sequence[Matrix]) -> Matrix:
 def expert_of(matrix: Matrix, index: int) -> Matrix:
     if isinstance(matrix, Tensor):
         return matrix[index]
-    order, balance = (
-        each if each is None else each[index] for each in (matrix.order, matrix.balance)
-    )
-    return replace(matrix.map(lambda each: each[index]), order=order, balance=balance)
+    order = None if matrix.order is None else matrix.order[index]
+    return replace(matrix.map(lambda each: each[index]), order=order)
 
 
 def dequantised(matrix: Matrix) -> Tensor:

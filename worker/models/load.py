@@ -48,8 +48,10 @@ def load_model(
     tensors: Mapping[str, torch.Tensor] = Tensors(checkpoint.shards, kernels.device)
     if checkpoint.lora:
         tensors = Merged(tensors, checkpoint.lora, checkpoint.tied)
+    # torch's idle threads would spin on the cores that ours need: from now on if ours quantise, and
+    # otherwise once torch has packed the weights.
     if options.quantize:
-        torch.set_num_threads(1)  # Its idle threads would spin on the cores that ours need.
+        torch.set_num_threads(1)
     format = FORMATS.get(options.quantize)
     decoder = build_decoder(checkpoint.config, tensors, kernels, context, ranks, format)
     if kernels.name == "c":

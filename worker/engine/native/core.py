@@ -148,8 +148,8 @@ class EngineCore:
         self._collected_at = time.thread_time()
         if self.speculator:
             step, now = scheduled.step, time.perf_counter()
-            logit_rows = step.samples.shape[1] + len(step.scored_rows)
-            self.speculator.recent.observe(len(step.tokens), logit_rows, now - self._started_at)
+            seconds = now - self._started_at
+            self.speculator.recent.observe(len(step.tokens), step.logit_rows, seconds)
             self._started_at = now  # If a step is queued behind this one, it starts now.
         self._accept_prompt_scores(scheduled.scoring, outcome)
         if scheduled.drafted_tokens:

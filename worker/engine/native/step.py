@@ -112,6 +112,10 @@ class Step:
     page_copies: Ints | None  # [2, copies] from which page, and to which, before anything runs
     states: StateMoves | None
 
+    @property
+    def logit_rows(self) -> int:
+        return len(self.samples[0]) + len(self.scored_rows)
+
 
 class Logprobs(NamedTuple):
     """`Scores`, on the host. Row i has `tops[i]` alternatives, or nothing if that is SKIP."""

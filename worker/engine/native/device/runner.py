@@ -73,7 +73,7 @@ class Runner:
         limits, rows = self.limits, len(step.tokens)
         decoding = rows == len(step.slots) <= limits.max_jobs
         shape = ForwardShape(self._padded(rows, limits.step_tokens), decoding)
-        wanted = step.samples.shape[1] + len(step.scored_rows)
+        wanted = step.logit_rows
         self._logit_rows = size = wanted and self._padded(wanted, limits.logit_rows)
         self.steps += 1
         if self.replaying and self.buckets and rows <= self.buckets[-1]:
