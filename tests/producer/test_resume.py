@@ -120,8 +120,11 @@ def test_a_full_disk_stops_the_run_with_one_line_and_loses_nothing(cli, server, 
 def test_half_written_lines_are_repaired(resume):
     resume(ROWS)
     whole = RESULTS.read_bytes()
-    journal = JOURNAL.read_bytes()
-    JOURNAL.write_bytes(journal[: journal.rindex(b'"answer"')])
+    lines = JOURNAL.read_bytes().splitlines(keepends=True)
+    last = max(index for index, line in enumerate(lines) if b'"answer"' in line)
+    # The first line's note is on the disk before that line is, even if the first row ends last.
+    head = [line for line in lines[last:] if line.startswith(b'{"head"')]
+    JOURNAL.write_bytes(b"".join([*lines[:last], *head, lines[last][:60]]))
     RESULTS.write_bytes(whole[:-25])
     assert "5 were in the journal; 1 ran" in resume().stderr
     assert RESULTS.read_bytes() == whole

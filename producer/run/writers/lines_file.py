@@ -33,6 +33,7 @@ class LinesFile:
             self._file.truncate(self._file.seek(start))
             if start == 0:
                 self._journal.append(head=line[:_HEAD_BYTES].decode("latin-1"))
+                self._journal.sync()  # Or after a power cut the file might not be known as ours.
         self._file.write(line)
 
     def flush(self) -> None:
