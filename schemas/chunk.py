@@ -13,7 +13,7 @@ from pydantic import (
     model_serializer,
 )
 
-from tokenspool.schemas.errors import JobFailed
+from tokenspool.schemas.errors import InvalidJob, JobFailed
 
 FinishReason = Literal["stop", "length", "time_limit", "cancelled", "error"]
 Parsed = TypeVar("Parsed", bound=BaseModel)
@@ -218,3 +218,9 @@ def fold(id: str, chunks: Iterable[Mapping[str, Any]]) -> Result:
     if thoughts:
         folded["reasoning"] = "".join(thoughts)
     return Result.model_validate({**folded, "id": id, "text": "".join(texts)})
+
+
+def refused(id: str, error: InvalidJob) -> Result:
+    """The result of a job that was not accepted."""
+    failure = {"code": error.code, "message": str(error)}
+    return fold(id, [{"finish_reason": "error", "completion_tokens": 0, "error": failure}])

@@ -24,6 +24,8 @@ class InvalidJob(TokenspoolError, ValueError):
     `field` is the job field or submit option at fault, if a single one is.
     """
 
+    retry_after = 1  # Seconds, for a refusal over HTTP that passes by itself.
+
     def __init__(self, message: str, code: str = "invalid_job", field: str | None = None) -> None:
         super().__init__(message)
         self.code = code
@@ -64,6 +66,14 @@ class QueueFull(TokenspoolError):
 
 class RedisFull(QueueFull):
     """Redis is at `maxmemory`. An earlier send of the same job may have been accepted."""
+
+
+class QuotaExceeded(QueueFull):
+    """The job's tenant is at one of its limits. There may be room in `retry_after` seconds."""
+
+    def __init__(self, message: str, retry_after: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
 
 
 class RedisUnreachable(TokenspoolError, ConnectionError):

@@ -4,6 +4,7 @@ Every way to submit takes `SubmitOptions` as a whole. So a new option is declare
 other languages in ledger/lua/submit.lua, and read where it takes effect.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -29,9 +30,17 @@ def _name(text: str) -> str:
     return text
 
 
+def _tenant(text: str) -> str:
+    """It becomes a part of keys in Redis and of ids."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", text):
+        raise ValueError("should be 1 to 64 letters, digits and ._-, the first a letter or digit")
+    return text
+
+
 Priority = Literal["high", "normal", "low"]
 Name = Annotated[str, AfterValidator(_name)]
 NameOrEmpty = Annotated[str, AfterValidator(lambda text: text and _name(text))]
+TenantName = Annotated[str, AfterValidator(_tenant)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 Trace = Annotated[str, Field(pattern=r"^$|^(?i)[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")]
 
@@ -46,6 +55,7 @@ class SubmitOptions(TypedDict, total=False):
     interval: Annotated[Seconds | None, Field(description="Seconds between a job's chunks.")]
     pin: Annotated[Name | None, Field(description="Jobs of this name run on the same weights.")]
     trace: Annotated[Trace | None, Field(description="A W3C traceparent for the worker's spans.")]
+    tenant: Annotated[TenantName | None, Field(description="Whose turn, limits and usage it has.")]
 
 
 @with_config(ConfigDict(strict=True, extra="forbid", defer_build=True))

@@ -13,6 +13,15 @@ apt_install() {
         'apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qqy "$@"' - "$@"
 }
 
+# Only the wanted program out of a Debian package, whose installation would start a server.
+deb_install() {
+    local folder
+    command -v apt-get >/dev/null && apt_install && folder=$(mktemp -d) || return
+    (cd "$folder" && apt-get download -qq "$1" && dpkg -x ./*.deb .) &&
+        mkdir -p "$venv/bin" && cp "$folder/usr/bin/$program" "$venv/bin"
+    rm -rf "$folder"
+}
+
 conda_install() {
     local conda verb=create
     conda=$(command -v micromamba || command -v mamba || command -v conda) || return

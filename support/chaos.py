@@ -17,9 +17,11 @@ from support.network import TEN_MEGABITS
 from support.plain import fold, follow, stream
 from support.stack import DURABLE, Worker, wait_until
 from support.users import Users
+from tokenspool import Client
 from tokenspool.schemas import ledger
 
 MODEL = "tiny"
+_COUNTS = ("jobs", "prompt_tokens", "completion_tokens")
 LEASES = f"tokenspool:leases:{MODEL}"
 LARGE_JOB = {  # Its first chunk takes over 2 MB.
     "prompt_token_ids": list(range(300, 1700)),
@@ -170,6 +172,7 @@ def options_for(id):
         "priority": rng.choice(["low", "normal", "normal", "high"]),
         "group": rng.choice([None, "a", "b"]),
         "affinity": rng.choice([None, str(rng.randrange(20))]),
+        "tenant": rng.choice(["red", "green", "blue"]),
         "trace": rng.choice([None, f"00-{rng.getrandbits(128):032x}-{1:016x}-01"]),
     }
 
@@ -180,6 +183,20 @@ def submit(redis, jobs):
     ]
     for reply in persistently(lambda: ledger.execute(redis, calls)):
         ledger.accepted(reply)
+
+
+def check_usage(server, ids):
+    """Each tenant's usage must be the sum over its results. Returns the totals."""
+    summed, counted = (collections.defaultdict(collections.Counter) for _ in range(2))
+    for id in ids:
+        result = fold(follow(server.redis, id)) | {"jobs": 1}
+        summed[options_for(id)["tenant"]].update({name: result[name] for name in _COUNTS})
+    with Client(server.url) as client:
+        for row in client.usage():
+            if row.tenant:  # The users' jobs have none, and are released.
+                counted[row.tenant].update({name: getattr(row, name) for name in _COUNTS})
+    assert counted == summed
+    return dict(sum(counted.values(), collections.Counter()))
 
 
 def disturb(fleet, reader, jobs, faults):
@@ -227,7 +244,9 @@ def run(folder, model_folder, kind, *, seed, count, rounds, max_tokens=200, leas
             assert reader.entries[id] == redis.xrange(stream(id)), f"job {id} was rewritten"
             assert "error" not in expected[id], expected[id]
             assert fold(follow(redis, id)) == expected[id], f"job {id} differs"
+        everything = [*jobs, *(f"calm-{id}" for id in (*jobs, "large")), *fleet.large_jobs]
         return {
+            "usage, as summed over the results": check_usage(server, everything),
             "streams struck": dict(struck),
             "jobs that lost an owner": sum(
                 redis.hexists(f"tokenspool:job:{id}", "losses") for id in jobs

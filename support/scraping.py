@@ -15,7 +15,16 @@ def fetch(port, path):
         return error.code, ""
 
 
-def scrape(port):
+def samples(port):
     families = text_string_to_metric_families(fetch(port, "/metrics")[1])
-    samples = (sample for family in families for sample in family.samples)
-    return {(each.name, *each.labels.values()): each.value for each in samples}
+    return [sample for family in families for sample in family.samples]
+
+
+def scrape(port):
+    return {(each.name, *each.labels.values()): each.value for each in samples(port)}
+
+
+def total(port, name, **labels):
+    """The sum of `tokenspool_<name>` over the series that have these labels."""
+    series = (each for each in samples(port) if each.name == f"tokenspool_{name}")
+    return sum(each.value for each in series if labels.items() <= each.labels.items())

@@ -5,7 +5,9 @@
 A job gets `max_tokens` tokens (16 by default), one per step, each a function of its seed and its
 position. A step takes no time, or `--step-seconds`. Some prompts play a faulty engine: "crash" ends
 the process, "starve" reports a full KV cache, and "mute" never gets as far as a token. "large" has
-a first chunk of 14 MB. The engine of a model named "broken" dies at every step.
+a first chunk of 14 MB. "fail" fails with its first token, and so does "fail while PATH" for as long
+as that file exists. The engine of a model named "broken" dies at every step, and that of
+"slow to load" takes an hour to start.
 """
 
 import functools
@@ -59,6 +61,7 @@ class Sequence:
 
 class StandIn:
     def __init__(self, step_seconds, model, name, settings, step_timeout):
+        time.sleep(3600 * (model == "slow to load"))
         dtype, max_jobs = settings.dtype, settings.max_jobs or 64
         self.profile = Profile(model, dtype, "cpu", "standin", max_jobs, 2048, 2048 * max_jobs)
         self._step_seconds = step_seconds
@@ -118,7 +121,15 @@ class StandIn:
         if sequence.position == sequence.max_tokens:
             chunk |= {"finish_reason": "length", "completion_tokens": sequence.position}
             del self._sequences[key]
-        return EncodedChunk(key, encode_chunk(chunk), [id], chunk.get("finish_reason"))
+        if sequence.prompt.startswith("fail") and os.path.exists(sequence.prompt[11:] or "/"):
+            fault = {"code": "engine_failed", "message": f"<b>told</b> to {sequence.prompt}"}
+            chunk |= {"finish_reason": "error", "completion_tokens": sequence.position}
+            chunk["error"] = fault
+            self._sequences.pop(key, None)
+        ending = chunk.get("completion_tokens", 0), [*chunk.get("error", {}).values()]
+        return EncodedChunk(
+            key, encode_chunk(chunk), [id], chunk.get("finish_reason"), 1, 0, *ending
+        )
 
     def load(self):
         kv_use = len(self._sequences) / self.profile.max_jobs

@@ -30,6 +30,7 @@ class Assignment(NamedTuple):
     priority: int = NORMAL
     format: int = FORMAT
     length: int = 0  # The most tokens that its first worker would have let it hold; 0 if unknown.
+    tenant: str | None = None
 
 
 class EncodedChunk(NamedTuple):
@@ -39,8 +40,10 @@ class EncodedChunk(NamedTuple):
     payload: bytes  # The chunk, as msgpack.
     token_ids: list[int]  # The tokens that it covers, whether or not the job asked for them.
     finish_reason: str | None  # Set on the last chunk only.
-    prompt_tokens: int = 0  # For the job's trace, which a later worker has to complete.
+    prompt_tokens: int = 0  # For usage, and for a trace that a later worker has to complete.
     length: int = 0  # The most tokens that the job may come to hold, with its prompt.
+    completion_tokens: int = 0  # On the last chunk, as it reports them.
+    fault: Sequence[str] = ()  # The code and the message, if the job fails.
 
 
 class Returned(NamedTuple):

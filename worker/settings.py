@@ -43,6 +43,7 @@ class WorkerSettings(Settings):
         default=None, ge=1, le=65535, description="Serve /metrics and /health on this port."
     )
     metrics_host: str = Field(default="127.0.0.1", description="The address for --metrics-port.")
+    events: bool = Field(default=False, description="Send Celery's events, as Flower asks for.")
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         default="info", description="The least that is logged."
     )

@@ -20,7 +20,7 @@ import numpy as np
 
 from support.checkpoints import SMOL
 from support.plain import fcall, published, stream, submit
-from support.scraping import scrape
+from support.scraping import total
 from support.stack import Stack, free_port, wait_until
 from tokenspool import Client
 from tokenspool.worker.engine.native.priorities import YIELDING_STEPS
@@ -79,9 +79,9 @@ def measure(model, trials, settings):
         results = client.map(map(low_job, seeds), priority="low", window=48)
         (bulk := threading.Thread(target=crowded.extend, args=(results,))).start()
         wait_until(lambda: crowded)
-        step, before = step_seconds(stack.redis), scrape(port)["tokenspool_preemptions_total",]
+        step, before = step_seconds(stack.redis), total(port, "preemptions_total")
         full = first_tokens(stack.redis, range(2 * 10**6, 2 * 10**6 + trials), pause=6 * step)
-        paused = scrape(port)["tokenspool_preemptions_total",] - before
+        paused = total(port, "preemptions_total") - before
         stopping.set()
         bulk.join()
         for ours, calm in zip(crowded, client.map(map(low_job, range(len(crowded)))), strict=True):

@@ -9,13 +9,16 @@ from contextlib import suppress
 from typing import Any, Self, Unpack
 
 from tokenspool.producer.client.affinity import with_affinity
+from tokenspool.producer.client.consumer import AsyncConsumer
+from tokenspool.producer.client.job_index import JobIndex
 from tokenspool.producer.client.samples import samples
+from tokenspool.producer.client.tenants import USAGE_DAYS, Tenants
 from tokenspool.producer.client.wire.bulk import DEFAULT_WINDOW, Bulk
 from tokenspool.producer.client.wire.link import Entries, Link
 from tokenspool.producer.client.wire.seen import Seen
 from tokenspool.producer.client.wire.streams import Streams
 from tokenspool.schemas import ledger
-from tokenspool.schemas.chunk import Chunk, Result, fold
+from tokenspool.schemas.chunk import Chunk, Result, fold, refused
 from tokenspool.schemas.codec import encode_job
 from tokenspool.schemas.errors import (
     InvalidJob,
@@ -29,6 +32,7 @@ from tokenspool.schemas.job import Job, parse_job
 from tokenspool.schemas.ledger import Status
 from tokenspool.schemas.ledger.keys import Cursor, pin_key, read_cursor
 from tokenspool.schemas.ledger.overview import OVERVIEW, ModelOverview, read_overview
+from tokenspool.schemas.ledger.reports import JobFilters, JobInfo, Retried, Usage
 from tokenspool.schemas.submission import SingleSubmitOptions, SubmitOptions, check_options
 
 DEFAULT_URL = "redis://localhost:6379"
@@ -86,7 +90,7 @@ class AsyncClient:
         job = _as_job(job)
         checked = with_affinity(check_options(options, single=True), job)
         call = ledger.submit(self._model(model), handle.id, encode_job(job), **checked)
-        await self._session().link.call(call)
+        await self.link().call(call)
         return handle
 
     def job(self, id: str) -> "AsyncHandle":
@@ -131,32 +135,57 @@ class AsyncClient:
         finally:
             await self.unpin(own_pin)
 
+    def jobs(self, **filters: Unpack[JobFilters]) -> AsyncGenerator[JobInfo, None]:
+        """Of any model: the queued and running jobs, oldest first, and then the failed ones."""
+        return JobIndex(self.link(), filters).all()
+
+    async def retry(self, **filters: Unpack[JobFilters]) -> Retried:
+        """Queue the failed jobs that match again, under their ids. With no filter, all of them."""
+        return await JobIndex(self.link(), filters).retry()
+
+    async def cancel(self, **filters: Unpack[JobFilters]) -> int:
+        """End the queued and running jobs that match, and return how many. It needs a filter."""
+        return await JobIndex(self.link(), filters).cancel()
+
+    async def usage(
+        self, *, tenant: str | None = None, model: str | None = None, days: int = USAGE_DAYS
+    ) -> list[Usage]:
+        """Jobs and tokens by day, tenant and model. The last of the `days` is today, in UTC."""
+        return await Tenants(self.link()).usage(tenant, model, days)
+
+    async def consumer(
+        self, notify: str, group: str, *, redeliver_after: float = 60
+    ) -> AsyncConsumer:
+        """Join a consumer group, to hear of the end of each job that has this `notify`."""
+        check_options({"notify": notify, "group": group}, single=True)
+        consumer = AsyncConsumer(self.link, notify, group, redeliver_after)
+        await consumer.join()
+        return consumer
+
     async def unpin(self, pin: str) -> None:
         """Forget which weights the jobs of this `pin` ran on. Redis does so after the retention."""
-        await asyncio.shield(self._session().link.send(("DEL", pin_key(pin))))
+        await asyncio.shield(self.link().send(("DEL", pin_key(pin))))
 
     async def renew(self, caller: str, lease: float) -> None:
         """Keep this `caller`'s jobs from being cancelled for another `lease` seconds."""
-        await self._session().link.call(ledger.call("renew", caller, lease))
+        await self.link().call(ledger.call("renew", caller, lease))
 
     async def overview(self) -> dict[str, ModelOverview]:
         """The queue and the workers of each model that has either."""
-        return read_overview(await self._session().link.call(OVERVIEW))
+        return read_overview(await self.link().call(OVERVIEW))
 
     async def served_models(self) -> list[str]:
         """The models that have had a worker within their retention time."""
-        return sorted(
-            name.decode() for name in await self._session().link.call(ledger.call("served"))
-        )
+        return sorted(name.decode() for name in await self.link().call(ledger.call("served")))
 
     async def expire_overdue(self) -> None:
         """End the queued jobs, of any model, that are past their `expires`. Workers do so too."""
-        while await self._session().link.call(ledger.call("expire")):
+        while await self.link().call(ledger.call("expire")):
             pass  # One call ends only so many.
 
     async def ping(self) -> None:
         """Raise what `submit` would, if Redis takes no job at all just now."""
-        await self._session().link.call(ledger.call("accepting"))
+        await self.link().call(ledger.call("accepting"))
 
     async def close(self) -> None:
         """Drop the connections. Submitted jobs go on, but for those of an unfinished `map`."""
@@ -169,6 +198,10 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    def link(self) -> Link:
+        """This event loop's connections, for tokenspool's own use."""
+        return self._session().link
+
     async def _run(self, job: JobLike, model: str | None, options: SubmitOptions) -> Result:
         """One job of a `map`, from submission to release."""
         id, session, model = new_id(), self._session(), self._model(model)
@@ -176,8 +209,7 @@ class AsyncClient:
             job = _as_job(job)
             payload = encode_job(job)
         except InvalidJob as error:
-            failure = {"code": error.code, "message": str(error)}
-            return fold(id, [{"finish_reason": "error", "completion_tokens": 0, "error": failure}])
+            return refused(id, error)
         session.mapped.add(id)
         try:
             result = await session.bulk.run(model, id, payload, with_affinity(options, job))
@@ -247,15 +279,22 @@ class AsyncHandle:
         return result
 
     async def status(self) -> Status:
-        return await self._client._session().link.about("status", self.id)
+        return await self._client.link().about("status", self.id)
 
     async def cancel(self) -> Status:
         """End the job, if it has not ended. Returns the status before."""
-        return await self._client._session().link.about("cancel", self.id)
+        return await self._client.link().about("cancel", self.id)
+
+    async def retry(self) -> bool:
+        """Queue the job again, from its start, if it has failed. Returns whether it had."""
+        before = await self._client.link().call(ledger.call("retry", self.id))
+        if before == b"unknown":
+            raise UnknownJob(f"there is no job {self.id!r:.200}: never submitted, or expired")
+        return bool(before == b"failed")
 
     async def release(self) -> Status:
         """Delete the job from Redis, if it is done. Returns the status before."""
-        return await self._client._session().link.about("release", self.id)
+        return await self._client.link().about("release", self.id)
 
     async def _follow(self, timeout: float | None, in_all: bool) -> AsyncGenerator[Entries, None]:
         """The job's entries as they come, up to its last. `timeout` is for each wait, or `in_all`.
@@ -263,7 +302,7 @@ class AsyncHandle:
         A cursor is stale if Redis has lost writes. So this starts again from the first entry after
         any new connection, and once more at the end, in case a proxy has hidden a failover.
         """
-        connections, clock = self._client._session().link.connections, time.monotonic
+        connections, clock = self._client.link().connections, time.monotonic
         began, cursor, opened = clock(), 0, 0
 
         async def read(after: int) -> Entries:

@@ -5,7 +5,7 @@ import os
 import selectors
 import threading
 from collections import deque
-from collections.abc import Coroutine, Generator, Iterable, Iterator
+from collections.abc import AsyncIterator, Coroutine, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar, Unpack
 
@@ -16,11 +16,15 @@ from tokenspool.producer.client.async_client import (
     JobLike,
     new_id,
 )
+from tokenspool.producer.client.consumer import AsyncConsumer
+from tokenspool.producer.client.job_index import PAGE_JOBS, JobIndex
+from tokenspool.producer.client.tenants import USAGE_DAYS
 from tokenspool.producer.client.wire.bulk import DEFAULT_WINDOW
 from tokenspool.schemas.chunk import Chunk, Result
 from tokenspool.schemas.ledger import Status
 from tokenspool.schemas.ledger.keys import Cursor
 from tokenspool.schemas.ledger.overview import ModelOverview
+from tokenspool.schemas.ledger.reports import JobFilters, JobInfo, Notice, Retried, Usage
 from tokenspool.schemas.submission import SingleSubmitOptions, SubmitOptions, check_options
 
 T = TypeVar("T")
@@ -97,6 +101,35 @@ class Client:
         """`n` samples of one job, failed ones too. With a seed, they are the same every time."""
         return _wait(self._async.sample(job, n, model=model, **options))
 
+    def jobs(self, **filters: Unpack[JobFilters]) -> Iterator[JobInfo]:
+        """Of any model: the queued and running jobs, oldest first, and then the failed ones."""
+
+        async def page(cursor: str) -> tuple[list[JobInfo], str | None]:
+            return await JobIndex(self._async.link(), filters).page(PAGE_JOBS, cursor)
+
+        cursor: str | None = ""
+        while cursor is not None:
+            jobs, cursor = _wait(page(cursor))
+            yield from jobs
+
+    def retry(self, **filters: Unpack[JobFilters]) -> Retried:
+        """Queue the failed jobs that match again, under their ids. With no filter, all of them."""
+        return _wait(self._async.retry(**filters))
+
+    def cancel(self, **filters: Unpack[JobFilters]) -> int:
+        """End the queued and running jobs that match, and return how many. It needs a filter."""
+        return _wait(self._async.cancel(**filters))
+
+    def usage(
+        self, *, tenant: str | None = None, model: str | None = None, days: int = USAGE_DAYS
+    ) -> list[Usage]:
+        """Jobs and tokens by day, tenant and model. The last of the `days` is today, in UTC."""
+        return _wait(self._async.usage(tenant=tenant, model=model, days=days))
+
+    def consumer(self, notify: str, group: str, *, redeliver_after: float = 60) -> "Consumer":
+        """Join a consumer group, to hear of the end of each job that has this `notify`."""
+        return Consumer(_wait(self._async.consumer(notify, group, redeliver_after=redeliver_after)))
+
     def unpin(self, pin: str) -> None:
         """Forget which weights the jobs of this `pin` ran on. Redis does so after the retention."""
         _wait(self._async.unpin(pin))
@@ -144,13 +177,7 @@ class Handle:
 
     def stream(self, after: Cursor = 0, timeout: float | None = None) -> Iterator[Chunk]:
         """The chunks after a chunk's `cursor` or `seq`. `timeout` limits each wait."""
-        chunks = self._async.stream(after, timeout)
-
-        async def next_chunk() -> Chunk | None:
-            return await anext(chunks, None)
-
-        while (chunk := _wait(next_chunk())) is not None:
-            yield chunk
+        return _each(self._async.stream(after, timeout))
 
     def result(self, timeout: float | None = None) -> Result:
         """Wait for the job's end. Raises `JobFailed` if it ended with an error."""
@@ -163,9 +190,28 @@ class Handle:
         """End the job, if it has not ended. Returns the status before."""
         return _wait(self._async.cancel())
 
+    def retry(self) -> bool:
+        """Queue the job again, from its start, if it has failed. Returns whether it had."""
+        return _wait(self._async.retry())
+
     def release(self) -> Status:
         """Delete the job from Redis, if it is done. Returns the status before."""
         return _wait(self._async.release())
+
+
+class Consumer:
+    """Each notice goes to one of the group's consumers, and again if it is not acknowledged."""
+
+    def __init__(self, consumer: AsyncConsumer) -> None:
+        self._async = consumer
+
+    def notices(self, timeout: float | None = None) -> Iterator[Notice]:
+        """As they come. It ends once there has been none for `timeout` seconds."""
+        return _each(self._async.notices(timeout))
+
+    def ack(self, notice: Notice) -> None:
+        """Say that the notice has been dealt with. Until then, Redis keeps its job."""
+        _wait(self._async.ack(notice))
 
 
 _loops: dict[int, asyncio.AbstractEventLoop] = {}  # By process: a fork leaves threads behind.
@@ -195,3 +241,11 @@ def _finish(future: Future[T]) -> T:
 
 def _wait(work: Coroutine[Any, Any, T]) -> T:
     return _finish(_start(work))
+
+
+def _each(items: AsyncIterator[T]) -> Generator[T, None, None]:
+    async def next_item() -> T | None:
+        return await anext(items, None)
+
+    while (item := _wait(next_item())) is not None:
+        yield item

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from fastapi import Request, Response
 
 from tokenspool.producer.client.async_client import AsyncHandle, new_id
+from tokenspool.producer.gateway.access import access_of
 from tokenspool.producer.gateway.failures import as_api_error
 from tokenspool.producer.gateway.queue_client import QueueClient
 from tokenspool.producer.gateway.transport import COMMENT, EventStream, json_response, unless_left
@@ -65,7 +66,7 @@ async def answer(
 
     async def events() -> AsyncGenerator[bytes]:
         async with (
-            queue.submitted(request, builder.id) as handles,
+            queue.submitted(admitted, builder.id) as handles,
             aclosing(_interleaved(handles)) as chunks,
         ):
             async for index, chunk in chunks:
@@ -78,7 +79,7 @@ async def answer(
     def failure_events(error: TokenspoolError) -> bytes:
         return framing(builder.failure_events(as_api_error(error))) + framing.end
 
-    await queue.require(request.model)
+    admitted = await _admitted(http, queue, request)
     return EventStream(events(), failure_events, framing.heartbeat)
 
 
@@ -86,12 +87,16 @@ async def results_of(
     http: Request, queue: QueueClient, request: Translation, id: str | None = None
 ) -> list[Result]:
     """In the order of the request's jobs. Raises if one fails, or if the caller leaves."""
-    await queue.require(request.model)
-    async with queue.submitted(request, id or new_id()) as handles:
+    async with queue.submitted(await _admitted(http, queue, request), id or new_id()) as handles:
         results = await unless_left(http.receive, _results(handles))
     for result in results:
         raise_if_failed(result)
     return results
+
+
+async def _admitted(http: Request, queue: QueueClient, request: Translation) -> Translation:
+    await queue.require(request.model, access := access_of(http))
+    return access.admit(request)
 
 
 async def _results(handles: Sequence[AsyncHandle]) -> list[Result]:

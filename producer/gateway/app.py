@@ -16,6 +16,7 @@ from tokenspool.producer.gateway.queue_client import QueueClient
 from tokenspool.producer.gateway.responses.background import Background
 from tokenspool.producer.gateway.routes.anthropic import anthropic_routes
 from tokenspool.producer.gateway.routes.batches import batch_routes, file_routes
+from tokenspool.producer.gateway.routes.job_lists import job_list_routes
 from tokenspool.producer.gateway.routes.jobs import job_routes
 from tokenspool.producer.gateway.routes.openai import openai_routes
 from tokenspool.producer.gateway.routes.page import PAGE_FILES, page_routes
@@ -44,7 +45,8 @@ def create_app(
     app.include_router(response_routes(queue, background, defaults))
     app.include_router(anthropic_routes(queue, defaults))
     app.include_router(token_routes(queue))
-    app.include_router(job_routes(queue, settings.api_key))
+    app.include_router(job_routes(queue))
+    app.include_router(job_list_routes(queue))
     app.include_router(file_routes(feeder))
     app.include_router(batch_routes(feeder, settings.reasoning))
     app.include_router(queue_routes(queue, metrics))
@@ -70,14 +72,14 @@ def create_app(
     for kind in (TokenspoolError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)
     app.add_middleware(quiet_departures)
-    app.add_middleware(AuthMiddleware, settings, open_paths={*PAGE_FILES, "/health"})
+    app.add_middleware(AuthMiddleware, queue, settings, open_paths={*PAGE_FILES, "/health"})
     if settings.origins:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=[REQUEST_ID],
+            expose_headers=[REQUEST_ID, "Retry-After"],
         )
     return TelemetryMiddleware(app, metrics, start_tracing("tokenspool-gateway"))
 

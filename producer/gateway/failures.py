@@ -13,6 +13,7 @@ from tokenspool.schemas.errors import (
     JobFailed,
     LedgerError,
     QueueFull,
+    QuotaExceeded,
     RedisUnreachable,
     SetupError,
     UnknownJob,
@@ -31,6 +32,10 @@ def as_api_error(error: Exception) -> InvalidJob:
             return ApiError(str(error), "job_conflict", "id")
         case UnknownJob():
             return ApiError(str(error), "job_not_found")
+        case QuotaExceeded():
+            refusal = ApiError(str(error), "quota_exceeded")
+            refusal.retry_after = error.retry_after
+            return refusal
         case QueueFull():
             return ApiError(str(error), "queue_full")
         case LedgerError():

@@ -10,6 +10,7 @@ from pydantic.json_schema import models_json_schema
 
 from tokenspool.producer.anthropic.request import CountTokensRequest, MessagesRequest
 from tokenspool.producer.gateway.batches.parameters import FilePage, NewBatch, Page, Upload
+from tokenspool.producer.gateway.routes.job_lists import JobPage, UsageQuery
 from tokenspool.producer.gateway.routes.jobs import NewJob
 from tokenspool.producer.gateway.routes.responses import Retrieval
 from tokenspool.producer.gateway.routes.tokens import DetokenizeRequest, TokenizeRequest
@@ -20,6 +21,7 @@ from tokenspool.producer.openai.dialect import Dialect
 from tokenspool.producer.openai.request import JOB_FIELDS
 from tokenspool.producer.openai.responses.request import ResponsesRequest
 from tokenspool.schemas.job import REASONING_FIELDS, TOOL_FIELDS, Job
+from tokenspool.schemas.ledger.reports import CheckedFilters
 from tokenspool.schemas.submission import OPTION_NAMES, SubmitOptions
 
 Schema = dict[str, Any]
@@ -44,6 +46,10 @@ _QUERIES: dict[str, type[BaseModel]] = {
     "list_input_items": Page,
     "list_files": FilePage,
     "list_batches": Page,
+    "list_jobs": JobPage,
+    "cancel_jobs": CheckedFilters,
+    "retry_jobs": CheckedFilters,
+    "get_usage": UsageQuery,
 }
 # The parameters that a body takes besides those that its class declares.
 _UNDECLARED: dict[type[BaseModel], tuple[str, ...]] = {

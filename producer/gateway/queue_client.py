@@ -8,6 +8,8 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, Self
 
 from tokenspool.producer.client.async_client import AsyncClient, AsyncHandle, new_id
+from tokenspool.producer.client.tenants import Tenants
+from tokenspool.producer.gateway.access import Access
 from tokenspool.producer.openai.request import Translation
 from tokenspool.schemas.errors import (
     ApiError,
@@ -26,7 +28,9 @@ WORKERS_RETURN_WITHIN = 5.0  # Seconds after an outage, which has taken them off
 class QueueClient:
     """A new request hears at once that Redis is down. One under way rides out a restart."""
 
-    def __init__(self, url: str, expected_models: Iterable[str] = ()) -> None:
+    def __init__(self, url: str, expected_models: Iterable[str], *, may_be_keyless: bool) -> None:
+        # None until Redis has told whether it has keys.
+        self._needs_key = None if may_be_keyless else True
         self.name = new_id()  # As the caller of its requests' jobs.
         self._expected = set(expected_models)
         self.client = AsyncClient(url, patience=REQUEST_TIMEOUT)
@@ -42,6 +46,20 @@ class QueueClient:
             retry.cancel()
         await self.client.close()
         await self.reader.close()
+
+    @property
+    def tenants(self) -> Tenants:
+        return Tenants(self.client.link())
+
+    async def needs_key(self) -> bool:
+        """Once there has been a key, it stays so, even if Redis should lose its data."""
+        if not self._needs_key:
+            try:
+                self._needs_key = await self.tenants.exist() or bool(self._needs_key)
+            except TokenspoolError:
+                if self._needs_key is None:
+                    raise
+        return self._needs_key
 
     async def check(self) -> None:
         """Raises unless jobs can be submitted. A replica or a full Redis still answers reads."""
@@ -102,13 +120,15 @@ class QueueClient:
         try:
             await self.client.renew(self.name, CALLER_LEASE)
             await self.client.expire_overdue()
+            await self.needs_key()
         except TokenspoolError:  # Requests and the health check report it.
             self._failed_at = time.monotonic()
 
-    async def models(self) -> list[str]:
+    async def models(self, access: Access | None = None) -> list[str]:
         """The names that live workers serve, and those that are expected."""
         overview = await self.client.overview()
-        return sorted({name for name, model in overview.items() if model.workers} | self._expected)
+        names = {name for name, model in overview.items() if model.workers} | self._expected
+        return sorted(name for name in names if access is None or access.may_use(name))
 
     async def contexts(self) -> dict[str, int]:
         """For each model that has a live worker, the most tokens that all its workers can hold."""
@@ -119,12 +139,18 @@ class QueueClient:
         """Also those that lately had a worker, since one may be on its way."""
         return sorted({*await self.client.served_models(), *await self.models()})
 
-    async def require(self, model: str) -> None:
-        """A job for a model that nobody serves, or is likely to, would wait for ever."""
-        if model in await self.client.served_models():
+    async def require(self, model: str, access: Access) -> None:
+        """A job for a model that nobody serves, or is likely to, would wait for ever.
+
+        A model that the caller may not use is refused in the same words as one that is not there.
+        """
+        if access.may_use(model) and model in await self.client.served_models():
             return
-        models = await self.models()
+        models = await self.models(access)
         if model not in models:
+            known = (await self.client.overview()).get(model)
+            if access.may_use(model) and known and known.loading:
+                raise ApiError("the model's first worker is still loading it", "model_loading")
             if time.monotonic() - self._failed_at < WORKERS_RETURN_WITHIN:
                 # A 404 would tell the caller not to try again.
                 raise ApiError("Redis is only just back, and workers with it", "redis_unavailable")

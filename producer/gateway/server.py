@@ -20,24 +20,41 @@ from tokenspool.producer.gateway.settings import GatewaySettings
 from tokenspool.producer.terminal import tell
 from tokenspool.schemas.errors import RedisUnreachable, SetupError
 from tokenspool.schemas.ledger import refuse_eviction
-from tokenspool.schemas.ledger.address import sync_pool
+from tokenspool.schemas.ledger.address import redact, sync_pool
+from tokenspool.schemas.ledger.failures import describe
+from tokenspool.schemas.ledger.keys import TENANTS
 
 GRACE_SECONDS = 5  # For requests under way at a SIGTERM. Docker kills after ten.
 
 
 @contextmanager
-def bound_sockets(settings: GatewaySettings) -> Iterator[list[socket.socket]]:
+def bound_sockets(settings: GatewaySettings, url: str | None) -> Iterator[list[socket.socket]]:
     """The main one first. They do not listen yet, so callers are refused until we can answer."""
     host, ports = settings.host, [settings.port, *filter(None, [settings.metrics_port])]
     with ExitStack() as stack:
         sockets = [stack.enter_context(_bind(host, port)) for port in ports]
-        is_private = ip_address(sockets[0].getsockname()[0]).is_loopback
-        if not (settings.api_key or settings.no_auth or is_private):
+        if not (settings.api_key or _may_be_keyless(sockets[0], settings) or _has_keys(url)):
             raise SetupError(
-                f"anyone who can reach {host} could run and read jobs; set TOKENSPOOL_API_KEY, or"
-                " give --no-auth if something else keeps them out"
+                f"anyone who can reach {host} could run and read jobs; set TOKENSPOOL_API_KEY, make"
+                " a key with `tokenspool keys add`, or give --no-auth if something else keeps"
+                " them out"
             )
         yield sockets
+
+
+def _may_be_keyless(bound: socket.socket, settings: GatewaySettings) -> bool:
+    return settings.no_auth or ip_address(bound.getsockname()[0]).is_loopback
+
+
+def _has_keys(url: str | None) -> bool:
+    if url is None:
+        return False
+    with Redis.from_pool(sync_pool(url, socket_timeout=5)) as redis:
+        try:
+            return bool(redis.exists(TENANTS))
+        except RedisError as error:
+            cause = f"{redact(url)} cannot tell whether it has keys: {describe(error)}"
+            raise SetupError(f"there is no TOKENSPOOL_API_KEY or --no-auth, and {cause}") from None
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -65,13 +82,15 @@ async def run(
     private: bool,
 ) -> None:
     """Serve until a signal comes or, if it is `private`, until Redis is gone."""
+    keyless = _may_be_keyless(sockets[0], settings)
     async with (
-        QueueClient(url, settings.expect_model) as queue,
+        QueueClient(url, settings.expect_model, may_be_keyless=keyless) as queue,
         Feeder(url, queue, batches) as feeder,
         Background(url, queue, settings) as background,
     ):
         try:
             await queue.models()
+            await queue.needs_key()
             await asyncio.to_thread(_refuse_eviction, url)
         except RedisUnreachable as error:
             tell(f"warning: {error}; requests get a 503 until it answers")

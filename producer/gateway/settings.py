@@ -24,7 +24,7 @@ class GatewaySettings(Settings):
     data_dir: Path | None = Field(
         default=None, description="A private Redis's data; by default in ~/.local/share/tokenspool."
     )
-    api_key: str | None = Field(default=None, description="Require this key of callers.")
+    api_key: str | None = Field(default=None, description="Require a key; this one is an admin's.")
     no_auth: bool = Field(default=False, description="With no key, serve beyond loopback anyway.")
     allow_host: list[str] = Field(
         default=[], description="With no key, answer to this name besides localhost. Repeatable."

@@ -25,6 +25,7 @@ B = TypeVar("B", bound=Body)
 MAX_BODY_BYTES = MAX_JOB_BYTES
 HEARTBEAT_SECONDS = 15  # Proxies close a connection that is silent while its job waits.
 COMMENT = b": waiting\n\n"
+RETRY = format_sse_event(retry=1000)  # Milliseconds that a browser waits before it reconnects.
 
 
 async def limited_body(http: Request, limit: int, too_large: ApiError) -> AsyncGenerator[bytes]:
@@ -88,10 +89,15 @@ def error_response(error: InvalidJob, scope: Scope) -> Response:
     body = anthropic.error_body(error) if is_anthropics(scope) else error_body(error)
     response = json_response(body, status_of(error))
     if response.status_code in (429, 503):
-        response.headers["Retry-After"] = "1"
+        response.headers["Retry-After"] = str(error.retry_after)
     elif response.status_code == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response
+
+
+def come_back_later() -> Response:
+    """For an EventSource in mid-stream, which an error status would make give up for good."""
+    return Response(RETRY, media_type=EventStream.media_type)
 
 
 def event(data: object, id: str | None = None) -> bytes:

@@ -105,7 +105,7 @@ class _Supervisor:
         self._cause: str | None = None
         self._process = subprocess.Popen(
             [sys.executable, "-IS", Path(__file__).with_name("supervisor.py"), json.dumps(plan)],
-            env=_environment(model, self.url, settings),
+            env=_environment(model, self.url, settings, "info" if data else "warning"),
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
@@ -142,12 +142,13 @@ class _Supervisor:
         self._process.wait()
 
 
-def _environment(model: str, url: str, settings: EngineSettings) -> dict[str, str]:
+def _environment(model: str, url: str, settings: EngineSettings, log_level: str) -> dict[str, str]:
+    """A server's worker logs each failed job. Other callers report their own."""
     # Workers that start together cannot share a port, and this one's name is its model's.
     dropped = {variable("name"), variable("metrics_port")}
     given = {"model": model, "redis": url, **settings.model_dump(exclude_unset=True)}
     return (
-        {variable("log_level"): "warning"}
+        {variable("log_level"): log_level}
         | {name: value for name, value in os.environ.items() if name not in dropped}
         | {variable(name): str(value) for name, value in given.items() if value is not None}
     )

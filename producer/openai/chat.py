@@ -8,7 +8,6 @@ from tokenspool.producer.openai.agents import take_agent_fields
 from tokenspool.producer.openai.logprobs import chat_logprobs
 from tokenspool.producer.openai.request import Request, Translation
 from tokenspool.producer.openai.response import Response
-from tokenspool.producer.openai.scheduling import TIER_OF
 from tokenspool.schemas.chunk import Chunk, Result, ToolCallDelta
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.formats import FORMAT
@@ -87,8 +86,7 @@ class ChatResponse(Response):
         return content | {"message": _message(output) | thinking}
 
     def _envelope(self, object: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
-        tier = TIER_OF[self._request.options["priority"] or "normal"]
-        return super()._envelope(object, choices) | {"service_tier": tier}
+        return super()._envelope(object, choices) | {"service_tier": self._request.service_tier}
 
 
 def _plain_message(message: dict[str, Any], index: int) -> dict[str, Any]:

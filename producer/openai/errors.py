@@ -14,6 +14,7 @@ _STATUSES = {
     "duplicate_custom_id": 400,
     "previous_response_not_found": 400,
     "invalid_api_key": 401,
+    "forbidden": 403,
     "forbidden_host": 403,
     "forbidden_origin": 403,
     "batch_not_found": 404,
@@ -27,17 +28,20 @@ _STATUSES = {
     "batch_expired": 408,
     "batch_ended": 409,
     "job_conflict": 409,
+    "job_not_failed": 409,
     "output_changed": 409,
     "body_too_large": 413,
     "storage_full": 413,
     "invalid_output": 422,
     "queue_full": 429,
+    "quota_exceeded": 429,
     # Not 409 or 5xx, which OpenAI's clients would answer by sending the request again.
     "cancelled": 499,
     "batch_cancelled": 499,
     "expired": 503,
     "gateway_stopping": 503,
     "job_lost": 503,
+    "model_loading": 503,
     "redis_unavailable": 503,
 }
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}

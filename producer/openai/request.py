@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 
 from tokenspool.producer.client.samples import samples
 from tokenspool.producer.openai.answer_size import check_answer_size
-from tokenspool.producer.openai.scheduling import SubmitBody
+from tokenspool.producer.openai.scheduling import TIER_OF, SubmitBody
 from tokenspool.producer.vllm import fields as vllm
 from tokenspool.producer.vllm.reports import Reports
 from tokenspool.schemas.codec import encode_job
@@ -90,6 +90,10 @@ class Translation:
     def including(self, *extras: Extra) -> Self:
         jobs = [job.model_copy(update={"include": [*job.include, *extras]}) for job in self.jobs]
         return replace(self, jobs=jobs)
+
+    @property
+    def service_tier(self) -> str:
+        return TIER_OF[self.options.get("priority") or "normal"]
 
     def only_tokenizing(self) -> Self:
         """Such a job takes no place in a batch, so it need not wait behind those that do."""

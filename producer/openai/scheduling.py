@@ -53,12 +53,17 @@ class SubmitBody(ModelBody):
     prompt_cache_key: Any = None
 
     def take_options(self) -> SubmitOptions:
-        """Our own names, taken out of `rest`, win over OpenAI's."""
-        options: SubmitOptions = {"priority": _PRIORITY_OF.get(self.service_tier, "normal")}
+        """Our own names, taken out of `rest`, win over OpenAI's.
+
+        A default tier asks for no priority, since a tenant may be held to less than normal.
+        """
+        options: SubmitOptions = {}
+        if priority := _PRIORITY_OF.get(self.service_tier):
+            options["priority"] = priority
         if is_name(key := self.prompt_cache_key):
             options["affinity"] = key
         elif key:  # It is only a hint, so no value is refused: any other goes as its digest.
             options["affinity"] = hashlib.sha256(ascii(key).encode()).hexdigest()
         if type(number := self.rest.get("priority")) is int:  # vLLM's, where the lowest goes first.
-            self.rest["priority"] = "high" if number < 0 else "low" if number else "normal"
+            self.rest["priority"] = "high" if number < 0 else "low" if number else None
         return options | take_options(self.rest)

@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Literal
 
-from tokenspool.producer.run.rows import Answer
+from tokenspool.producer.run.rows import Answer, tokens_in
 from tokenspool.producer.terminal import tell
 
 FAILURES_SHOWN = 10
@@ -27,6 +27,7 @@ class Progress:
         self._incomplete = self._line_width = 0
         self._source = source
         self._done = self._ran = self._resumed = self._tokens = 0
+        self._prompt_tokens = self._completion_tokens = 0  # Of all rows, the journal's too.
         self._began = self._told = time.monotonic()
         self._history: deque[tuple[float, int]] = deque([(self._began, 0)], RATE_TICKS)
         self._draw = self._print_line
@@ -34,6 +35,9 @@ class Progress:
     def count(self, place: str, answer: Answer, resumed: bool = False) -> None:
         self._done += 1
         self._resumed += resumed
+        prompt_tokens, completion_tokens = tokens_in(answer)
+        self._prompt_tokens += prompt_tokens
+        self._completion_tokens += completion_tokens
         if resumed:  # A long journal takes a while, and nothing ticks before a row has to run.
             self._print_line()
         if error := answer.get("error"):
@@ -113,6 +117,9 @@ class Progress:
             seconds = time.monotonic() - self._began
             rate = f", {self._tokens / seconds:,.0f} tokens/s" if self._tokens else ""
             parts.append(f"{self._ran:,} ran in {seconds:,.1f} s{rate}")
+        if self._prompt_tokens or self._completion_tokens:
+            totals = self._prompt_tokens, self._completion_tokens
+            parts.append("{:,} prompt tokens and {:,} completion tokens in all".format(*totals))
         remedy = "--retry-failed with a larger --max-tokens redoes only those"
         if self._incomplete:
             parts.append(f"{self._incomplete:,} have incomplete_output, and {remedy}")

@@ -136,6 +136,15 @@ def endings(answer: Answer) -> list[dict[str, Any]]:
     return list(answer.get("samples", [answer]))
 
 
+def tokens_in(answer: Answer) -> tuple[int, int]:
+    """Of the row's prompts, and of its completions."""
+    counted = [answer["response"]["body"]["usage"]] if "response" in answer else endings(answer)
+    return (
+        sum(each.get("prompt_tokens") or each.get("input_tokens", 0) for each in counted),
+        sum(each.get("completion_tokens") or each.get("output_tokens", 0) for each in counted),
+    )
+
+
 def payload(job: Job, format: int) -> bytes:
     """Every job reports its model, which is how a journal keeps to one."""
     return encode_job(job, format, include=sorted({*job.include, "model"}))

@@ -67,7 +67,9 @@ def running(
     The caller runs it to its end, and the results are completed as the block ends. `readers` get
     the results too, besides `options.output`.
     """
-    layout = Layout(source, builder.check_columns, options.prefix, sampled=builder.n is not None)
+    prompting = {"template": builder.template.text if builder.template else None}
+    prompting["system"] = builder.system
+    layout = Layout(source, builder.check_columns, options.prefix, builder.n is not None, prompting)
     if table := is_table(options.output):
         builder = replace(builder, keeps_meta=bool(readers))
     is_typed = table and str(options.output).lower().endswith(".parquet")

@@ -20,7 +20,7 @@ _HOLE = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 class Template:
     def __init__(self, text: str) -> None:
-        self._text = text
+        self.text = text
         self._holes = [name for name in _HOLE.findall(text) if name]
         if not self._holes:
             raise SetupError("--template names no column; write one in braces, as in {text}")
@@ -55,7 +55,7 @@ class Template:
                 return value
             return prompt_text(match[1].removesuffix(f".{rest}") if rest else match[1], value)
 
-        return _HOLE.sub(replace, self._text)
+        return _HOLE.sub(replace, self.text)
 
 
 def template_from(text: str | None, file: Path | None) -> Template | None:

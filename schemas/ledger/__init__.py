@@ -23,11 +23,11 @@ if TYPE_CHECKING:
 
 Status = Literal["queued", "running", "done", "unknown"]
 
-VERSION = 7
+VERSION = 8
 # Each may use those before it.
 _MODULES = (
-    *("Weights", "Queue", "Endings", "Crashes"),
-    *("Submit", "Jobs", "Routing", "Leases", "Upkeep"),
+    *("Events", "Index", "Tenants", "Failures", "Weights", "Queue", "Endings", "Crashes"),
+    *("Submit", "Jobs", "Listing", "Routing", "Leases", "Upkeep"),
 )
 
 _GREETING: list[Call] = [("HELLO",), ("FCALL", "tokenspool_version", 0)]

@@ -15,6 +15,7 @@ from tokenspool.schemas.errors import (
     JobConflict,
     LedgerError,
     QueueFull,
+    QuotaExceeded,
     RedisFull,
     SetupError,
     TokenspoolError,
@@ -62,9 +63,19 @@ def from_reply(error: exceptions.ResponseError) -> TokenspoolError:
         return RedisFull("Redis is out of memory (maxmemory), and takes no new jobs for now")
     if isinstance(error, exceptions.NoPermissionError):
         return SetupError(f"Redis refused a call: {error}")
-    if kind := _LEDGER_CODES.get(_code(error)):
-        return kind(str(error).partition(" ")[2])
-    return LedgerError(f"a call to the ledger failed in Redis: {error}")
+    return from_text(str(error))
+
+
+def from_text(reply: str) -> TokenspoolError:
+    code, _, message = reply.partition(" ")
+    if code == "QUOTA":
+        seconds, _, message = message.partition(" ")
+        return QuotaExceeded(message, int(seconds))
+    if code == "FORBIDDEN":
+        return InvalidJob(message, "forbidden")
+    if kind := _LEDGER_CODES.get(code):
+        return kind(message)
+    return LedgerError(f"a call to the ledger failed in Redis: {reply}")
 
 
 def _code(error: exceptions.ResponseError) -> str:

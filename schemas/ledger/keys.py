@@ -4,6 +4,7 @@ import re
 from typing import SupportsIndex
 
 PREFIX = "tokenspool:"
+TENANTS, API_KEYS = f"{PREFIX}tenants", f"{PREFIX}keys"
 
 Cursor = SupportsIndex | str | bytes
 
@@ -15,6 +16,18 @@ def read_cursor(cursor: Cursor) -> tuple[int, int | None]:
     if not match or int(match[1]) >= 2**63:
         raise ValueError(f'after is 0, a chunk\'s seq or a cursor like "3-0", not {cursor!r:.60}')
     return int(match[1]), None if match[2] is None else int(match[2])
+
+
+def record_key(id: str) -> str:
+    return f"{PREFIX}job:{id}"
+
+
+def unfinished_key(tenant: str) -> str:
+    return f"{PREFIX}unfinished:{tenant}"
+
+
+def usage_key(day: int) -> str:
+    return f"{PREFIX}usage:{day}"
 
 
 def stream_key(id: str) -> str:

@@ -29,6 +29,16 @@ class WorkerOverview:
     chat_template: bool  # Whether its model has one.
     revision: str | None = None  # Its `--revision`, if it has one.
     quantize: str | None = None  # Its `--quantize`, likewise.
+    tokens_per_second: float = 0  # Generated, over the last ten seconds or so.
+    wait: float | None = None  # Mean seconds in the queue, of the jobs that it started meanwhile.
+
+
+@dataclass(frozen=True, slots=True)
+class LoadingWorker:
+    """One that has yet to load its model. It takes no jobs, and may still fail."""
+
+    name: str
+    seconds: float  # Since it started.
 
 
 @dataclass(slots=True)
@@ -39,6 +49,7 @@ class ModelOverview:
     running: int = 0  # Jobs that a worker holds.
     resuming: int = 0  # Started jobs that wait to be taken over.
     workers: list[WorkerOverview] = field(default_factory=list)
+    loading: list[LoadingWorker] = field(default_factory=list)
 
 
 def read_overview(reply: bytes) -> dict[str, ModelOverview]:
@@ -60,4 +71,7 @@ def read_overview(reply: bytes) -> dict[str, ModelOverview]:
         }
         model = models.setdefault(worker["model"], ModelOverview(worker["model"]))
         model.workers.append(WorkerOverview(**known))
+    for worker in report.get("loading", ()):
+        model = models.setdefault(worker["model"], ModelOverview(worker["model"]))
+        model.loading.append(LoadingWorker(worker["name"], worker["loading"]))
     return dict(sorted(models.items()))

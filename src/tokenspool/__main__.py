@@ -10,24 +10,31 @@ from typing import Annotated
 from tokenspool.producer.terminal import ERROR_PREFIX, tell
 from tokenspool.schemas.errors import SetupError, TokenspoolError
 
-# Each command is the function of its name in this module of cli/.
+# Each command is the function, or the group, of its name in this module of cli/.
 _COMMANDS = {
     "run": "run",
     "generate": "generate",
     "worker": "worker",
     "status": "status",
-    "tail": "jobs",
+    "tail": "tail",
+    "jobs": "jobs",
+    "retry": "jobs",
     "cancel": "jobs",
     "serve": "serve",
+    "keys": "tenants",
+    "usage": "tenants",
 }
 # To a server, repeating one of these reads as "both". Elsewhere the last counts, as is usual.
 _NOT_REPEATABLE = "--api-key", "--model", "--redis", "--engine-url"
+_FILTERS = "--state", "--group", "--tenant", "--model"  # And so it does of a filter.
 
 
 def main() -> None:
     try:
         if sys.argv[1:2] in (["serve"], ["worker"]):
-            _refuse_repeats(sys.argv[2:])
+            _refuse_repeats(sys.argv[2:], _NOT_REPEATABLE)
+        elif sys.argv[1:2] in (["jobs"], ["retry"], ["cancel"]):
+            _refuse_repeats(sys.argv[2:], _FILTERS)
         _application(sys.argv[1:2])()
     except TokenspoolError as error:
         tell(f"{ERROR_PREFIX}{error}")
@@ -41,9 +48,9 @@ def main() -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _refuse_repeats(arguments: list[str]) -> None:
+def _refuse_repeats(arguments: list[str], single: tuple[str, ...]) -> None:
     flags = [each.partition("=")[0] for each in arguments]
-    for flag in _NOT_REPEATABLE:
+    for flag in single:
         if flags.count(flag) > 1:
             raise SetupError(f"{flag} was given twice, and takes one value")
 
@@ -77,7 +84,10 @@ def _application(first_argument: list[str]) -> Callable[[], object]:
 
     for name in [name for name in first_argument if name in _COMMANDS] or _COMMANDS:
         module = importlib.import_module(f"tokenspool.cli.{_COMMANDS[name]}")
-        application.command()(getattr(module, name))
+        if isinstance(command := getattr(module, name), typer.Typer):
+            application.add_typer(command, name=name)
+        else:
+            application.command()(command)
     gc.freeze()
     gc.enable()
     return lambda: application(prog_name="tokenspool")

@@ -3,7 +3,7 @@
 import pytest
 
 from support.plain import fcall, result, submit
-from support.scraping import scrape
+from support.scraping import total
 from support.stack import SHORT_LEASE, Worker, free_port, wait_until
 from tokenspool.schemas import ledger
 from tokenspool.schemas.ledger.overview import WorkerOverview
@@ -79,4 +79,4 @@ def test_jobs_that_outgrow_one_cache_move_to_an_idle_worker_with_the_same_bits(s
                 ids = [submit(redis, "tiny", each) for each in jobs]
                 wait_until(lambda: redis.exists(f"tokenspool:stream:{ids[-1]}"))
             assert [result(redis, id) for id in ids] == expected
-            assert scrape(port)["tokenspool_takeovers_total",] > 0
+            assert total(port, "takeovers_total") > 0

@@ -49,7 +49,8 @@ def claim(redis, id, owner, weights="w", seed="1"):
 
 def entry(id, owner, seq, chunk, tokens=()):
     packed = struct.pack(f"<{len(tokens)}I", *tokens)
-    return id, owner, seq, msgpack.packb(chunk), packed, "finish_reason" in chunk
+    ending = "finish_reason" in chunk and (chunk["finish_reason"], len(tokens))
+    return id, owner, seq, msgpack.packb(chunk), packed, ending, 0, 0
 
 
 def publish(redis, *arguments):
@@ -379,7 +380,8 @@ def test_release_deletes_a_job_only_once_it_is_done(redis):
     replies = [
         fcall(redis, function, id) for function in ("release", "cancel", "release", "release")
     ]
-    assert (replies, redis.keys()) == (["queued", "queued", "done", "unknown"], [])
+    assert replies == ["queued", "queued", "done", "unknown"]
+    assert redis.keys() == redis.keys("tokenspool:usage:*")
 
 
 def test_the_overview_counts_what_waits_and_what_runs(redis, shared_server):

@@ -3,7 +3,7 @@
 import pytest
 
 from support.plain import fcall, result, submit, wait_for_chunk
-from support.scraping import scrape
+from support.scraping import total
 from support.stack import Worker, free_port, wait_until
 from tests.delivery.test_admission import IDLE, PROFILE
 from tokenspool.worker.delivery.admission import Admission
@@ -83,5 +83,5 @@ def test_a_high_job_ends_before_running_low_ones_which_keep_their_bits(
         ids.append(submit(redis, "tiny", high, "PRIORITY", "high", "NOTIFY", "n"))
         crowded = [result(redis, id) for id in ids]
         assert redis.xrange("tokenspool:done:n")[0][1][b"id"].decode() == ids[-1]
-        wait_until(lambda: scrape(port)["tokenspool_preemptions_total",] > 0, timeout=10)
+        wait_until(lambda: total(port, "preemptions_total") > 0, timeout=10)
         assert crowded == [result(redis, submit(redis, "tiny", job)) for job in [*lows, high]]

@@ -193,12 +193,12 @@ def test_metrics_count_the_work_and_health_follows_redis(server, start_worker):
     follow(redis, submit(redis, "m", SHORT))
     for priority in ("high", "low", "low"):
         submit(redis, "m", {"prompt": "mute"}, "PRIORITY", priority)
-    wait_until(lambda: scrape(port)["tokenspool_kv_use_ratio",] == 1)
+    wait_until(lambda: scrape(port)["tokenspool_kv_use_ratio", "m"] == 1)
     metrics = scrape(port)
-    assert metrics["tokenspool_generated_tokens_total",] == 3
-    assert metrics["tokenspool_finished_jobs_total", "length"] == 1
-    assert metrics["tokenspool_first_token_seconds_count",] == 1
-    assert metrics["tokenspool_running_jobs",] == 1
+    assert metrics["tokenspool_generated_tokens_total", "m"] == 3
+    assert metrics["tokenspool_finished_jobs_total", "", "length", "m", "normal"] == 1
+    assert metrics["tokenspool_first_token_seconds_count", "m", "normal"] == 1
+    assert metrics["tokenspool_running_jobs", "m"] == 1
     assert metrics["tokenspool_queued_jobs", "m", "low"] == 2
     assert metrics["tokenspool_queue_age_seconds", "m"] > 0
     assert fetch(port, "/health")[0] == 200

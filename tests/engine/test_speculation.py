@@ -10,7 +10,7 @@ from support import plain
 from support.checkpoints import SMOL, random_model
 from support.drafts import CHEAP_ROWS, FixedCost, informed, key_of
 from support.driving import assignment, drain, engine_for, result_of, results_of, unpack
-from support.scraping import scrape
+from support.scraping import total
 from support.stack import Stack, free_port, wait_until
 from tests.cuda.requests import decoder_of, mixed_requests, outcomes
 from tests.engine.test_same_bits import random_jobs
@@ -265,8 +265,7 @@ def test_a_worker_exports_how_many_tokens_it_drafted_and_accepted(tiny_folder, t
     port, job = free_port(), {"prompt": "Say:", "regex": "One two three four five six seven"}
     with Stack(tmp_path, tiny_folder, metrics_port=port, threads=1) as stack:
         said = plain.result(stack.redis, plain.submit(stack.redis, stack.model, job))
-        wait_until(lambda: scrape(port)["tokenspool_finished_jobs_total", "stop"])
-        metrics = scrape(port)
+        wait_until(lambda: total(port, "finished_jobs_total", finish_reason="stop"))
+        drafted, accepted = (total(port, f"{n}_tokens_total") for n in ("drafted", "accepted"))
     assert said["text"] == job["regex"]
-    drafted, accepted = (metrics[f"tokenspool_{n}_tokens_total",] for n in ("drafted", "accepted"))
     assert 0 < accepted == drafted < said["completion_tokens"]

@@ -4,7 +4,7 @@ import re
 
 from support import standin
 from support.gateway import Gateway
-from support.scraping import scrape
+from support.scraping import scrape, total
 from support.stack import Worker, free_port, wait_until
 from tokenspool import Client
 
@@ -78,10 +78,9 @@ def test_a_worker_counts_prefix_cache_hits_and_preemptions(server, tiny_folder):
     with Worker(server, tiny_folder, **settings), Client(server.url, "tiny") as client:
         for last in (1, 2):
             client.submit({"prompt_token_ids": [*range(100, 164), last], "max_tokens": 1}).result()
-        metrics = scrape(port)
-        assert metrics["tokenspool_cache_queried_tokens_total",] == 130
-        assert metrics["tokenspool_cached_tokens_total",] == 64
-        assert metrics["tokenspool_preemptions_total",] == 0
+        assert total(port, "cache_queried_tokens_total") == 130
+        assert total(port, "cached_tokens_total") == 64
+        assert total(port, "preemptions_total") == 0
 
         list(client.map([{"prompt": "Hi", "max_tokens": 400, "ignore_eos": True}] * 3))
-        assert scrape(port)["tokenspool_preemptions_total",] > 0
+        assert total(port, "preemptions_total") > 0

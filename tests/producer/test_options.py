@@ -16,7 +16,7 @@ from tokenspool.schemas.submission import OPTION_NAMES
 JOB = {"prompt": "Hi"}
 TRACE = f"00-{'1a' * 16}-{'2b' * 8}-01"
 OPTIONS = {"priority": "high", "expires": 900, "group": "模", "affinity": "a", "interval": 0.5}
-OPTIONS |= {"pin": "p", "trace": TRACE}
+OPTIONS |= {"pin": "p", "trace": TRACE, "tenant": "acme"}
 
 
 @pytest.fixture
@@ -87,6 +87,7 @@ def test_every_option_reaches_the_record(unstaffed, way):
     assert int(record["deadline"]) - int(record["submitted"]) == 900_000
     found = [record[name] for name in ("lane", "group", "affinity", "interval", "pin", "trace")]
     assert found == ["high", "模", "a", "500", "p", TRACE]
+    assert record["tenant"] == "acme"
 
 
 @pytest.mark.parametrize(

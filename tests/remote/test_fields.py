@@ -339,6 +339,16 @@ def test_a_job_finds_nothing_cached_by_another_salt(stack):
         assert [each["cached_tokens"] for each in results] == [0, 0, 128]
 
 
+def test_a_job_finds_nothing_cached_by_another_tenant_whatever_its_salt(stack):
+    job = {"prompt_token_ids": [779] * 140, "max_tokens": 3, "include": ["cached_tokens"]}
+    ids = (submit(stack.redis, SMOL, job, "TENANT", tenant) for tenant in "aba")
+    cached = [result(stack.redis, id)["cached_tokens"] for id in ids]
+    assert cached == [0, 0, 0 if stack.engine == "llama.cpp" else 128]
+    if stack.engine != "llama.cpp":
+        forged = (submit(stack.redis, SMOL, job | {"cache_salt": salt}) for salt in ("a", "a:"))
+        assert [result(stack.redis, id)["cached_tokens"] for id in forged] == [0, 0]
+
+
 def test_a_cancelled_job_and_a_stopped_one_leave_no_request_running(stack):
     server = stack.beneath
     steps = server and server.steps()

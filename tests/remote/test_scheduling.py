@@ -4,7 +4,7 @@ import pytest
 
 from support.judge import judge
 from support.plain import fcall, published, result, submit, wait_for_chunk
-from support.scraping import scrape
+from support.scraping import total
 from support.servers.chaos import REVIEW
 from support.servers.proxy import FaultyProxy
 from support.servers.real import LlamaServer
@@ -41,7 +41,7 @@ def test_a_high_job_pauses_a_low_one_under_a_schema_and_the_backlog_stays_in_red
         judge(tiny_folder, high, result(redis, urgent))
         assert (fcall(redis, "status", first), queued(stack)) == ("running", 2)
         judge(tiny_folder, low, result(redis, first))
-        assert scrape(port)[("tokenspool_preemptions_total",)] == 1
+        assert total(port, "preemptions_total") == 1
 
 
 @pytest.fixture(scope="module")

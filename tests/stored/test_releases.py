@@ -41,6 +41,17 @@ def test_a_finished_job_is_read_whole(server):
     assert (result.text, result.finish_reason) == (standin.text(9, 4), "length")
 
 
+def test_unfinished_jobs_are_listed_and_cancelled_as_new_ones_are(server):
+    redis = server.redis
+    waiting = {
+        id for id in job_ids(redis) if redis.hget(f"tokenspool:job:{id}", "state") != b"done"
+    }
+    with Client(server.url) as client:
+        assert {job.id for job in client.jobs()} == waiting
+        assert client.cancel(model="fast") == len(waiting) == 4
+        assert not client.overview()
+
+
 def test_an_interrupted_run_resumes_and_no_token_is_made_twice(server):
     redis = server.redis
     lengths = [redis.xlen(f"tokenspool:stream:{id}") for id in job_ids(redis) - {"story"}]

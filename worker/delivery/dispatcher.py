@@ -25,6 +25,7 @@ from tokenspool.schemas.ledger import failures
 from tokenspool.schemas.ledger.failures import CALL_ERRORS
 from tokenspool.schemas.tracing import start_tracing
 from tokenspool.worker.delivery.admission import Admission
+from tokenspool.worker.delivery.control import Control
 from tokenspool.worker.delivery.drain import Drain
 from tokenspool.worker.delivery.inbox import Inbox, take_all
 from tokenspool.worker.delivery.intake import Intake
@@ -70,7 +71,8 @@ class Dispatcher:
         self._offers = Offers()
         self._drain = Drain(settings.drain_seconds)
         self._settings, self._tick_at = settings, 0.0
-        notices = redis, model, self._leases.name, inbox
+        control = Control(redis, model, settings, self._leases)
+        notices = redis, model, self._leases.name, inbox, control
         threading.Thread(target=listen_for_notices, args=notices, daemon=True).start()
 
     def run(self) -> int:
@@ -265,6 +267,7 @@ class Dispatcher:
         self._tick_at = now + self._settings.renewal_interval
         ledger.load(self._redis)  # Redis may have come back from a dump with an older one.
         if (profile := self._supervisor.profile) is None:
+            self._leases.announce_loading()
             return
         load, leases = self._engine.load, self._leases
         ready = self._supervisor.ready and not self._draining

@@ -3,6 +3,7 @@
 A method that calls Redis may raise one of `CALL_ERRORS`, and may then be called again.
 """
 
+import contextlib
 import itertools
 import os
 import secrets
@@ -12,14 +13,16 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from redis import Redis
 
 from tokenspool.schemas import ledger
+from tokenspool.schemas.errors import LedgerError
 from tokenspool.schemas.formats import FIRST_FORMAT
 from tokenspool.schemas.ledger.failures import CALL_ERRORS
 from tokenspool.schemas.ledger.overview import OVERVIEW, WorkerOverview, read_overview
+from tokenspool.worker.delivery.activity import Activity
 from tokenspool.worker.delivery.connection import CALL_BYTES, ask
 from tokenspool.worker.delivery.outbox import Outbox, Return
 from tokenspool.worker.handoff import PRIORITIES, PRIORITY_NAMES, Assignment, EncodedChunk, Profile
@@ -33,6 +36,9 @@ class Lease:
     seq: int  # Of the last chunk that the engine made.
     submitted: float  # On our monotonic clock.
     priority: int
+    tenant: str | None
+    claimed: float
+    last_chunk: float = 0  # When the engine made it. 0 before the first under this lease.
 
 
 @dataclass(slots=True)
@@ -59,6 +65,10 @@ class Leases:
         self.share = 0  # Our part of the model's unfinished jobs, as of the last claim.
         # By lease id: claims whose job is too large for one call, with what has come so far.
         self.incomplete: dict[str, Claim] = {}
+        self.activity = Activity(model, metrics)
+        self.presence: dict[str, Any] = {}  # What we last said of ourselves.
+        # The channel for Celery's events, if we want them. False turns them off for all workers.
+        self.events: str | Literal[False] | None = None
         self._part_bytes, self._lease_ms = CALL_BYTES, round(settings.lease * 1000)
         self._redis, self._outbox, self._model = redis, outbox, model
         self._settings, self._metrics = settings, metrics
@@ -129,10 +139,13 @@ class Leases:
             priority=PRIORITY_NAMES.index(answer.get(b"priority", b"normal").decode()),
             format=answer.get(b"format", FIRST_FORMAT),
             length=answer.get(b"length", 0),
+            tenant=answer[b"tenant"].decode() if b"tenant" in answer else None,
         )
-        submitted = time.monotonic() - assignment.queued - assignment.elapsed
-        self.held[lease_id] = Lease(id, answer[b"seq"], submitted, assignment.priority)
-        self.held_at[assignment.priority] += 1
+        now, priority = time.monotonic(), assignment.priority
+        submitted = now - assignment.queued - assignment.elapsed
+        self.held[lease_id] = Lease(id, answer[b"seq"], submitted, priority, assignment.tenant, now)
+        self.held_at[priority] += 1
+        self.activity.claimed(assignment.queued, takeover=answer[b"takeover"])
         return Claim(assignment, answer[b"takeover"], trial)
 
     def read_on(self) -> list[Claim]:
@@ -159,23 +172,29 @@ class Leases:
 
     def add(self, chunks: Iterable[EncodedChunk]) -> None:
         """Number the chunks and put them in the outbox. A job's last one frees its slot."""
-        finished: Counter[str] = Counter()
-        put = self._outbox.entries.append
-        for chunk in chunks:
-            if (lease := self.held.get(chunk.lease_id)) is None:
+        endings: Counter[tuple[str, int, str]] = Counter()
+        put, metrics, now = self._outbox.entries.append, self._metrics, time.monotonic()
+        for lease_id, payload, ids, reason, prompt_tokens, length, generated, fault in chunks:
+            if (lease := self.held.get(lease_id)) is None:
                 continue  # The engine made it before it heard that the job was dropped.
             lease.seq += 1
-            tokens = struct.pack(f"<{len(chunk.token_ids)}I", *chunk.token_ids)
-            last = chunk.finish_reason is not None
-            put((lease.id, chunk.lease_id, lease.seq, chunk.payload, tokens, last, chunk.length))
-            if lease.seq == 1 and chunk.finish_reason != "error":
-                self._metrics.first_token.observe(time.monotonic() - lease.submitted)
-            if chunk.finish_reason:
-                del self.held[chunk.lease_id]
+            tokens = struct.pack(f"<{len(ids)}I", *ids)
+            ending = (reason, generated, *fault) if reason else False
+            put((lease.id, lease_id, lease.seq, payload, tokens, ending, length, prompt_tokens))
+            if lease.seq == 1 and not fault:
+                metrics.first_token.observe(lease.priority, now - lease.submitted, 1)
+            elif ids and lease.last_chunk:
+                gap = (now - lease.last_chunk) / len(ids)
+                metrics.between_tokens.observe(lease.priority, gap, len(ids))
+            lease.last_chunk = now
+            self.activity.tokens += len(ids)
+            if reason:
+                del self.held[lease_id]
                 self.held_at[lease.priority] -= 1
-                finished[chunk.finish_reason] += 1
-        for reason, count in finished.items():
-            self._metrics.finished.labels(reason).inc(count)
+                endings[reason, lease.priority, fault[0] if fault else ""] += 1
+                if fault:
+                    self.activity.failed(lease.id, lease.tenant, fault[0])
+        self.activity.ended(endings)
 
     def drop(self, lease_id: str) -> Lease | None:
         self.incomplete.pop(lease_id, None)
@@ -193,25 +212,29 @@ class Leases:
         """Put jobs that were popped back at the front of their queue, by way of the outbox."""
         self._outbox.returns += [Return(id, "", False) for id in reversed(ids)]
 
+    def announce_loading(self) -> None:
+        # A full Redis cannot load our ledger, and the one in its dump may lack this function.
+        with contextlib.suppress(LedgerError):
+            ask(self._redis, "announce", **self._announcement({"loading": self.activity.uptime}))
+
+    def _announcement(self, facts: dict[str, Any]) -> dict[str, Any]:
+        counts = {"running": len(self.held), "finished": self.activity.finished}
+        self.presence = {"name": self.name, "model": self._model, **counts, **facts}
+        if (events := self.events) is False:
+            self.events = None  # Said once, since another worker may be told to turn them on.
+        return {"worker": self.presence, "lease": self._lease_ms, "events": events}
+
     def renew(
         self, profile: Profile, *, ready: bool, room: int, kv_use: float
     ) -> tuple[list[str], list[str]]:
         """Returns the ids of the leases that we have lost, and of jobs that need our weights."""
         held = {(lease.id, lease_id) for lease_id, lease in self.held.items()}
+        facts = {**profile._asdict(), "weights": _weights(profile), **self.activity.recent()}
+        facts |= {"ready": ready, "slots": len(self.held) + room, "kv_use": kv_use}
         refused, parked = ask(
             self._redis,
             "renew",
-            worker={
-                **profile._asdict(),
-                "name": self.name,
-                "model": self._model,
-                "weights": _weights(profile),
-                "ready": ready,
-                "running": len(self.held),
-                "slots": len(self.held) + room,
-                "kv_use": kv_use,
-            },
-            lease=self._lease_ms,
+            **self._announcement(facts),
             retention=round(self._settings.retention * 1000),
             max_queued=self._settings.max_queued,
             jobs=[*held | self._outbox.leases()],
@@ -235,7 +258,9 @@ class Leases:
     def reap(self, *, leases_too: bool, only_leases: bool) -> None:
         """With `only_leases`, no job is ended because its caller or its weights seem to be gone."""
         scope = {"owners_too": leases_too, "only_leases": only_leases}
-        ask(self._redis, "reap", model=self._model, lease=self._lease_ms, **scope)
+        reply = ask(self._redis, "reap", model=self._model, lease=self._lease_ms, **scope)
+        if reply is not True:  # As the ledger in a full Redis's dump answers.
+            self.activity.failed_in_redis(reply[b"unlogged"])
 
     def leave(self) -> None:
         ask(self._redis, "leave", name=self.name)

@@ -16,9 +16,10 @@ from tokenspool.worker.delivery.connection import CALL_BYTES, ask
 _ENTRY_BYTES = 32  # What an entry takes besides its id, its chunk and its tokens.
 
 
-# A job's id and lease id, the chunk's number, the chunk, its token ids, whether it is the last,
-# and the job's length. A named tuple would cost more to make and to pack, for every chunk.
-Entry = tuple[str, str, int, bytes, bytes, bool, int]
+# A job's id and lease id, the chunk's number, the chunk, its token ids, its ending, the job's
+# length and its prompt's. The ending is false but for a last chunk, which has its finish reason,
+# its count of tokens and any fault. A named tuple would cost more to make and to pack.
+Entry = tuple[str, str, int, bytes, bytes, bool | tuple[object, ...], int, int]
 
 
 class Return(NamedTuple):
@@ -60,7 +61,7 @@ class Outbox:
         entries, large = self.entries, self._large
         room = CALL_BYTES
         while entries:
-            id, lease_id, _, chunk, tokens, _, _ = entry = entries.popleft()
+            id, lease_id, _, chunk, tokens, _, _, _ = entry = entries.popleft()
             if len(chunk) > CALL_BYTES or lease_id in large:
                 large.setdefault(lease_id, []).append(entry)
                 continue

@@ -1,6 +1,7 @@
 """Starting and stopping a worker."""
 
 import contextlib
+import logging
 import signal
 from collections.abc import Sequence
 
@@ -11,6 +12,8 @@ from tokenspool.worker.delivery.inbox import Inbox
 from tokenspool.worker.process.handle import ENGINE_COMMAND, EngineProcess
 from tokenspool.worker.process.logs import start_logging
 from tokenspool.worker.settings import WorkerSettings
+
+logger = logging.getLogger(__name__)
 
 
 def serve(
@@ -38,6 +41,7 @@ def serve(
         from tokenspool.worker.metrics import Metrics
 
         redis = connect(settings.redis)
+        logger.info("loading %r; this worker takes no job until it is serving", name)
         metrics = Metrics(redis, name)
         if settings.metrics_port:
             metrics.serve(settings.metrics_host, settings.metrics_port)

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 
 from tokenspool.schemas.errors import SetupError
@@ -49,6 +50,7 @@ class EngineProcess:
         self.pipe.flush(wait=True)
         self.profile: Profile | None = None  # Until the model is loaded.
         self.load = _NO_LOAD
+        self.stepped = time.monotonic()  # When it last reported a step, or that it is ready.
         self.silence = 0.0  # Seconds, as the watchdog counts them.
 
     def start(self, assignment: Assignment) -> None:
@@ -66,7 +68,7 @@ class EngineProcess:
         chunks: list[EncodedChunk] = []
         returned: list[Returned] = []
         for message in messages:
-            self.silence = 0
+            self.silence, self.stepped = 0, time.monotonic()
             match message:
                 case ["step", step_chunks, step_returned, load]:
                     chunks += (EncodedChunk(*chunk) for chunk in step_chunks)

@@ -5,6 +5,7 @@ finish a job of our own, the canary. If engines keep dying of that, no user's jo
 """
 
 import logging
+import time
 
 import msgpack
 
@@ -37,6 +38,7 @@ class Supervisor:
         self._step_timeout = step_timeout
         self._testing = False  # The canary is running.
         self._failed_restarts = 0
+        metrics.since_step.set_function(lambda: time.monotonic() - engine.stepped)
 
     @property
     def ready(self) -> bool:

@@ -25,7 +25,8 @@ def failure(assignment: Assignment, fault: Fault) -> EncodedChunk:
         "completion_tokens": len(assignment.token_ids),
         "error": fault._asdict(),
     }
-    return EncodedChunk(assignment.lease_id, encode_chunk(chunk), [], "error")
+    sealed = EncodedChunk(assignment.lease_id, encode_chunk(chunk), [], "error")
+    return sealed._replace(completion_tokens=len(assignment.token_ids), fault=fault)
 
 
 class Generation:
@@ -163,7 +164,7 @@ class Generation:
                 "first_token": self._first_token,
                 "total": time.monotonic() - self._submitted,
             }
-        return self._seal(chunk, tokens, finish_reason)
+        return self._seal(chunk, tokens, finish_reason, generated, fault or ())
 
     def _misfit(self, validators: Validators) -> Fault | None:
         """Of the whole output, with what earlier workers have published."""
@@ -188,12 +189,13 @@ class Generation:
         return tokens, {key: value for key, value in chunk.items() if value != []}
 
     def _seal(
-        self, chunk: dict[str, Any], tokens: list[int], finish_reason: str | None
+        self, chunk: dict[str, Any], tokens: list[int], finish_reason: str | None, *ending: Any
     ) -> EncodedChunk:
         if "token_counts" in self._plan.job.include:
             chunk["token_counts"] = [len(tokens)]
         lengths = len(self._plan.prompt.ids), self._request.max_length if self._request else 0
-        return EncodedChunk(self.lease_id, encode_chunk(chunk), tokens, finish_reason, *lengths)
+        payload = encode_chunk(chunk)
+        return EncodedChunk(self.lease_id, payload, tokens, finish_reason, *lengths, *ending)
 
     def _opening(self) -> dict[str, Any]:
         self.opened, self._first_token = True, time.monotonic() - self._submitted

@@ -160,7 +160,7 @@ class Planner:
                 constraint=plan.constraint,
                 resumed=assignment.token_ids,
                 priority=assignment.priority,
-                cache_salt=job.cache_salt or "",
+                cache_salt=_salt(job, assignment),
                 watched=bool(job.stop) or bool(reading and not reading.offer.parallel),
                 streamed=not assignment.interval or job.time_limit is not None,
                 top=job.top_logprobs if scored else None,
@@ -196,10 +196,17 @@ def _caught(function: Callable[..., Value], *arguments: object) -> Value | Excep
         return error
 
 
+def _salt(job: Job, assignment: Assignment) -> str:
+    """A tenant's name holds no colon, so no job's own salt can pass for another tenant's."""
+    if not (assignment.tenant or job.cache_salt):
+        return ""
+    return f"{assignment.tenant or ''}:{job.cache_salt or ''}"
+
+
 def _scoring(
     job: Job, assignment: Assignment, tokens: list[int], start: int, last_tokens: list[int]
 ) -> Request:
-    salt, priority = job.cache_salt or "", assignment.priority
+    salt, priority = _salt(job, assignment), assignment.priority
     return Request(
         tokens, 0, priority=priority, cache_salt=salt, score_from=start, last_tokens=(*last_tokens,)
     )

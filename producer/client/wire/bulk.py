@@ -9,7 +9,7 @@ from typing import Any
 from tokenspool.producer.client.wire.link import BLOCK_MS, Link, settle
 from tokenspool.schemas import ledger
 from tokenspool.schemas.chunk import Result, fold
-from tokenspool.schemas.errors import QueueFull, RedisFull, UnknownJob
+from tokenspool.schemas.errors import QueueFull, QuotaExceeded, RedisFull, UnknownJob
 from tokenspool.schemas.formats import FORMAT
 from tokenspool.schemas.ledger import keys
 from tokenspool.schemas.submission import SubmitOptions
@@ -94,7 +94,10 @@ class Bulk:
         return [("DEL", self._key)] if self._used else []
 
     async def _submit(self, call: ledger.Call) -> Any:
-        """A full queue is waited out, and so is a full Redis while our own jobs can free some."""
+        """A full queue is waited out, and so is a full Redis while our own jobs can free some.
+
+        A tenant's tokens for the day are not waited for, since that could take hours.
+        """
         if not self._turn.locked():
             with contextlib.suppress(QueueFull):
                 return await self._link.call(call)
@@ -104,6 +107,8 @@ class Bulk:
                 try:
                     return await self._link.call(call)
                 except QueueFull as error:
+                    if isinstance(error, QuotaExceeded) and error.retry_after > 1:
+                        raise
                     # The last of them take a moment to be released.
                     idle_tries = 0 if self._accepted else idle_tries + 1
                     if isinstance(error, RedisFull) and idle_tries > 30:
@@ -131,7 +136,7 @@ class Bulk:
                     while self._endings:
                         settle(self._endings.popitem()[1], failures[0])
                     return
-                for cursor, (_, id) in replies[1]:  # noqa: B007
+                for cursor, (_, id, *_) in replies[1]:  # noqa: B007
                     untrimmed += 1
                     if ending := self._endings.pop(id, None):
                         settle(ending, None)

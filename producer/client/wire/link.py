@@ -36,6 +36,11 @@ def decode_entries(entries: list[Any]) -> Entries:
     ]
 
 
+def as_map(reply: list[bytes]) -> dict[bytes, bytes]:
+    """A hash or a stream's entry, which Redis sends as names and values in turn."""
+    return dict(zip(reply[::2], reply[1::2], strict=True))
+
+
 class Link:
     def __init__(self, url: str, outage_timeout: float) -> None:
         self._url = redact(url)

@@ -21,15 +21,17 @@ from tokenspool.producer.openai.batch_lines import read_batch_line
 from tokenspool.producer.openai.errors import printable
 from tokenspool.producer.openai.request import Translation
 from tokenspool.schemas import ledger
-from tokenspool.schemas.chunk import Result, fold
+from tokenspool.schemas.chunk import Result, fold, refused
 from tokenspool.schemas.codec import encode_job
-from tokenspool.schemas.errors import ApiError, InvalidJob, JobConflict, RedisFull
+from tokenspool.schemas.errors import ApiError, InvalidJob, JobConflict, QuotaExceeded, RedisFull
 from tokenspool.schemas.ledger import keys
+from tokenspool.schemas.submission import SubmitOptions
 
 log = logging.getLogger(__name__)
 
 WINDOW_BYTES = 16 * 2**20  # Of the jobs in flight. Their lines take a few times that in memory.
 ERRORS_SHOWN = 10
+QUOTA_SECONDS = 3
 _LINES_PER_TURN = 16  # Then the event loop gets a turn, for the requests that people wait on.
 
 _WAITING_FOR_ROOM = ApiError(
@@ -60,6 +62,7 @@ class Feed:
         self._window_jobs = self._window_bytes = 0
         self._window_shrank = asyncio.Event()
         self._is_explained = bool(batch.errors)  # Whether the batch says that it is waiting.
+        self._over_quota = 0  # Jobs that wait for their tenant's next day.
 
     async def run(self) -> None:
         """Until the batch ends. If Redis has lost some answers, it is left to the next feed."""
@@ -87,6 +90,7 @@ class Feed:
     async def _validate(self, file: IO[bytes]) -> bool:
         """A bad line costs only itself, but a batch with no good line fails as a whole."""
         batch, served = self._batch, await self._served_models()
+        served = [model for model in served if model in (batch.allowed_models or served)]
         total, models, errors = 0, set[str](), list[dict[str, Any]]()
         with closing(read_lines(file, batch.endpoint, served)) as lines:
             for total, line in enumerate(lines, 1):
@@ -114,6 +118,7 @@ class Feed:
             await self._start_lines(file, running)
             await self._until(lambda: not self._window_jobs)
             recording.cancel()
+        await self._explain(None)
 
     async def _start_lines(self, file: IO[bytes], running: asyncio.TaskGroup) -> None:
         batch, answered = self._batch, await self._store.answered(self._batch.id)
@@ -146,7 +151,8 @@ class Feed:
         batch = self._batch
         defaults = {"reasoning": True} if batch.reasoning else {}
         # The pin keeps all its lines on the same weights.
-        request = read_batch_line(line.row, None, defaults, {"pin": batch.id}, batch.format)
+        options: SubmitOptions = {"pin": batch.id, "tenant": batch.tenant}
+        request = read_batch_line(line.row, None, defaults, options, batch.format)
         payloads = {
             f"{batch.id}-{line.number}-{index}": encode_job(job, batch.format)
             for index, job in enumerate(request.jobs)
@@ -161,7 +167,8 @@ class Feed:
             else:
                 await self._explain(_WAITING_FOR_ROOM)
                 await asyncio.sleep(1)
-        await self._explain(None)
+        if not self._over_quota:
+            await self._explain(None)
 
     async def _explain(self, cause: ApiError | None) -> None:
         if self._is_explained != bool(cause):
@@ -211,6 +218,17 @@ class Feed:
                 await self._bulk.discard([id], cancel=True)
             except RedisFull:
                 await asyncio.sleep(1)
+            except QuotaExceeded as error:
+                await self._wait_for_quota(error)
+            except InvalidJob as error:  # Its tenant may no longer use the model.
+                return refused(id, error)
+
+    async def _wait_for_quota(self, error: QuotaExceeded) -> None:
+        """Until the day ends, or the limit is raised. The line that waited then tries again."""
+        self._over_quota += 1
+        await self._explain(ApiError(f"{error}; the batch goes on then", "quota_exceeded"))
+        await asyncio.sleep(QUOTA_SECONDS)
+        self._over_quota -= 1
 
     async def _stop_job(self, id: str) -> Result | None:
         """Its result, if it had come to its end."""

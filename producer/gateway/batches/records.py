@@ -48,6 +48,9 @@ class BatchRecord(BaseModel):
     window: int
     max_lines: int
     reasoning: bool = False
+    # And these are of the key that created it.
+    tenant: str | None = None
+    allowed_models: Json[list[str]] | None = None
 
     status: str
     ending: Ending | None = None  # Set once the lines that are left are not to run.

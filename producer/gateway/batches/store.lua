@@ -4,11 +4,12 @@
 --
 -- Keys, each under `tokenspool:`. Gateways make the ids, which sort by the time of their making.
 --
---   file:<id>         hash     format, id, filename, purpose, bytes, created_at, kept_until; while
---                              it is uploaded: received; once a batch has used it: readers
+--   file:<id>         hash     format, id, filename, purpose, bytes, created_at, kept_until, any
+--                              tenant; while it is uploaded: received; once a batch has used it: readers
 --   content:<id>      list     a file's bytes, in parts. What a batch has answered so far is in
 --                              content:<batch>:output and content:<batch>:error
---   batch:<id>        hash     format, the fields of `BatchRecord` in records.py, and the lease's owner
+--   batch:<id>        hash     format, the fields of `BatchRecord` in records.py, the lease's owner,
+--                              and `purged` once the ledger has cancelled its group or its tenant
 --   answered:<id>     bitmap   the lines of a batch that are in one of its two files
 --   files, batches    zset     the ids to list, all with the score 0
 --   feeds             zset     the batches that have not ended, by the end of their lease
@@ -43,10 +44,12 @@ local function update(kind, id, fields)
   for name, value in pairs(fields) do call('HSET', key(kind, id), name, value) end
 end
 
--- A file that was deleted or has expired stays in Redis, unseen, while a batch reads it.
-local function find_visible(kind, id)
+-- A file that was deleted or has expired stays in Redis, unseen, while a batch reads it. A request
+-- with `only_tenant` sees nobody else's records.
+local function find_visible(kind, id, only_tenant)
   local record = find(kind, id)
-  return record and not record.received and tonumber(record.kept_until or now + 1) > now and record
+  if not record or record.received or (only_tenant or record.tenant) ~= record.tenant then return false end
+  return tonumber(record.kept_until or now + 1) > now and record
 end
 
 ---------------------------------------------------------------------------------------------------
@@ -116,8 +119,8 @@ function functions.begin_upload(request)
   local stored = 0
   for _, bytes in ipairs(call('HVALS', SIZES)) do stored = stored + bytes end
   if stored + request.bytes > request.max_stored_bytes then return stored end
-  add_file(request.id,
-    { filename = request.filename, purpose = request.purpose, bytes = request.bytes, received = 0 })
+  add_file(request.id, { filename = request.filename, purpose = request.purpose,
+    bytes = request.bytes, received = 0, tenant = request.tenant })
   keep('file', request.id, UPLOAD_TIMEOUT)
   return false
 end
@@ -142,7 +145,7 @@ function functions.delete_file(request)
   return true
 end
 
-function functions.get(request) return find_visible(request.kind, request.id) end
+function functions.get(request) return find_visible(request.kind, request.id, request.only_tenant) end
 
 -- Answers with records, and with the id to go on after, unless they were the last.
 function functions.list(request)
@@ -151,7 +154,9 @@ function functions.list(request)
   local ids = call('ZRANGE', LISTS[request.kind], request.after and '(' .. request.after or start,
     stop, 'BYLEX', 'LIMIT', 0, request.count, unpack(order))
   local records = {}
-  for _, id in ipairs(ids) do records[#records + 1] = find_visible(request.kind, id) or nil end
+  for _, id in ipairs(ids) do
+    records[#records + 1] = find_visible(request.kind, id, request.only_tenant) or nil
+  end
   return { records, ids[request.count] or false }
 end
 
@@ -164,7 +169,7 @@ local function find_unfinished(id) return call('ZSCORE', FEEDS, id) and find('ba
 function functions.create(request)
   local batch = request.batch
   if find('batch', batch.id) then return find('batch', batch.id) end
-  local file = find_visible('file', batch.input_file_id)
+  local file = find_visible('file', batch.input_file_id, request.only_tenant)
   if not file then return false end
   count_reader(file.id, 1)
   update('batch', batch.id, batch)
@@ -175,12 +180,16 @@ function functions.create(request)
   return find('batch', batch.id)
 end
 
-function functions.cancel(request)
-  local batch = find_unfinished(request.id)
-  if batch and batch.status ~= 'cancelling' then
+local function cancel(batch)
+  if batch.status ~= 'cancelling' then
     update('batch', batch.id, { status = 'cancelling', cancelling_at = now, ending = 'cancelled' })
   end
-  return find_visible('batch', request.id)
+end
+
+function functions.cancel(request)
+  local batch = find_visible('batch', request.id, request.only_tenant)
+  if batch and find_unfinished(batch.id) then cancel(batch) end
+  return batch and find('batch', batch.id)
 end
 
 ---------------------------------------------------------------------------------------------------
@@ -190,7 +199,9 @@ end
 local function lease(batch, owner)
   call('ZADD', FEEDS, now + LEASE, batch.id)
   update('batch', batch.id, { owner = owner })
-  if not batch.ending and tonumber(batch.expires_at) <= now then
+  if batch.purged then
+    cancel(batch)
+  elseif not batch.ending and tonumber(batch.expires_at) <= now then
     update('batch', batch.id, { ending = 'expired' })
   end
   return find('batch', batch.id)
@@ -274,6 +285,7 @@ end
 function functions.finish(request)
   local batch = find_unfinished(request.id)
   if not batch then return true end
+  batch.ending = batch.ending or (batch.purged and 'cancelled')
   local status = request.errors and 'failed' or batch.ending or 'completed'
   if request.errors then
     update('batch', batch.id, { errors = request.errors })
@@ -285,7 +297,7 @@ function functions.finish(request)
     if call('EXISTS', key('content', content)) == 1 then
       call('RENAME', key('content', content), key('content', id))
       add_file(id, { filename = batch.id .. '_' .. file .. '.jsonl', purpose = 'batch_output',
-        bytes = call('HGET', SIZES, content) })
+        bytes = call('HGET', SIZES, content), tenant = batch.tenant })
       publish_file(id, tonumber(batch.output_retention))
       update('batch', batch.id, { [file .. '_file_id'] = id })
     end

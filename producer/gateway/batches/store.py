@@ -8,6 +8,7 @@ from typing import IO, Any, Literal, NamedTuple
 import msgpack
 
 from tokenspool.producer.client.wire.link import Link
+from tokenspool.producer.gateway.access import Access
 from tokenspool.producer.gateway.batches.records import BatchRecord, File, new_id
 from tokenspool.producer.gateway.scripts import Script
 from tokenspool.schemas import ledger
@@ -34,8 +35,12 @@ class LineAnswer(NamedTuple):
 
 
 class Store:
-    def __init__(self, link: Link) -> None:
-        self.link = link
+    def __init__(self, link: Link, access: Access | None = None) -> None:
+        self.link, self._access = link, access or Access()
+
+    def seen_by(self, access: Access) -> "Store":
+        """What it makes is the caller's tenant's, and it finds only what the caller may see."""
+        return Store(self.link, access)
 
     # Files
 
@@ -43,11 +48,13 @@ class Store:
         self, source: IO[bytes], size: int, filename: str, retention: int, max_stored_bytes: int
     ) -> File:
         id = new_id("file-")
-        fields = {"id": id, "filename": filename, "purpose": "batch", "bytes": size}
+        fields: dict[str, Any] = {"id": id, "filename": filename, "purpose": "batch", "bytes": size}
+        fields["tenant"] = self._access.tenant
         stored = await self._call("begin_upload", **fields, max_stored_bytes=max_stored_bytes)
         if stored is not False:
+            others = f"{stored:,} bytes" if self._access.admin else "most of the room"
             raise ApiError(
-                f"files take {stored:,} bytes, and this one of {size:,} would pass the limit of "
+                f"files take {others}, and this one of {size:,} would pass the limit of "
                 f"{max_stored_bytes:,} (--max-stored-bytes); delete some by DELETE /v1/files/<id>",
                 "storage_full",
                 "file",
@@ -93,7 +100,10 @@ class Store:
         self, fields: dict[str, Any], lifetime: int, retention: int, output_retention: int
     ) -> BatchRecord:
         """`fields` are those of `BatchRecord` that the caller and the settings decide."""
+        models = self._access.limits.models
         batch = fields | {
+            "tenant": self._access.tenant,
+            "allowed_models": models and json.dumps(models),
             "id": new_id("batch_"),
             "metadata": json.dumps(fields["metadata"]),
             "retention": retention * 1000,
@@ -140,6 +150,7 @@ class Store:
         await self._call("finish", id=id, file_ids=file_ids, errors=errors and json.dumps(errors))
 
     async def _call(self, function: str, *followed_by: ledger.Call, **request: Any) -> Any:
+        request["only_tenant"] = self._access.owner
         return msgpack.unpackb(await _SCRIPT.call(self.link, function, request, *followed_by))
 
 

@@ -52,8 +52,7 @@ class Background:
         """The response is stored first, so that no job runs that nobody could find."""
         id, [job] = opening["id"], request.jobs
         options: dict[str, Any] = {**request.options, "notify": NOTIFY}
-        await self._queue.require(request.model)
-        await self.store.add(opening, input)
+        await self.store.add(opening, input, options.get("tenant"))
         try:
             await self._queue.client.submit(job, id=id, model=request.model, **options)
         except TokenspoolError:

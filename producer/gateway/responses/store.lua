@@ -6,7 +6,7 @@
 --
 -- Keys, each under `tokenspool:`.
 --
---   response:<id>       hash   format; previous; and as JSON: response, input and, once it has
+--   response:<id>       hash   format; previous; tenant; and as JSON: response, input and, once it has
 --                              ended, output. A background one then also has its job's chunks.
 --   response-sizes      hash   the bytes of each response, and their `total`
 --   response-expiries   zset   the responses, by when to take them out of the key above
@@ -27,6 +27,11 @@ local function key(id) return 'tokenspool:response:' .. id end
 -- A record of a later format is left to the gateways that know it.
 local function exists(id)
   return (tonumber(call('HGET', key(id), 'format')) or math.huge) <= FORMAT
+end
+
+-- A request with `only_tenant` sees nobody else's responses.
+local function is_visible(id, only_tenant)
+  return exists(id) and (not only_tenant or call('HGET', key(id), 'tenant') == only_tenant)
 end
 
 local function set_size(id, size)
@@ -89,18 +94,19 @@ function functions.finish(request)
 end
 
 function functions.get(request)
-  return exists(request.id) and call('HMGET', key(request.id), unpack(request.fields))
+  return is_visible(request.id, request.only_tenant)
+    and call('HMGET', key(request.id), unpack(request.fields))
 end
 
 function functions.delete(request)
-  return exists(request.id) and (remove(request.id) or true)
+  return is_visible(request.id, request.only_tenant) and (remove(request.id) or true)
 end
 
 -- Answers with the items of a conversation, the latest turn's first, or with why there are none.
 function functions.history(request)
   local id, room, parts = request.id, request.max_bytes, {}
   while id do
-    if not exists(id) then return { 'missing', id } end
+    if not is_visible(id, request.only_tenant) then return { 'missing', id } end
     local input, output, previous = unpack(call('HMGET', key(id), 'input', 'output', 'previous'))
     if not output then return { 'unfinished', id } end
     room = room - #input - #output

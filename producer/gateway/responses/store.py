@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import msgpack
 
 from tokenspool.producer.client.wire.link import Link
+from tokenspool.producer.gateway.access import Access
 from tokenspool.producer.gateway.batches.headroom import STORAGE_SHARE, free_bytes
 from tokenspool.producer.gateway.scripts import Script
 from tokenspool.producer.gateway.settings import GatewaySettings
@@ -31,16 +32,23 @@ class Stored(NamedTuple):
 
 
 class ResponseStore:
-    def __init__(self, link: Link, settings: GatewaySettings) -> None:
-        self.link = link
+    def __init__(
+        self, link: Link, settings: GatewaySettings, only_tenant: str | None = None
+    ) -> None:
+        self.link, self._settings, self._only_tenant = link, settings, only_tenant
         self._retention, self._max_bytes = settings.response_retention, settings.max_response_bytes
+
+    def seen_by(self, access: Access) -> "ResponseStore":
+        """It finds only what the caller may see."""
+        return ResponseStore(self.link, self._settings, access.owner)
 
     async def check_room(self) -> None:
         """Before a job runs. Once it has, its response is never refused."""
         size, free = await asyncio.gather(self._call("size"), free_bytes(self.link))
         if size >= self._max_bytes:
             limit = f"{self._max_bytes:,} (--max-response-bytes)"
-            cause = f"stored responses take {size:,} bytes, and the limit is {limit}"
+            taken = "all the room" if self._only_tenant else f"{size:,} bytes"
+            cause = f"stored responses take {taken}, and the limit is {limit}"
         elif free <= 0:
             cause = f"Redis is at {STORAGE_SHARE:.0%} of its maxmemory, and the rest is for jobs"
         else:
@@ -49,11 +57,15 @@ class ResponseStore:
             f'{cause}; send "store": false, or delete some responses', "storage_full", "store"
         )
 
-    async def add(self, response: dict[str, Any], input: list[Item]) -> None:
+    async def add(self, response: dict[str, Any], input: list[Item], tenant: str | None) -> None:
         """Either one that has ended, or a background one whose job is about to be submitted."""
         id, background = response["id"], response["background"]
         named = [each | {"id": item_id(id, each["type"], f"in{i}")} for i, each in enumerate(input)]
-        fields = {"input": _packed(named), "previous": response["previous_response_id"]}
+        fields = {
+            "input": _packed(named),
+            "previous": response["previous_response_id"],
+            "tenant": tenant,
+        }
         fields |= {"response": _packed(response)} if background else _ending(response)
         await self._write("add", id, fields, notices=_NOTICES if background else None)
 
@@ -114,7 +126,7 @@ class ResponseStore:
     async def ended(self, count: int) -> list[tuple[bytes, str]]:
         """Background jobs that have ended: the notice of each, and its id."""
         entries = await self._call("ended", notices=_NOTICES, count=count)
-        return [(notice, id.decode()) for notice, (_, id) in entries]
+        return [(notice, id.decode()) for notice, (_, id, *_) in entries]
 
     async def dismiss(self, notice: bytes) -> None:
         await self.link.call(("XDEL", _NOTICES, notice))
@@ -130,6 +142,7 @@ class ResponseStore:
         await self._call(function, id=id, fields=fields, retention=self._retention * 1000, **more)
 
     async def _call(self, function: str, **request: Any) -> Any:
+        request["only_tenant"] = self._only_tenant
         return msgpack.unpackb(await _SCRIPT.call(self.link, function, request), raw=True)
 
 

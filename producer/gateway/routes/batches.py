@@ -1,5 +1,6 @@
 """The routes under /v1/files and /v1/batches."""
 
+import functools
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
@@ -12,6 +13,7 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
+from tokenspool.producer.gateway.access import access_of
 from tokenspool.producer.gateway.batches.feeder import Feeder
 from tokenspool.producer.gateway.batches.parameters import (
     FilePage,
@@ -37,7 +39,7 @@ _FORM_BYTES = 16 * 1024  # What an upload's body may hold besides its file.
 
 def file_routes(feeder: Feeder) -> APIRouter:
     router = APIRouter(prefix="/v1/files")
-    store, settings = feeder.store, feeder.settings
+    store, settings = functools.partial(_store_for, feeder), feeder.settings
 
     @router.post("")
     async def upload_file(http: Request) -> Response:
@@ -52,7 +54,7 @@ def file_routes(feeder: Feeder) -> APIRouter:
                 raise too_large
             given = Upload.read(_nested(form) | {"filename": sent.filename})
             seconds = retention(given.expires_after, settings.file_retention)
-            file = await store.upload(
+            file = await store(http).upload(
                 sent.file, size, given.filename, seconds, settings.max_stored_bytes
             )
         return json_response(file.as_openai())
@@ -60,26 +62,28 @@ def file_routes(feeder: Feeder) -> APIRouter:
     @router.get("")
     async def list_files(http: Request) -> Response:
         page = FilePage.read(dict(http.query_params))
-        return await _list(store, "file", page, page.purpose)
+        return await _list(store(http), "file", page, page.purpose)
 
     @router.get("/{id}")
-    async def get_file(id: str) -> Response:
-        return json_response((await store.file(id)).as_openai())
+    async def get_file(id: str, http: Request) -> Response:
+        return json_response((await store(http).file(id)).as_openai())
 
     @router.get("/{id}/content")
-    async def download_file(id: str) -> Response:
-        file = await store.file(id)
+    async def download_file(id: str, http: Request) -> Response:
+        file = await store(http).file(id)
         headers = {
             "Content-Length": str(file.bytes),
             # Whatever it holds, a browser must not take it for a page of ours.
             "Content-Disposition": f'attachment; filename="{file.id}.jsonl"',
             "X-Content-Type-Options": "nosniff",
         }
-        return StreamingResponse(_content(store, file), 200, headers, "application/octet-stream")
+        return StreamingResponse(
+            _content(feeder.store, file), 200, headers, "application/octet-stream"
+        )
 
     @router.delete("/{id}")
-    async def delete_file(id: str) -> Response:
-        await store.delete_file((await store.file(id)).id)
+    async def delete_file(id: str, http: Request) -> Response:
+        await store(http).delete_file((await store(http).file(id)).id)
         return json_response({"id": id, "object": "file", "deleted": True})
 
     return router
@@ -88,14 +92,17 @@ def file_routes(feeder: Feeder) -> APIRouter:
 def batch_routes(feeder: Feeder, reasoning: bool) -> APIRouter:
     """`reasoning` is the default for the lines of the batches that are created here."""
     router = APIRouter(prefix="/v1/batches")
-    store, settings = feeder.store, feeder.settings
+    store, settings = functools.partial(_store_for, feeder), feeder.settings
 
     @router.post("")
     async def create_batch(http: Request) -> Response:
         given = NewBatch.read(await read_json(http))
-        limits = {"window": settings.batch_window, "max_lines": settings.max_batch_lines}
+        window = settings.batch_window
+        if most := access_of(http).limits.max_jobs:  # The rest is for the tenant's other requests.
+            window = min(window, max(most // 2, 1))
+        limits = {"window": window, "max_lines": settings.max_batch_lines}
         kept = settings.file_retention
-        batch = await store.create(
+        batch = await store(http).create(
             given.fields() | limits | {"reasoning": int(reasoning)},
             given.lifetime,
             retention=kept,
@@ -106,21 +113,25 @@ def batch_routes(feeder: Feeder, reasoning: bool) -> APIRouter:
 
     @router.get("")
     async def list_batches(http: Request) -> Response:
-        return await _list(store, "batch", Page.read(dict(http.query_params)))
+        return await _list(store(http), "batch", Page.read(dict(http.query_params)))
 
     @router.get("/{id}")
-    async def get_batch(id: str) -> Response:
-        return json_response((await store.batch(id)).as_openai())
+    async def get_batch(id: str, http: Request) -> Response:
+        return json_response((await store(http).batch(id)).as_openai())
 
     @router.post("/{id}/cancel")
-    async def cancel_batch(id: str) -> Response:
-        batch = await store.cancel(id)
+    async def cancel_batch(id: str, http: Request) -> Response:
+        batch = await store(http).cancel(id)
         if batch.status not in ("cancelling", "cancelled"):
             raise ApiError(f"the batch has ended already, as {batch.status}", "batch_ended")
         feeder.wake()
         return json_response(batch.as_openai())
 
     return router
+
+
+def _store_for(feeder: Feeder, http: Request) -> Store:
+    return feeder.store.seen_by(access_of(http))
 
 
 @asynccontextmanager

@@ -1,17 +1,25 @@
-"""The routes under /jobs. Their jobs outlive the request, and any gateway can read them."""
+"""The routes for one job, under /jobs. It outlives the request, and any gateway can read it."""
 
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from typing import Any
 from urllib.parse import quote, unquote
 
 from fastapi import APIRouter, Request, Response
-from fastapi.sse import format_sse_event
+from pydantic import Field
 
-from tokenspool.producer.client.async_client import AsyncHandle
-from tokenspool.producer.gateway.auth import events_url
+from tokenspool.producer.client.async_client import AsyncHandle, new_id
+from tokenspool.producer.gateway.access import access_of
 from tokenspool.producer.gateway.queue_client import QueueClient
-from tokenspool.producer.gateway.transport import EventStream, event, json_response, read_json
+from tokenspool.producer.gateway.transport import (
+    RETRY,
+    EventStream,
+    come_back_later,
+    event,
+    json_response,
+    read_json,
+)
 from tokenspool.producer.openai.scheduling import SubmitBody
 from tokenspool.schemas.errors import (
     ApiError,
@@ -25,58 +33,76 @@ from tokenspool.schemas.ledger import Status
 from tokenspool.schemas.ledger.keys import read_cursor
 from tokenspool.schemas.submission import Name
 
-_RETRY = format_sse_event(retry=1000)  # Milliseconds that a browser waits before it reconnects.
-
 
 class NewJob(SubmitBody):
     """The body of `POST /jobs`: these keys, submit options, and a job's fields."""
 
     id: Name | None = None
+    notify: Name | None = Field(default=None, description="Tell this stream in Redis of its end.")
 
 
-def job_routes(queue: QueueClient, api_key: str | None) -> APIRouter:
+def job_routes(queue: QueueClient) -> APIRouter:
     router = APIRouter(prefix="/jobs")
+
+    async def find(id: str, http: Request) -> AsyncHandle:
+        """Another tenant's job is as unknown as one that was never submitted."""
+        access = access_of(http)
+        if access.admin:
+            return queue.client.job(unquote(id))
+        for stored in access.stored_ids(unquote(id)):
+            if await queue.tenants.of_job(stored) == access.tenant:
+                return queue.client.job(stored)
+        raise _unknown(id)
 
     @router.post("")
     async def submit_job(http: Request) -> Response:
-        body = NewJob.read(await read_json(http))
-        options = body.take_options()
-        job = await asyncio.to_thread(parse_large_job, body.rest)
-        await queue.require(body.model)
-        handle = await queue.client.submit(job, id=body.id, model=body.model, **options)
-        path = f"/jobs/{quote(handle.id, safe='')}"
-        response = json_response({"id": handle.id, "events": events_url(path, api_key)}, 201)
+        body, access = NewJob.read(await read_json(http)), access_of(http)
+        options: dict[str, Any] = {**access.options(body.take_options())}
+        options["notify"] = body.notify and access.scoped(body.notify, "notify")
+        job, id = await asyncio.to_thread(parse_large_job, body.rest), body.id or new_id()
+        await queue.require(body.model, access)
+        await queue.client.submit(job, id=access.scoped(id, "id"), model=body.model, **options)
+        path = f"/jobs/{quote(id, safe='')}"
+        token = access.token(events := f"{path}/events")
+        response = json_response(
+            {"id": id, "events": f"{events}?token={token}" if token else events}, 201
+        )
         response.headers["Location"] = path
         return response
 
     @router.get("/{id}")
-    async def get_job(id: str) -> Response:
-        handle = queue.client.job(unquote(id))
-        status = _known(handle, await handle.status())
-        if status != "done":
-            return json_response({"id": handle.id, "status": status})
+    async def get_job(id: str, http: Request) -> Response:
+        handle = await find(id, http)
+        known = {"id": unquote(id), "status": _known(id, await handle.status())}
+        if known["status"] != "done":
+            return json_response(known)
         try:
             result = await handle.result()
         except JobFailed as failure:
             result = failure.result
-        return json_response({"id": handle.id, "status": status} | result.model_dump(mode="json"))
+        return json_response(known | result.model_dump(mode="json", exclude={"id"}))
 
     @router.delete("/{id}")
-    async def cancel_job(id: str) -> Response:
-        handle = queue.client.job(unquote(id))
-        return json_response({"id": handle.id, "status": _known(handle, await handle.cancel())})
+    async def cancel_job(id: str, http: Request) -> Response:
+        before = await (await find(id, http)).cancel()
+        return json_response({"id": unquote(id), "status": _known(id, before)})
+
+    @router.post("/{id}/retry")
+    async def retry_job(id: str, http: Request) -> Response:
+        if not await (await find(id, http)).retry():
+            raise ApiError("only a job that has failed can be retried", "job_not_failed")
+        return json_response({"id": unquote(id), "status": "queued"})
 
     @router.get("/{id}/events")
     async def follow_job(id: str, http: Request) -> Response:
         after = _after(http)
-        handle = queue.client.job(unquote(id))
         try:
-            status = _known(handle, await handle.status())
+            handle = await find(id, http)
+            status = _known(id, await handle.status())
         except RedisUnreachable:
             if "last-event-id" not in http.headers:
                 raise
-            # An error status would make an EventSource give up for good, in mid-stream.
-            return Response(_RETRY, media_type=EventStream.media_type)
+            return come_back_later()
         if status == "done":
             with suppress(OutputChanged):  # An EventSource can be told of that only by an event.
                 async with aclosing(handle.stream(after)) as chunks:
@@ -87,10 +113,14 @@ def job_routes(queue: QueueClient, api_key: str | None) -> APIRouter:
     return router
 
 
-def _known(handle: AsyncHandle, status: Status) -> Status:
+def _known(id: str, status: Status) -> Status:
     if status == "unknown":
-        raise UnknownJob(f"there is no job {handle.id!r:.200}: never submitted, or expired")
+        raise _unknown(id)
     return status
+
+
+def _unknown(id: str) -> UnknownJob:
+    return UnknownJob(f"there is no job {unquote(id)!r:.200}: never submitted, or expired")
 
 
 def _after(http: Request) -> str:
@@ -105,7 +135,7 @@ def _after(http: Request) -> str:
 
 
 async def _events(handle: AsyncHandle, after: str) -> AsyncGenerator[bytes]:
-    yield _RETRY
+    yield RETRY
     try:
         async with aclosing(handle.stream(after)) as chunks:
             async for chunk in chunks:

@@ -8,6 +8,7 @@ from urllib.parse import unquote
 from fastapi import APIRouter, Request, Response
 from fastapi.sse import format_sse_event
 
+from tokenspool.producer.gateway.access import access_of
 from tokenspool.producer.gateway.answering import Framing, answer, results_of
 from tokenspool.producer.gateway.queue_client import QueueClient
 from tokenspool.producer.gateway.transport import event, json_response, read_body
@@ -23,19 +24,19 @@ def openai_routes(queue: QueueClient, defaults: Mapping[str, Any] = {}) -> APIRo
     router = APIRouter(prefix="/v1")
 
     @router.get("/models")
-    async def list_models() -> Response:
-        names, contexts = await queue.models(), await queue.contexts()
+    async def list_models(http: Request) -> Response:
+        names, contexts = await queue.models(access_of(http)), await queue.contexts()
         return json_response({"object": "list", "data": [_model(each, contexts) for each in names]})
 
     @router.get("/models/{name:path}")
-    async def get_model(name: str) -> Response:
-        await queue.require(unquote(name))
+    async def get_model(name: str, http: Request) -> Response:
+        await queue.require(unquote(name), access_of(http))
         return json_response(_model(unquote(name), await queue.contexts()))
 
     @router.post("/chat/completions")
     async def create_chat_completion(http: Request) -> Response:
         body = await read_body(http, ChatRequest)
-        request = await asyncio.to_thread(body.translate, defaults)
+        request = access_of(http).admit(await asyncio.to_thread(body.translate, defaults))
         return await answer(http, queue, request, ChatResponse(request), _FRAMING)
 
     @router.post("/completions")

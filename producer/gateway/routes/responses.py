@@ -8,11 +8,13 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import ConfigDict, Field
 
+from tokenspool.producer.gateway.access import access_of
 from tokenspool.producer.gateway.answering import Framing, answer, results_of
 from tokenspool.producer.gateway.batches.parameters import Page
 from tokenspool.producer.gateway.failures import as_api_error
 from tokenspool.producer.gateway.queue_client import QueueClient
 from tokenspool.producer.gateway.responses.background import Background
+from tokenspool.producer.gateway.responses.store import ResponseStore
 from tokenspool.producer.gateway.transport import (
     EventStream,
     json_response,
@@ -41,10 +43,17 @@ def response_routes(
     queue: QueueClient, background: Background, defaults: Mapping[str, Any]
 ) -> APIRouter:
     router = APIRouter(prefix="/v1/responses")
-    store = background.store
 
-    async def translated(body: ResponsesRequest) -> tuple[Translation, list[Item]]:
+    def store_for(http: Request) -> ResponseStore:
+        return background.store.seen_by(access_of(http))
+
+    async def stored(id: str, http: Request) -> dict[str, Any]:
+        """Each route that takes an id asks this first, since `background` sees every response."""
+        return (await store_for(http).get(id)).response
+
+    async def translated(body: ResponsesRequest, http: Request) -> tuple[Translation, list[Item]]:
         """The request's job, and its own input."""
+        store = store_for(http)
         input = await store.resolved(await asyncio.to_thread(read_items, body.input))
         previous = body.previous_response_id
         history = [] if previous is None else await store.history(previous)
@@ -53,23 +62,27 @@ def response_routes(
     @router.post("")
     async def create_response(http: Request) -> Response:
         body = await read_body(http, ResponsesRequest)
-        request, input = await translated(body)
+        request, input = await translated(body, http)
+        request = access_of(http).admit(request)
         builder = ResponseBuilder.for_request(request)
         if body.store:
-            await store.check_room()
+            await store_for(http).check_room()
         if body.background:
+            await queue.require(request.model, access_of(http))
             await background.start(request, builder.opening, input)
             opening = builder.opening
             return _stream(background, opening, -1) if body.stream else json_response(opening)
 
         async def keep() -> None:
-            await background.patient_store.add(builder.response(), input)
+            await background.patient_store.add(
+                builder.response(), input, request.options.get("tenant")
+            )
 
         return await answer(http, queue, request, builder, _FRAMING, keep if body.store else None)
 
     @router.post("/input_tokens")
     async def count_input_tokens(http: Request) -> Response:
-        request, _ = await translated(await read_body(http, ResponsesRequest))
+        request, _ = await translated(await read_body(http, ResponsesRequest), http)
         [result] = await results_of(http, queue, request.only_tokenizing())
         count = {"object": "response.input_tokens", "input_tokens": result.prompt_tokens}
         return json_response(count)
@@ -77,26 +90,27 @@ def response_routes(
     @router.get("/{id}")
     async def get_response(id: str, http: Request) -> Response:
         asked = Retrieval.read(dict(http.query_params))
+        response = await stored(id, http)
         if not asked.stream:
             return json_response(await background.retrieve(id))
-        response = _in_background((await store.get(id)).response, "streamed again")
-        return _stream(background, response, asked.starting_after)
+        return _stream(background, _in_background(response, "streamed again"), asked.starting_after)
 
     @router.post("/{id}/cancel")
-    async def cancel_response(id: str) -> Response:
-        _in_background((await store.get(id)).response, "cancelled")
+    async def cancel_response(id: str, http: Request) -> Response:
+        _in_background(await stored(id, http), "cancelled")
         await queue.client.job(id).cancel()
         return json_response(await background.retrieve(id))
 
     @router.delete("/{id}")
-    async def delete_response(id: str) -> Response:
+    async def delete_response(id: str, http: Request) -> Response:
+        await stored(id, http)
         await background.delete(id)
         return json_response({"id": id, "object": "response", "deleted": True})
 
     @router.get("/{id}/input_items")
     async def list_input_items(id: str, http: Request) -> Response:
         page = Page.read(dict(http.query_params))
-        items = (await store.input(id))[:: 1 if page.order == "asc" else -1]
+        items = (await store_for(http).input(id))[:: 1 if page.order == "asc" else -1]
         ids = [item["id"] for item in items]
         if page.after and page.after not in ids:
             raise ApiError.about("after", "names none of this response's input items")

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, TypeVar
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
+from tokenspool.producer.gateway.access import access_of
 from tokenspool.producer.gateway.answering import results_of
 from tokenspool.producer.gateway.queue_client import QueueClient
 from tokenspool.producer.gateway.transport import json_response, read_json
@@ -59,7 +60,7 @@ def token_routes(queue: QueueClient) -> APIRouter:
         """vLLM's clients leave the model out, which will do where only one is served."""
         body = await read_json(http)
         if isinstance(body, dict) and not body.get("model"):
-            models = await queue.models()
+            models = await queue.models(access_of(http))
             body["model"] = models[0] if len(models) == 1 else None
         return await asyncio.to_thread(kind.read, body)
 

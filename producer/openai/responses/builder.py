@@ -64,7 +64,8 @@ class ResponseBuilder:
     @classmethod
     def for_request(cls, request: Translation) -> Self:
         new = {"id": f"resp_{uuid.uuid4().hex}", "object": "response"}
-        return cls(new | {"created_at": int(time.time())} | request.echo)
+        facts = {"created_at": int(time.time()), "service_tier": request.service_tier}
+        return cls(new | facts | request.echo)
 
     def body(self, results: Sequence[Chunk | Result]) -> dict[str, Any]:
         """The response, given its job's result or its chunks so far."""

@@ -11,7 +11,7 @@ from tokenspool.producer.openai.dialect import Dialect, Options, schema_format
 from tokenspool.producer.openai.request import Translation
 from tokenspool.producer.openai.responses.items import Item, as_messages, read_items
 from tokenspool.producer.openai.responses.tools import Tool, chat_choice, chat_tools, usable_tools
-from tokenspool.producer.openai.scheduling import TIER_OF, Metadata
+from tokenspool.producer.openai.scheduling import Metadata
 from tokenspool.producer.vllm.fields import CONSTRAINING
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.formats import FORMAT
@@ -165,6 +165,5 @@ class ResponsesRequest(Dialect):
             "max_tool_calls": None,
             "text": {"format": self._format.repeated()},
             "reasoning": {"effort": self.reasoning and self.reasoning.effort, "summary": None},
-            "service_tier": TIER_OF[request.options["priority"] or "normal"],
             "prompt_cache_key": cache_key if isinstance(cache_key, str) else None,
         }

@@ -45,13 +45,15 @@ def write_parquet(
     results: Iterator[Mapping[str, Any]],
     shapes: dict[str, Shape],
     prefix: str,
+    provenance: dict[str, str],
 ) -> None:
     inputs, batches = _input_batches(source, check)
     names = result_names(shapes, inputs.names, prefix)
     fields = [*inputs, *map(pa.field, names, map(_arrow_type, shapes.values()))]
     # pandas keeps its index and its own types there. What others keep would not fit new columns.
     kept = {key: value for key, value in (inputs.metadata or {}).items() if key == b"pandas"}
-    schema = pa.schema(fields, kept | {b"tokenspool_table": str(VERSION)})
+    own = {"table": str(VERSION), **provenance}
+    schema = pa.schema(fields, kept | {f"tokenspool_{k}": _utf8(v) for k, v in own.items()})
     with pyarrow.parquet.ParquetWriter(file, schema) as writer:
         group, rows, size = [], 0, 0
         for count, columns in batches:

@@ -28,12 +28,13 @@ SUFFIXES = (".parquet", *_DELIMITERS)
 
 @dataclass(slots=True)
 class Layout:
-    """What decides a table's columns, besides the answers."""
+    """What a table is made of, besides the answers."""
 
     source: Input
     check: ColumnCheck
     prefix: str
     sampled: bool
+    prompting: dict[str, str | None]  # The template and the system message, for Parquet's metadata.
     parsed: Shape = None
 
     def expect(self, schema: Schema) -> None:
@@ -100,7 +101,20 @@ class TableFile:
         else:
             from tokenspool.producer.run.writers.parquet_table import write_parquet
 
-            write_parquet(file, *table)
+            write_parquet(file, *table, self._provenance())
+
+    def _provenance(self) -> dict[str, str]:
+        """How the results were made. Where rows name several models, each has a line."""
+        models = [model for _, model in sorted(self._journal.models.items())]
+        facts = self._layout.prompting | {
+            key: "\n".join(model[field] for model in models)
+            for key, field in {
+                "model": "name",
+                "fingerprint": "fingerprint",
+                "dtype": "dtype",
+            }.items()
+        }
+        return {key: value for key, value in facts.items() if value}
 
     def _results(self) -> Iterator[dict[str, Any]]:
         self._lines.seek(0)

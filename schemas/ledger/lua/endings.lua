@@ -3,7 +3,9 @@
 
 local Endings = {}
 
+local EVENTS = { error = 'failed', cancelled = 'revoked' } -- By finish reason.
 local STREAM_NODE_ENTRIES = 100
+local MAX_EXPIRED = 100 -- In one call. Ending a job costs several times what reaping its lease does.
 local FETCH_GRACE = 60 * 1000 -- For a consumer that has just read a job's id to fetch the job.
 
 local function is_before(entry, other)
@@ -47,9 +49,10 @@ local function expire_at(id, time)
   call('PEXPIREAT', key('stream', id), time)
 end
 
-local function notify(job, now, retention)
+local function notify(job, now, retention, reason)
   local stream = key('done', job.notify)
-  local notice, tag = call('XADD', stream, '*', 'id', job.id), retention .. stream
+  local notice = call('XADD', stream, '*', 'id', job.id, 'finish_reason', reason)
+  local tag = retention .. stream
   if known[tag] == nil then known[tag] = trim_notices(stream, now, retention) end
   if known[tag] then
     call('PERSIST', job.record)
@@ -81,6 +84,7 @@ function Endings.forget_if_idle(model)
   if call('EXISTS', key('leases', model)) == 1 then return end
   if call('EXISTS', key('parked', model), unpack(Queue.waiting_keys(model))) == 0 then
     call('SREM', MODELS, model)
+    if call('EXISTS', MODELS) == 0 then Index.clear() end
   end
 end
 
@@ -91,14 +95,17 @@ local function compact(job)
   call('HSET', job.record, 'format', job.format, 'model', job.model, 'digest', job.digest,
     'state', 'done', 'seq', job.seq)
   if job.losses > 0 then call('HSET', job.record, 'losses', job.losses) end
+  if job.tenant then call('HSET', job.record, 'tenant', job.tenant) end
   local stream, copy = key('stream', job.id), key('copy', '')
   if job.seq < STREAM_NODE_ENTRIES and call('COPY', stream, copy, 'REPLACE') == 1 then
     call('RENAME', copy, stream)
   end
 end
 
--- The last chunk is on the stream.
-function Endings.finish(job, now)
+-- The last chunk is on the stream. `ending` has its `reason`, its `completion_tokens`, and for a
+-- failure its `code` and `message`. It has `prompt_tokens` unless the record must tell them.
+function Endings.finish(job, now, ending)
+  Events.about_job(EVENTS[ending.reason] or 'succeeded', job.id, ending.code or ending.reason)
   if job.lease_id then
     call('ZREM', key('leases', job.model), job.id)
   else
@@ -111,19 +118,25 @@ function Endings.finish(job, now)
     if call('EXISTS', key('caller', job.caller)) == 0 then call('ZREM', CALLERS, job.caller) end
   end
   local retention = limit(job.model, 'retention', DEFAULT_RETENTION)
-  compact(job)
+  local prompt_tokens = ending.prompt_tokens or call('HGET', job.record, 'prompt_tokens') or 0
+  Index.remove('unfinished', job.submitted, job.id, job.tenant)
+  if ending.code then Failures.keep(job, now, retention, ending) else compact(job) end
   if job.seq > 0 then call('DEL', key('tokens', job.id)) end
   expire_at(job.id, now + retention)
   Endings.forget_if_idle(job.model)
   job.state = 'done'
-  if job.notify then notify(job, now, retention) end
+  Tenants.count(job, prompt_tokens, ending.completion_tokens)
+  if job.notify then notify(job, now, retention, ending.reason) end
 end
 
 function Endings.abort(job, now, reason, failure)
   local chunk = { finish_reason = reason, completion_tokens = count_tokens(job), error = failure }
   -- If somebody has spoilt the stream, the job ends all the same, or no reap would get past it.
   add_chunk(redis.pcall, job, job.seq + 1, cmsgpack.pack(chunk))
-  Endings.finish(job, now)
+  Endings.finish(job, now, {
+    reason = reason, completion_tokens = chunk.completion_tokens, in_redis = true,
+    code = failure and failure.code, message = failure and failure.message,
+  })
 end
 
 function Endings.fail(job, now, code, message)
@@ -155,15 +168,15 @@ function Endings.contained(id, act, ...)
 end
 
 -- Visits the jobs of a sorted set up to a score, and drops those whose record is deleted or spoilt.
-function Endings.each_job(set, up_to, visit)
-  for _, id in ipairs(call('ZRANGE', set, '-inf', up_to, 'BYSCORE', 'LIMIT', 0, MAX_REAPED)) do
+function Endings.each_job(set, up_to, visit, most)
+  for _, id in ipairs(call('ZRANGE', set, '-inf', up_to, 'BYSCORE', 'LIMIT', 0, most or MAX_REAPED)) do
     local job = Endings.contained(id, find, id)
     if job then Endings.contained(id, visit, job) else call('ZREM', set, id) end
   end
 end
 
 -- For every model, since one that has no worker has nobody else to do it. Answers with how many
--- jobs it ended, and stops after MAX_REAPED or so.
+-- jobs it ended, and stops after MAX_EXPIRED or so.
 function Endings.expire_late_jobs()
   local now, count = clock(), 0
   Endings.each_job(UNREAD, now, function(job) expire_if_read(job, now) end)
@@ -171,8 +184,8 @@ function Endings.expire_late_jobs()
     Endings.each_job(key('deadlines', model), now, function(job)
       Endings.expire_if_late(job, now)
       if job.state == 'done' then count = count + 1 end
-    end)
-    if count >= MAX_REAPED then break end
+    end, MAX_EXPIRED)
+    if count >= MAX_EXPIRED then break end
   end
   return count
 end

@@ -1,4 +1,4 @@
--- What a producer can ask or do once it has submitted: status, cancel, release, and the overview.
+-- What a producer can ask or do once it has submitted: status, cancel, release and retry; the overview.
 
 local Jobs = {}
 
@@ -27,6 +27,16 @@ function Jobs.release(job)
   if job.state ~= 'done' then return end
   call('UNLINK', job.record, key('stream', job.id))
   if job.notify then call('ZREM', UNREAD, job.id) end
+  if job.failed then Index.remove('failed', job.failed, job.id, job.tenant) end
+end
+
+-- Answers `failed` if it has queued the job again, and otherwise with the job's status.
+function Jobs.retry(_, args)
+  local status = Jobs.about_job()(nil, args)
+  local job = status == 'done' and find(args[1])
+  if not (job and job.failed) then return status end
+  local refusal = Submit.retry(job, clock())
+  return refusal and redis.error_reply(refusal) or 'failed'
 end
 
 local function describe_queue(model, now)
@@ -65,7 +75,8 @@ function Jobs.overview()
   for _, model in ipairs(call('SMEMBERS', MODELS)) do
     queues[#queues + 1] = describe_queue(model, clock())
   end
-  return cmsgpack.pack({ queues = queues, workers = live_workers() })
+  local workers, loading = live_workers()
+  return cmsgpack.pack({ queues = queues, workers = workers, loading = loading })
 end
 
 ---------------------------------------------------------------------------------------------------

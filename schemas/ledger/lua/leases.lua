@@ -30,12 +30,13 @@ local function claim_one(request, now, id, lease_id, seed)
     end
   end
   if job.state == 'queued' then
-    call('HSET', job.record, 'owner', lease_id, 'weights', request.weights,
+    call('HSET', job.record, 'owner', lease_id, 'worker', request.name or '', 'weights', request.weights,
       'state', 'running', 'priority', job.priority, 'started', now, 'seed', seed)
     if job.deadline then call('ZREM', key('deadlines', job.model), id) end
   elseif not job.lease_id then
-    call('HSET', job.record, 'owner', lease_id, 'weights', request.weights)
+    call('HSET', job.record, 'owner', lease_id, 'worker', request.name or '', 'weights', request.weights)
   end
+  Events.about_job('started', id)
   call('ZADD', key('leases', job.model), now + lease_time(request), id)
   if job.affinity and request.name then Routing.note_affinity(job, request.name) end
 
@@ -46,6 +47,7 @@ local function claim_one(request, now, id, lease_id, seed)
     format = job.format, length = tonumber(length),
     payload = payload, seed = drawn, seq = job.seq, interval = tonumber(interval),
     trace = trace or nil, usage = usage or nil, priority = job.priority or nil,
+    tenant = job.tenant or nil,
     tokens = job.seq > 0 and call('GET', key('tokens', id)) or '',
     submitted = tonumber(submitted), queued = started - submitted, elapsed = now - started,
     first_chunk = first_chunk and first_chunk - submitted or nil,
@@ -109,7 +111,8 @@ function Leases.claim(request, now)
 end
 
 -- Answers whether the sender may go on. `length` is the most tokens that the job may come to hold.
-local function publish_one(now, id, lease_id, seq, chunk, tokens, last, length)
+-- Only a last chunk has an `ending`: its finish reason, its count of tokens, and any error.
+local function publish_one(now, id, lease_id, seq, chunk, tokens, ending, length, prompt_tokens)
   local job = Leases.held(id, lease_id)
   if not job then return false end
   if seq <= job.seq then return true end
@@ -118,13 +121,18 @@ local function publish_one(now, id, lease_id, seq, chunk, tokens, last, length)
     return false
   end
   -- The tokens go first: if that fails, the chunk that reports it can still take this number.
-  if not last then call('APPEND', key('tokens', id), tokens) end
+  if not ending then call('APPEND', key('tokens', id), tokens) end
   add_chunk(call, job, seq, chunk)
-  if last then
-    Endings.finish(job, now)
+  if ending then
+    Endings.finish(job, now, {
+      reason = ending[1], completion_tokens = ending[2], code = ending[3], message = ending[4],
+      prompt_tokens = prompt_tokens > 0 and prompt_tokens or nil,
+    })
   else
     call('HSET', job.record, 'seq', seq)
-    if seq == 1 then call('HSET', job.record, 'first_chunk', now, 'length', length or 0) end
+    if seq == 1 then
+      call('HSET', job.record, 'first_chunk', now, 'length', length, 'prompt_tokens', prompt_tokens)
+    end
   end
   return true
 end
@@ -142,7 +150,7 @@ end
 
 -- Gathers a chunk that is too large for one call, and publishes it when it is whole. Answers with
 -- how many of its bytes are here, which a restart may have made fewer, or false to stop the sender.
-local function gather(request, now, id, lease_id, seq, part, tokens, last, length)
+local function gather(request, now, id, lease_id, seq, part, ...)
   local gathered, job = key('part:' .. seq, lease_id), Leases.held(id, lease_id)
   if not job or seq <= job.seq then
     call('UNLINK', gathered)
@@ -153,7 +161,7 @@ local function gather(request, now, id, lease_id, seq, part, tokens, last, lengt
   call('PEXPIRE', gathered, PART_LIFETIME)
   if size < request.size then return size end
   local chunk = call('GETDEL', gathered)
-  return publish_one(now, id, lease_id, seq, chunk, tokens, last, length) and size
+  return publish_one(now, id, lease_id, seq, chunk, ...) and size
 end
 
 function Leases.publish_part(request, now)

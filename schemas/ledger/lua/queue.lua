@@ -42,15 +42,19 @@ function Queue.push(model, queue, id, in_front)
 end
 
 ---------------------------------------------------------------------------------------------------
--- Groups
+-- Tenants and groups
 --
 -- The list is first come, first served, so it is kept short: about as many jobs as one worker takes
--- at once. Jobs with no group are in the one named ''. Workers know nothing of groups.
+-- at once. Tenants take turns to refill it, and each gives its turn to the next of its groups. Jobs
+-- with no tenant, or no group, belong to the one named ''. Workers know nothing of this.
 
 function Queue.backlog_key(model, priority) return key('backlog:' .. priority, model) end
-local function turns_key(model, priority) return key('turns:' .. priority, model) end
-local function group_key(model, priority, name)
-  return key('group:' .. priority, model .. SEPARATOR .. name)
+local function tenants_key(model, priority) return key('tenant-turns:' .. priority, model) end
+local function turns_key(model, priority, tenant)
+  return key(owned('turns', tenant) .. ':' .. priority, model)
+end
+local function group_key(model, priority, tenant, name)
+  return key(owned('group', tenant) .. ':' .. priority, model .. SEPARATOR .. name)
 end
 
 -- The score that puts a new member at the end of a sorted set.
@@ -64,42 +68,72 @@ function Queue.room_in_list(model, priority)
 end
 
 function Queue.has_backlog(model, priority)
-  return call('EXISTS', turns_key(model, priority)) == 1
+  return call('EXISTS', tenants_key(model, priority)) == 1
 end
 
-function Queue.join_backlog(model, priority, id, group)
-  local backlog, turns = Queue.backlog_key(model, priority), turns_key(model, priority)
-  local members = group_key(model, priority, group)
+local function join_turns(turns, name) call('ZADD', turns, 'NX', next_score(turns), name) end
+
+function Queue.join_backlog(model, priority, id, tenant, group)
+  local backlog, members = Queue.backlog_key(model, priority), group_key(model, priority, tenant, group)
   local place = next_score(backlog)
   call('ZADD', backlog, place, id)
-  if call('EXISTS', members) == 0 then call('ZADD', turns, next_score(turns), group) end
+  if call('EXISTS', members) == 0 then
+    join_turns(turns_key(model, priority, tenant), group)
+    join_turns(tenants_key(model, priority), tenant)
+  end
   call('ZADD', members, place, id)
 end
 
+-- Version 6 had groups, and no tenants.
+function Queue.migrate_turns(model)
+  for _, priority in ipairs(PRIORITIES) do
+    if call('EXISTS', turns_key(model, priority, '')) == 1 then
+      join_turns(tenants_key(model, priority), '')
+    end
+  end
+end
+
 local function leave_backlog(job)
-  if call('ZREM', Queue.backlog_key(job.model, job.queue), job.id) == 0 then return end
+  local model, priority, tenant = job.model, job.queue, job.tenant or ''
+  if call('ZREM', Queue.backlog_key(model, priority), job.id) == 0 then return end
   local group = call('HGET', job.record, 'group') or ''
-  local members = group_key(job.model, job.queue, group)
+  local members, turns = group_key(model, priority, tenant, group), turns_key(model, priority, tenant)
   call('ZREM', members, job.id)
-  if call('EXISTS', members) == 0 then call('ZREM', turns_key(job.model, job.queue), group) end
+  if call('EXISTS', members) == 1 then return end
+  call('ZREM', turns, group)
+  if call('EXISTS', turns) == 0 then call('ZREM', tenants_key(model, priority), tenant) end
+end
+
+-- Gives out `room` places in turn, and answers with how many are left. `take(name, count)` uses up
+-- to `count` of them, and answers with how many it has used, and whether that name has more jobs.
+local function take_turns(turns, room, take)
+  while room > 0 do
+    local name = call('ZPOPMIN', turns)[1]
+    if not name then break end
+    local back = next_score(turns)
+    local alone = back == 1 -- Then it has all the turns, and takes them at once.
+    local used, has_more = take(name, alone and room or 1)
+    if has_more then call('ZADD', turns, back, name) end
+    room = room - used
+  end
+  return room
 end
 
 function Queue.refill_list(model, priority)
   if not Queue.has_backlog(model, priority) then return end
-  local turns, room = turns_key(model, priority), Queue.room_in_list(model, priority)
-  while room > 0 do
-    local group = call('ZPOPMIN', turns)[1]
-    if not group then return end
-    local members, back = group_key(model, priority, group), next_score(turns)
-    local alone = back == 1 -- Then it has all the turns, and takes them at once.
-    local taken = call('ZPOPMIN', members, alone and room or 1)
-    for index = 1, #taken, 2 do
-      call('ZREM', Queue.backlog_key(model, priority), taken[index])
-      Queue.push(model, priority, taken[index])
-      room = room - 1
-    end
-    if call('EXISTS', members) == 1 then call('ZADD', turns, back, group) end
-  end
+  take_turns(tenants_key(model, priority), Queue.room_in_list(model, priority), function(tenant, room)
+    local turns = turns_key(model, priority, tenant)
+    local left = take_turns(turns, room, function(group, count)
+      local members = group_key(model, priority, tenant, group)
+      local taken = call('ZPOPMIN', members, count)
+      for index = 1, #taken, 2 do
+        call('ZREM', Queue.backlog_key(model, priority), taken[index])
+        Queue.push(model, priority, taken[index])
+      end
+      return #taken / 2, call('EXISTS', members) == 1
+    end)
+    return room - left, call('EXISTS', turns) == 1
+  end)
 end
 
 function Queue.refill_lists(model)
@@ -146,10 +180,11 @@ end
 
 local function end_lease(job)
   call('ZREM', key('leases', job.model), job.id)
-  call('HDEL', job.record, 'owner', 'strike_limit')
+  call('HDEL', job.record, 'owner', 'worker', 'strike_limit')
 end
 
 function Queue.hand_over(job)
+  Events.about_job('retried', job.id)
   end_lease(job)
   Queue.enqueue(job, job.priority or 'takeover', true)
 end

@@ -26,6 +26,11 @@ local function register_for_workers(name, act)
   end, 'allow-oom')
 end
 
+-- Each takes a msgpack map, and answers with one.
+local function register_listing(name, act, flag)
+  register(name, function(_, args) return cmsgpack.pack(act(cmsgpack.unpack(args[1]), clock())) end, flag)
+end
+
 -- Several calls in one, as a msgpack list of [name, arguments...]: a Python client spends more on
 -- a reply of its own for each than Redis spends on the call. A refused one answers {err = ...}.
 local function bundle_of(functions)
@@ -56,6 +61,8 @@ local cancel_job, release_job = Jobs.about_job(Jobs.cancel), Jobs.about_job(Jobs
 -- At maxmemory Redis refuses a function that has no flag. Only new jobs may be refused.
 register('submit', Submit.submit)
 register('submit_bundle', bundle_of({ tokenspool_submit = Submit.submit }))
+register('retry', Jobs.retry)
+register_listing('retry_jobs', Listing.retry)
 register('accepting', function() return 'OK' end) -- Redis refuses it whenever it refuses submit.
 register('expire', Endings.expire_late_jobs, 'allow-oom')
 register('migrate', Upkeep.migrate_all, 'allow-oom')
@@ -67,6 +74,10 @@ register('bundle', bundle_of({
   tokenspool_status = status, tokenspool_cancel = cancel_job, tokenspool_release = release_job,
   XRANGE = read_stream,
 }), 'allow-oom')
+register_listing('list_jobs', Listing.list, 'allow-oom')
+register_listing('cancel_jobs', Listing.cancel, 'allow-oom')
+register('failures', Failures.recent, 'no-writes')
+register('usage_days', Tenants.usage_days, 'no-writes')
 register('overview', Jobs.overview, 'no-writes')
 register('served', Jobs.served, 'no-writes')
 register('version', function() return VERSION end, 'no-writes')
@@ -78,6 +89,7 @@ register_for_workers('publish_part', Leases.publish_part)
 register_for_workers('isolate', Leases.isolate)
 register_for_workers('hand_back', Leases.hand_back)
 register_for_workers('set_aside', Upkeep.set_aside)
+register_for_workers('announce', Upkeep.announce)
 register_for_workers('renew', Upkeep.renew)
 register_for_workers('reap', Upkeep.reap)
 register_for_workers('drain', Upkeep.drain)

@@ -7,7 +7,9 @@ local Routing = {}
 
 local AFFINITY_LIFETIME = 30 * 60 * 1000
 
-local function affinity_key(job) return key('affinity', job.model .. SEPARATOR .. job.affinity) end
+local function affinity_key(job)
+  return key(owned('affinity', job.tenant), job.model .. SEPARATOR .. job.affinity)
+end
 
 function Routing.note_affinity(job, worker)
   local lifetime = math.min(AFFINITY_LIFETIME, limit(job.model, 'retention', DEFAULT_RETENTION))

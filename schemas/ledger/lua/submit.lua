@@ -1,4 +1,4 @@
--- Accepting a job. schemas/submission.py has the same options for Python.
+-- Accepting a job, or a failed one again. schemas/submission.py has the same options for Python.
 
 local Submit = {}
 
@@ -51,6 +51,11 @@ local function priority_option(text)
   return nil, ' must be high, normal or low'
 end
 
+local function tenant_option(text)
+  if #text <= 64 and text:find('^[%w][%w._-]*$') then return text end
+  return nil, ' must be 1 to 64 letters, digits and ._-, and start with a letter or a digit'
+end
+
 local function trace_option(text)
   if is_name(text) and text:find(TRACEPARENT) then return text end
   return nil, ' must be a W3C traceparent'
@@ -64,10 +69,10 @@ end
 local OPTIONS = {
   PRIORITY = priority_option, EXPIRES = seconds_option, GROUP = name_option, AFFINITY = name_option,
   INTERVAL = seconds_option, PIN = name_option, TRACE = trace_option, NOTIFY = name_option,
-  CALLER = name_option, LEASE = seconds_option, FORMAT = format_option,
+  CALLER = name_option, LEASE = seconds_option, FORMAT = format_option, TENANT = tenant_option,
 }
 -- These are copied into the job's record, under their names in lower case.
-local RECORDED = { 'GROUP', 'AFFINITY', 'INTERVAL', 'PIN', 'TRACE', 'NOTIFY', 'CALLER' }
+local RECORDED = { 'GROUP', 'AFFINITY', 'INTERVAL', 'PIN', 'TRACE', 'NOTIFY', 'CALLER', 'TENANT' }
 
 local function option_names()
   local names = {}
@@ -84,7 +89,7 @@ local function read_options(args)
   if not is_name(args[1]) then return nil, 'the model' .. NAME_RULE end
   if args[1]:find('[%z\1-\31]') then return nil, 'the model must hold no control character' end
   if not is_name(args[2]) then return nil, 'the id' .. NAME_RULE end
-  local options = { PRIORITY = 'normal', FORMAT = FORMAT }
+  local options = { FORMAT = FORMAT }
   for index = 4, #args, 2 do
     local name = args[index]:upper()
     if not OPTIONS[name] then return nil, 'the options are ' .. option_names() end
@@ -93,7 +98,30 @@ local function read_options(args)
     options[name] = value
   end
   if options.LEASE and not options.CALLER then return nil, 'LEASE needs CALLER' end
+  options.PRIORITY = options.PRIORITY or Tenants.default_priority(options.TENANT)
   return options
+end
+
+-- Answers with a refusal, or counts the job as queued.
+local function admit(model, tenant, priority)
+  local refusal = Tenants.refusal(tenant, model, priority)
+  if refusal then return refusal end
+  local queued = known['queued:' .. model]
+    or Queue.count_waiting(model) - call('HLEN', key('resuming', model))
+  if queued >= limit(model, 'max_queued', DEFAULT_MAX_QUEUED) then
+    return 'FULL the queue is at its limit of ' .. queued .. ' jobs'
+  end
+  if not known['queued:' .. model] then call('SADD', MODELS, model) end
+  known['queued:' .. model] = queued + 1
+end
+
+local function enqueue(model, id, priority, tenant, group)
+  Index.add('unfinished', clock(), id, tenant)
+  if Queue.has_backlog(model, priority) or Queue.room_in_list(model, priority) <= 0 then
+    Queue.join_backlog(model, priority, id, tenant or '', group or '')
+  else
+    Queue.push(model, priority, id)
+  end
 end
 
 function Submit.submit(_, args)
@@ -109,12 +137,8 @@ function Submit.submit(_, args)
   local earlier = call('HMGET', record, 'model', 'digest')
   if earlier[1] == model and earlier[2] == digest then return 'exists' end
   if earlier[1] then return redis.error_reply('CONFLICT another job has this id') end
-
-  local queued = known['queued:' .. model]
-    or Queue.count_waiting(model) - call('HLEN', key('resuming', model))
-  if queued >= limit(model, 'max_queued', DEFAULT_MAX_QUEUED) then
-    return redis.error_reply('FULL the queue is at its limit of ' .. queued .. ' jobs')
-  end
+  local refusal = admit(model, options.TENANT, options.PRIORITY)
+  if refusal then return redis.error_reply(refusal) end
 
   local now = clock()
   call('DEL', key('stream', id), key('tokens', id))
@@ -129,16 +153,25 @@ function Submit.submit(_, args)
   end
   if options.CALLER then call('SADD', key('caller', options.CALLER), id) end
   if options.LEASE then call('ZADD', CALLERS, now + options.LEASE, options.CALLER) end
-  if not known['queued:' .. model] then call('SADD', MODELS, model) end
-  known['queued:' .. model] = queued + 1
   call('HSET', record, unpack(fields))
-  local priority = options.PRIORITY
-  if Queue.has_backlog(model, priority) or Queue.room_in_list(model, priority) <= 0 then
-    Queue.join_backlog(model, priority, id, options.GROUP or '')
-  else
-    Queue.push(model, priority, id)
-  end
+  enqueue(model, id, options.PRIORITY, options.TENANT, options.GROUP)
+  Events.about_job('sent', id)
   return 'queued'
+end
+
+-- Queues a failed job afresh, with its options but for EXPIRES and CALLER. Or answers with a refusal.
+function Submit.retry(job, now)
+  local refusal = admit(job.model, job.tenant, job.priority)
+  if refusal then return refusal end
+  Index.remove('failed', job.failed, job.id, job.tenant)
+  if job.notify then call('ZREM', UNREAD, job.id) end
+  call('UNLINK', key('stream', job.id), key('tokens', job.id))
+  call('PERSIST', job.record)
+  call('HDEL', job.record, 'failed', 'code', 'message', 'seq', 'losses', 'notice', 'priority')
+  call('HSET', job.record, 'state', 'queued', 'submitted', now, 'server', server(),
+    'lane', job.priority, 'retries', (job.retries or 0) + 1)
+  enqueue(job.model, job.id, job.priority, job.tenant, call('HGET', job.record, 'group'))
+  Events.about_job('retried', job.id)
 end
 
 return Submit

@@ -12,14 +12,22 @@ function Upkeep.set_aside(request)
   return true
 end
 
--- Says that a worker lives, and extends its leases, even lapsed ones that nobody has reaped yet.
--- Answers with the leases that have been lost, and the parked jobs that this worker could run.
-function Upkeep.renew(request, now)
+-- Says that a worker lives. One that is still loading its model says no more than this.
+function Upkeep.announce(request, now)
   local worker, lease = request.worker, lease_time(request)
   call('SET', key('worker', worker.name), cmsgpack.pack(worker), 'PX', lease)
   call('ZADD', WORKERS, now + lease, worker.name)
   call('ZREMRANGEBYSCORE', WORKERS, '-inf', now)
   if call('PTTL', WORKERS) < lease then call('PEXPIRE', WORKERS, lease) end
+  Events.heartbeat(worker, request.events, lease)
+  return true
+end
+
+-- Announces a worker, and extends its leases, even lapsed ones that nobody has reaped yet.
+-- Answers with the leases that have been lost, and the parked jobs that this worker could run.
+function Upkeep.renew(request, now)
+  local worker, lease = request.worker, lease_time(request)
+  Upkeep.announce(request, now)
   local limits = key('limits', worker.model)
   call('HSET', limits, 'retention', request.retention, 'max_queued', request.max_queued,
     'slots', worker.max_jobs or DEFAULT_SLOTS)
@@ -66,6 +74,7 @@ end
 function Upkeep.leave(request)
   call('ZREM', WORKERS, request.name)
   call('DEL', key('worker', request.name))
+  Events.offline(request.name)
   return true
 end
 
@@ -102,13 +111,16 @@ local function migrate(model)
     end
     call('UNLINK', aside, Queue.list_key(model, queue) .. SEPARATOR .. '@2')
   end
+  Queue.migrate_turns(model)
 end
 
 function Upkeep.migrate_all()
   for _, model in ipairs(call('SMEMBERS', MODELS)) do migrate(model) end
+  Index.migrate()
   return 'OK'
 end
 
+-- Answers with notes of the failures that the worker should log.
 function Upkeep.reap(request, now)
   local model, grace = request.model, lease_time(request) * POP_GRACE
   Endings.expire_late_jobs()
@@ -132,7 +144,7 @@ function Upkeep.reap(request, now)
   end
   Queue.refill_lists(model)
   Endings.forget_if_idle(model)
-  return true
+  return { unlogged = Failures.take_unlogged() }
 end
 
 return Upkeep

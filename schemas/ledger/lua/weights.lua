@@ -26,10 +26,10 @@ end
 function Weights.weights_needed(job, worker)
   if job.seq > 0 then return call('HGET', job.record, 'weights') end
   if not job.pin then return nil end
-  local pin = key('pin', job.pin)
-  call('HSETNX', pin, job.model, (split_weights(worker.weights)))
+  local pin, field = key('pin', job.pin), job.tenant and job.model .. SEPARATOR .. job.tenant or job.model
+  call('HSETNX', pin, field, (split_weights(worker.weights)))
   call('PEXPIRE', pin, limit(job.model, 'retention', DEFAULT_RETENTION))
-  return call('HGET', pin, job.model)
+  return call('HGET', pin, field)
 end
 
 return Weights

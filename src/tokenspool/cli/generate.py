@@ -8,8 +8,8 @@ import typer
 
 from tokenspool.cli.flags import settings_flags
 from tokenspool.cli.job_flags import job_flags
-from tokenspool.cli.jobs import JsonOption, follow
 from tokenspool.cli.options import ChatOption, ModelOption, RedisOption, SystemOption
+from tokenspool.cli.tail import JsonOption, follow
 from tokenspool.producer.client.async_client import new_id
 from tokenspool.producer.client.sync_client import Client
 from tokenspool.producer.local.choice import redis_for, required

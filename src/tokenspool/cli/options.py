@@ -19,3 +19,4 @@ ChatOption = Annotated[
     bool, typer.Option("--chat", help="Send the prompt as a user's chat message.")
 ]
 SystemOption = Annotated[str | None, typer.Option(help="A system message. Implies --chat.")]
+JsonLinesOption = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]

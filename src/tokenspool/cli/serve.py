@@ -43,7 +43,7 @@ def serve(
         raise SetupError(f'serve needs {error.name}: install the "gateway" extra') from None
 
     # Bound first: a port that is taken should not cost the wait for a model.
-    with server.bound_sockets(settings) as sockets, stack as url:
+    with server.bound_sockets(settings, redis) as sockets, stack as url:
         asyncio.run(server.run(sockets, url, settings, batches, private=redis is None))
 
 

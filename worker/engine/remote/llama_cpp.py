@@ -290,7 +290,8 @@ class LlamaCpp:
             "logit_bias": self._biases(completion),
             "seed": sampling.seed,
             "n_probs": 0 if top is None else max(top, LIST_LENGTHS[0] * completion.ranks, 1),
-            "cache_prompt": True,
+            # It cannot keep caches apart, so a tenant's request reuses nothing that it holds.
+            "cache_prompt": not completion.cache_salt,
             "return_tokens": True,
             "response_fields": REPLY_FIELDS,
             "chat_parser": NO_PARSER,

@@ -1,0 +1,83 @@
+-- A tenant's limits and its usage. Limits are checked in the call that accepts a job, and usage is
+-- added in the call that ends it. So no race can pass a limit, and each ending counts exactly once.
+-- schemas/tenants.py has the formats.
+
+local Tenants = {}
+
+local DAY = 24 * 3600 * 1000
+local USAGE_FORMAT, USAGE_DAYS = 1, 400
+local RANKS = { low = 1, normal = 2, high = 3 }
+
+local function today() return math.floor(clock() / DAY) end
+
+-- A job with no tenant has none, and nor has a tenant for which no key was ever made.
+local function limits_of(tenant)
+  if not tenant then return nil end
+  local tag = 'tenant:' .. tenant
+  if known[tag] == nil then
+    local stored = call('HGET', 'tokenspool:tenants', tenant)
+    known[tag] = stored and cjson.decode(stored)
+  end
+  return known[tag]
+end
+
+local function contains(list, wanted)
+  for _, item in ipairs(list) do
+    if item == wanted then return true end
+  end
+end
+
+function Tenants.default_priority(tenant)
+  local limits = limits_of(tenant)
+  return limits and limits.priority == 'low' and 'low' or 'normal'
+end
+
+-- Why the tenant may not have this job now, if it may not. QUOTA has the seconds to wait.
+function Tenants.refusal(tenant, model, priority)
+  local limits = limits_of(tenant)
+  if not limits then return nil end
+  local who = 'the tenant ' .. tenant
+  if limits.models and not contains(limits.models, model) then
+    return 'FORBIDDEN ' .. who .. ' may not use this model'
+  end
+  if RANKS[priority] > RANKS[limits.priority] then
+    return 'FORBIDDEN ' .. who .. ' may ask for no higher priority than ' .. limits.priority
+  end
+  local tokens = limits.tokens_per_day
+  if tokens and (tonumber(call('HGET', key('usage', today()), 'tokens ' .. tenant)) or 0) >= tokens then
+    return string.format('QUOTA %d %s has used its %d tokens for the day, which ends at 00:00 UTC',
+      math.ceil((DAY - clock() % DAY) / 1000), who, tokens)
+  end
+  if limits.max_jobs and call('ZCARD', Index.key('unfinished', tenant)) >= limits.max_jobs then
+    Index.prune('unfinished', tenant)
+    return string.format('QUOTA 1 %s is at its limit of %d queued and running jobs',
+      who, limits.max_jobs)
+  end
+end
+
+function Tenants.count(job, prompt_tokens, completion_tokens)
+  if not known.usage then
+    known.usage = key('usage', today())
+    if call('HSETNX', known.usage, 'format', USAGE_FORMAT) == 1 then
+      call('PEXPIRE', known.usage, USAGE_DAYS * DAY)
+    end
+  end
+  local usage, whose = known.usage, ' ' .. (job.tenant or '') .. ' ' .. job.model
+  call('HINCRBY', usage, 'jobs' .. whose, '1')
+  call('HINCRBY', usage, 'prompt_tokens' .. whose, prompt_tokens)
+  call('HINCRBY', usage, 'completion_tokens' .. whose, completion_tokens)
+  if job.tenant then
+    call('HINCRBY', usage, 'tokens ' .. job.tenant, prompt_tokens + completion_tokens)
+  end
+end
+
+-- Of the last `args[1]` days, those that have usage. Each is a number of days since 1970.
+function Tenants.usage_days(_, args)
+  local days = {}
+  for day = today() - math.min(tonumber(args[1]) or USAGE_DAYS, USAGE_DAYS) + 1, today() do
+    if call('EXISTS', key('usage', day)) == 1 then days[#days + 1] = day end
+  end
+  return days
+end
+
+return Tenants
