@@ -169,7 +169,7 @@ def soak(jobs):
         worker.process.terminate()
         worker.process.wait()
         time.sleep(6)
-        print("keys left in Redis 6 s after the worker stopped:", len(server.redis.keys()))
+        print("keys left in Redis 6 s after the worker stopped:", server.redis.keys())
 
 
 def main():

@@ -92,6 +92,12 @@ local function clock()
   return known.now
 end
 
+-- The same as text. Lua takes as long to write out a number as Redis takes to run a command.
+local function timestamp()
+  known.timestamp = known.timestamp or tostring(clock())
+  return known.timestamp
+end
+
 local function limit(model, name, default)
   local tag = name .. ':' .. model
   known[tag] = known[tag] or tonumber(call('HGET', key('limits', model), name)) or default

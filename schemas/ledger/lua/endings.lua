@@ -5,7 +5,7 @@ local Endings = {}
 
 local EVENTS = { error = 'failed', cancelled = 'revoked' } -- By finish reason.
 local STREAM_NODE_ENTRIES = 100
-local MAX_EXPIRED = 100 -- In one call. Ending a job costs several times what reaping its lease does.
+local MAX_EXPIRED = 50 -- In one call. Ending a job costs several times what reaping its lease does.
 local FETCH_GRACE = 60 * 1000 -- For a consumer that has just read a job's id to fetch the job.
 
 local function is_before(entry, other)
@@ -45,6 +45,7 @@ local function trim_notices(stream, now, retention)
 end
 
 local function expire_at(id, time)
+  time = string.format('%d', time)
   call('PEXPIREAT', key('job', id), time)
   call('PEXPIREAT', key('stream', id), time)
 end

@@ -13,8 +13,8 @@ function Index.key(kind, tenant) return key(kind, tenant or '') end
 
 function Index.add(kind, time, id, tenant)
   local member = time .. id
-  call('ZADD', Index.key(kind), 0, member)
-  if tenant then call('ZADD', Index.key(kind, tenant), 0, member) end
+  call('ZADD', Index.key(kind), '0', member)
+  if tenant then call('ZADD', Index.key(kind, tenant), '0', member) end
 end
 
 function Index.remove(kind, time, id, tenant)
@@ -56,6 +56,11 @@ function Index.catch_up()
   end
   if found[1] == '0' then call('DEL', UNINDEXED) else call('SET', UNINDEXED, found[1]) end
   return false
+end
+
+-- At least as many as any model has queued, and quicker to count.
+function Index.most_unfinished()
+  return call('EXISTS', UNINDEXED) == 1 and math.huge or call('ZCARD', Index.key('unfinished'))
 end
 
 -- No job is unfinished, so whatever is left is of records that somebody deleted.

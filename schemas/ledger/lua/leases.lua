@@ -31,7 +31,7 @@ local function claim_one(request, now, id, lease_id, seed)
   end
   if job.state == 'queued' then
     call('HSET', job.record, 'owner', lease_id, 'worker', request.name or '', 'weights', request.weights,
-      'state', 'running', 'priority', job.priority, 'started', now, 'seed', seed)
+      'state', 'running', 'priority', job.priority, 'started', timestamp(), 'seed', seed)
     if job.deadline then call('ZREM', key('deadlines', job.model), id) end
   elseif not job.lease_id then
     call('HSET', job.record, 'owner', lease_id, 'worker', request.name or '', 'weights', request.weights)
@@ -140,11 +140,13 @@ end
 -- Answers with the ids of the leases that must stop.
 function Leases.publish(request, now)
   local refused = {}
-  for _, entry in ipairs(request.chunks) do
-    if not Endings.contained(entry[1], publish_one, now, unpack(entry)) then
-      refused[#refused + 1] = entry[2]
+  Tenants.counting_together(function()
+    for _, entry in ipairs(request.chunks) do
+      if not Endings.contained(entry[1], publish_one, now, unpack(entry)) then
+        refused[#refused + 1] = entry[2]
+      end
     end
-  end
+  end)
   return refused
 end
 

@@ -37,7 +37,7 @@ function Queue.push(model, queue, id, in_front)
     .. '"content-encoding":"utf-8","headers":{"task":"tokenspool.take","id":' .. quoted .. '},'
     .. '"properties":{"delivery_tag":' .. quoted .. ',"delivery_info":{}}}'
   local place = in_front and Queue.last_popped(model, queue) or last_place(model, queue) + 1
-  call('ZADD', Queue.waiting_key(model, queue), place, id)
+  call('ZADD', Queue.waiting_key(model, queue), string.format('%d', place), id)
   call(in_front and 'RPUSH' or 'LPUSH', Queue.list_key(model, queue), message)
 end
 
@@ -75,7 +75,7 @@ local function join_turns(turns, name) call('ZADD', turns, 'NX', next_score(turn
 
 function Queue.join_backlog(model, priority, id, tenant, group)
   local backlog, members = Queue.backlog_key(model, priority), group_key(model, priority, tenant, group)
-  local place = next_score(backlog)
+  local place = string.format('%d', next_score(backlog))
   call('ZADD', backlog, place, id)
   if call('EXISTS', members) == 0 then
     join_turns(turns_key(model, priority, tenant), group)

@@ -106,17 +106,18 @@ end
 local function admit(model, tenant, priority)
   local refusal = Tenants.refusal(tenant, model, priority)
   if refusal then return refusal end
-  local queued = known['queued:' .. model]
-    or Queue.count_waiting(model) - call('HLEN', key('resuming', model))
-  if queued >= limit(model, 'max_queued', DEFAULT_MAX_QUEUED) then
-    return 'FULL the queue is at its limit of ' .. queued .. ' jobs'
+  local tag, most = 'queued:' .. model, limit(model, 'max_queued', DEFAULT_MAX_QUEUED)
+  local queued = known[tag] or Index.most_unfinished()
+  if queued >= most then
+    queued = Queue.count_waiting(model) - call('HLEN', key('resuming', model))
+    if queued >= most then return 'FULL the queue is at its limit of ' .. queued .. ' jobs' end
   end
-  if not known['queued:' .. model] then call('SADD', MODELS, model) end
-  known['queued:' .. model] = queued + 1
+  if not known[tag] then call('SADD', MODELS, model) end
+  known[tag] = queued + 1
 end
 
 local function enqueue(model, id, priority, tenant, group)
-  Index.add('unfinished', clock(), id, tenant)
+  Index.add('unfinished', timestamp(), id, tenant)
   if Queue.has_backlog(model, priority) or Queue.room_in_list(model, priority) <= 0 then
     Queue.join_backlog(model, priority, id, tenant or '', group or '')
   else
@@ -143,7 +144,7 @@ function Submit.submit(_, args)
   local now = clock()
   call('DEL', key('stream', id), key('tokens', id))
   local fields = { 'format', options.FORMAT, 'model', model, 'payload', payload, 'digest', digest,
-    'state', 'queued', 'submitted', now, 'server', server(), 'lane', options.PRIORITY }
+    'state', 'queued', 'submitted', timestamp(), 'server', server(), 'lane', options.PRIORITY }
   for _, name in ipairs(RECORDED) do
     if options[name] then fields[#fields + 1], fields[#fields + 2] = name:lower(), options[name] end
   end

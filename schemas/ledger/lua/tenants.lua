@@ -55,20 +55,33 @@ function Tenants.refusal(tenant, model, priority)
   end
 end
 
+local function add_usage(sums)
+  local usage = key('usage', today())
+  if call('HSETNX', usage, 'format', USAGE_FORMAT) == 1 then
+    call('PEXPIRE', usage, USAGE_DAYS * DAY)
+  end
+  for whose, sum in pairs(sums) do
+    call('HINCRBY', usage, 'jobs ' .. whose, sum.jobs)
+    call('HINCRBY', usage, 'prompt_tokens ' .. whose, sum.prompt)
+    call('HINCRBY', usage, 'completion_tokens ' .. whose, sum.completion)
+    if sum.tenant then call('HINCRBY', usage, 'tokens ' .. sum.tenant, sum.prompt + sum.completion) end
+  end
+end
+
 function Tenants.count(job, prompt_tokens, completion_tokens)
-  if not known.usage then
-    known.usage = key('usage', today())
-    if call('HSETNX', known.usage, 'format', USAGE_FORMAT) == 1 then
-      call('PEXPIRE', known.usage, USAGE_DAYS * DAY)
-    end
-  end
-  local usage, whose = known.usage, ' ' .. (job.tenant or '') .. ' ' .. job.model
-  call('HINCRBY', usage, 'jobs' .. whose, '1')
-  call('HINCRBY', usage, 'prompt_tokens' .. whose, prompt_tokens)
-  call('HINCRBY', usage, 'completion_tokens' .. whose, completion_tokens)
-  if job.tenant then
-    call('HINCRBY', usage, 'tokens ' .. job.tenant, prompt_tokens + completion_tokens)
-  end
+  local sums, whose = known.usage or {}, (job.tenant or '') .. ' ' .. job.model
+  local sum = sums[whose] or { tenant = job.tenant, jobs = 0, prompt = 0, completion = 0 }
+  sum.jobs, sum.prompt = sum.jobs + 1, sum.prompt + prompt_tokens
+  sum.completion, sums[whose] = sum.completion + completion_tokens, sum
+  if not known.usage then add_usage(sums) end
+end
+
+-- The jobs that `act` ends are added together, which costs less. It must raise no error.
+function Tenants.counting_together(act)
+  known.usage = {}
+  act()
+  if next(known.usage) then add_usage(known.usage) end
+  known.usage = nil
 end
 
 -- Of the last `args[1]` days, those that have usage. Each is a number of days since 1970.
