@@ -9,7 +9,7 @@ from tokenspool.producer.run.judging import judged
 from tokenspool.producer.run.rows import output_of
 from tokenspool.schemas.chunk import Result
 from tokenspool.schemas.errors import JobFailed, QueueFull, RedisUnreachable, SetupError
-from tokenspool.schemas.job import Job, parse_job
+from tokenspool.schemas.pooling import AnyJob, parse_any_job
 from tokenspool.schemas.submission import take_options
 
 FIRST_WAIT = 0.5  # Seconds. Each later wait is half as long again, up to `poll`.
@@ -54,7 +54,7 @@ def celery_task(
     job_options = take_options(options, prefix="job_")
     client = Client(url, model, patience=0)  # Waiting here would hold the slot.
 
-    def finished(job: Job, id: str, first: bool) -> Result | None:
+    def finished(job: AnyJob, id: str, first: bool) -> Result | None:
         handle = client.job(id)
         # Only a submit can tell that the id is another job's. Later, it is for a job that was lost.
         if first or (status := handle.status()) == "unknown":
@@ -63,7 +63,7 @@ def celery_task(
         return _result(client, id) if status == "done" else None
 
     def generate(task: Any, job: Mapping[str, Any], lost_at: float | None = None) -> dict[str, Any]:
-        request, parsed = task.request, parse_job(job)
+        request, parsed = task.request, parse_any_job(job)
         if request.called_directly or request.is_eager:  # No worker is there to retry it.
             with Client(url, model, patience=patience) as waiting:
                 id = waiting.submit(parsed, id=request.id, **job_options).id
@@ -98,7 +98,7 @@ def _result(client: Client, id: str) -> Result:
         return error.result
 
 
-def _as_dict(job: Job, result: Result, parse_json: bool) -> dict[str, Any]:
+def _as_dict(job: AnyJob, result: Result, parse_json: bool) -> dict[str, Any]:
     output = judged(job, {"id": result.id, **output_of(job, result)}, parse_json)
     if "error" in output:
         raise TaskFailed(output)

@@ -1,11 +1,13 @@
 """A job's output: the chunks on its stream, and the result that is their fold."""
 
 import math
-from collections.abc import Iterable, Mapping
+import struct
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     PlainSerializer,
@@ -25,6 +27,20 @@ def piece_as_text(piece: bytes) -> str:
 
 
 Piece = Annotated[bytes, PlainSerializer(piece_as_text, return_type=str, when_used="json")]
+
+
+def floats_of(packed: bytes) -> tuple[float, ...]:
+    return struct.unpack(f"<{len(packed) // 4}f", packed)
+
+
+def as_float32(vector: Sequence[float]) -> bytes:
+    return struct.pack(f"<{len(vector)}f", *vector)
+
+
+# On the wire it is `bin`, of little-endian float32.
+Vector = Annotated[
+    list[float], BeforeValidator(lambda sent: floats_of(sent) if type(sent) is bytes else sent)
+]
 
 
 class Alternative(NamedTuple):
@@ -124,6 +140,13 @@ class _Output(BaseModel):
 
     candidate_logprobs: list[float] | None = None
     candidate_token_ids: list[list[int]] | None = None
+
+    embedding: Vector | None = None
+    # For a job with `inputs`, one item for each. A text that failed has an error, and no vector.
+    embeddings: list[Vector | None] | None = None
+    input_tokens: list[int] | None = None
+    input_errors: list[Failure | None] | None = None
+    scores: list[float] | None = None
 
     token_counts: list[int] | None = None
     stop_reason: Literal["eos", "string", "token"] | None = None

@@ -8,13 +8,8 @@ import msgpack
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.faults import MAX_DEPTH
 from tokenspool.schemas.formats import FIRST_FORMAT, FORMAT
-from tokenspool.schemas.job import (
-    MAX_JOB_BYTES,
-    MODEL_DEFAULT_FIELDS,
-    Job,
-    parse_job,
-    parse_large_job,
-)
+from tokenspool.schemas.job import MAX_JOB_BYTES, MODEL_DEFAULT_FIELDS, Job
+from tokenspool.schemas.pooling import AnyJob, parse_any_job
 
 SMALL_JOB_BYTES = 1024  # However its arrays nest, unpacking it allocates under 3 MB.
 # One byte of a job can stand for 70 in memory, so its size alone does not bound its cost.
@@ -26,16 +21,18 @@ TOO_MANY_ITEMS = (
 )
 
 
-def job_fields(job: Job, format: int = FORMAT) -> dict[str, Any]:
+def job_fields(job: AnyJob, format: int = FORMAT) -> dict[str, Any]:
     """Only those that say something. A journal's keys are digests of these, in this order."""
     fields = job.model_dump(exclude_unset=True, exclude_defaults=True)
+    if not isinstance(job, Job):
+        return {"kind": job.kind, **fields}
     if format != FIRST_FORMAT:  # Here a neutral value overrides the model's own default.
         given = job.__pydantic_fields_set__
         fields |= {name: getattr(job, name) for name in MODEL_DEFAULT_FIELDS if name in given}
     return fields
 
 
-def encode_job(job: Job, format: int = FORMAT, **changes: object) -> bytes:
+def encode_job(job: AnyJob, format: int = FORMAT, **changes: object) -> bytes:
     try:
         payload: bytes = msgpack.packb(job_fields(job, format) | changes)
     except (TypeError, OverflowError) as error:
@@ -45,9 +42,8 @@ def encode_job(job: Job, format: int = FORMAT, **changes: object) -> bytes:
     return payload
 
 
-def decode_job(payload: bytes) -> Job:
-    parse = parse_large_job if len(payload) > LARGE_JOB_BYTES else parse_job
-    return parse(unpack_job(payload))
+def decode_job(payload: bytes) -> AnyJob:
+    return parse_any_job(unpack_job(payload), large=len(payload) > LARGE_JOB_BYTES)
 
 
 def unpack_job(payload: bytes) -> Any:

@@ -280,9 +280,11 @@ class Job(BaseModel):
             raise InvalidJob(f"a job is a map of fields, not {type(fields).__name__}")
         present = {name: value for name, value in fields.items() if value is not None}
         known = cls.__pydantic_fields__
+        if present.get("kind") == "generate":  # The other kinds are in pooling.py.
+            del present["kind"]
         for name, value in present.items():
             if name not in known:
-                raise InvalidJob(_unknown_field(str(name)), field=str(name)[:64])
+                raise unknown_field(str(name), cls)
             if name == "json_schema" and isinstance(value, type) and issubclass(value, BaseModel):
                 value = schema_of(value)
             if type(value) not in NUMBERS:
@@ -389,7 +391,8 @@ def over_defaults(own: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[s
     return {**{name: defaults[name] for name in defaults if name not in ruled_out}, **own}
 
 
-def _unknown_field(name: str) -> str:
-    [nearest] = difflib.get_close_matches(name[:64].lower(), Job.model_fields, n=1, cutoff=0)
-    escaped = repr(name[:64])[1:-1]
-    return f'unknown field "{escaped}"; did you mean "{SYNONYMS.get(name, nearest)}"?'
+def unknown_field(name: str, kind: type[BaseModel]) -> InvalidJob:
+    [nearest] = difflib.get_close_matches(name[:64].lower(), kind.model_fields, n=1, cutoff=0)
+    meant = SYNONYMS.get(name, nearest) if kind is Job else "input" if name == "text" else nearest
+    message = f'unknown field "{repr(name[:64])[1:-1]}"; did you mean "{meant}"?'
+    return InvalidJob(message, field=name[:64])

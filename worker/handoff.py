@@ -1,7 +1,8 @@
 """What passes between delivery and the engine. Every field is plain enough for msgpack."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from socket import socket
+from typing import NamedTuple, Protocol
 
 from tokenspool.schemas.formats import FORMAT
 
@@ -66,6 +67,7 @@ class Profile(NamedTuple):
     chat_template: bool = False  # Whether it has one, and so takes `messages`.
     revision: str | None = None  # As it was given,
     quantize: str | None = None  # and so is this.
+    kind: str = "generate"  # Of the jobs that its model runs.
 
 
 class Load(NamedTuple):
@@ -90,3 +92,29 @@ class Load(NamedTuple):
     starved_priority: int = LOW  # While it is starved: that of the sequence that lacks pages.
     max_jobs: int = 0  # How many its server can run just now. 0 if the profile's number holds.
     outage: bool = False  # Its server is away, so it would return any job at once.
+
+
+class JobEngine(Protocol):
+    """What an engine process runs: jobs in, chunks out."""
+
+    profile: Profile
+
+    @property
+    def idle(self) -> bool: ...
+
+    @property
+    def starved(self) -> bool: ...
+
+    def start(self, assignment: Assignment) -> None: ...
+
+    def drop(self, lease_id: str) -> None: ...
+
+    def wait(self, orders: socket) -> None:
+        """Sleep until there is a step to take, or `orders` is readable."""
+
+    def step(self) -> list[EncodedChunk]: ...
+
+    def take_returned(self) -> list[Returned]:
+        """The jobs that the last step gave up. It has returned their chunks."""
+
+    def load(self) -> Load: ...

@@ -1,12 +1,22 @@
 """Lists and sets of token ids, as the text layer, the engines and the kernels all hold them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 # A set of token ids. It allows token i if bit i % 32 of its word i // 32 is set.
 Mask = npt.NDArray[np.int32]
+
+
+class Text(NamedTuple):
+    """One input of an embedding model or a reranker, with its special tokens."""
+
+    ids: Sequence[int]
+    types: Sequence[int] = ()  # For a model that tells a pair's halves apart: each token's half.
+    unpooled: int = 0  # So many first tokens are a prompt, which pooling leaves out.
+    pair: Sequence[str] = ()  # A query and a document, for a server that takes no types.
 
 
 def mask_words(vocabulary: int) -> int:

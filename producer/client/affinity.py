@@ -5,15 +5,16 @@ import hashlib
 import msgpack
 
 from tokenspool.schemas.job import Job
+from tokenspool.schemas.pooling import AnyJob
 from tokenspool.schemas.submission import SubmitOptions
 
 
-def with_affinity(options: SubmitOptions, job: Job) -> SubmitOptions:
+def with_affinity(options: SubmitOptions, job: AnyJob) -> SubmitOptions:
     """A key that is given wins, and an empty one means none. Otherwise only a chat has a key.
 
     It is made of the messages up to the first user message, which every later turn repeats.
     """
-    if "affinity" in options or not job.messages:
+    if "affinity" in options or not (isinstance(job, Job) and job.messages):
         return options
     digest = hashlib.blake2b(digest_size=12)
     for message in job.messages:

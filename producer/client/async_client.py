@@ -4,13 +4,21 @@ import asyncio
 import os
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
-from contextlib import suppress
-from typing import Any, Self, Unpack
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Mapping
+from contextlib import aclosing, asynccontextmanager, suppress
+from typing import Any, Self, Unpack, overload
 
 from tokenspool.producer.client.affinity import with_affinity
 from tokenspool.producer.client.consumer import AsyncConsumer
 from tokenspool.producer.client.job_index import JobIndex
+from tokenspool.producer.client.pooling import (
+    EMBED_WINDOW,
+    EmbedOptions,
+    rerank_job,
+    succeeded,
+    take_embed_fields,
+    vectors_of,
+)
 from tokenspool.producer.client.samples import samples
 from tokenspool.producer.client.tenants import USAGE_DAYS, Tenants
 from tokenspool.producer.client.wire.bulk import DEFAULT_WINDOW, Bulk
@@ -33,11 +41,12 @@ from tokenspool.schemas.ledger import Status
 from tokenspool.schemas.ledger.keys import Cursor, pin_key, read_cursor
 from tokenspool.schemas.ledger.overview import OVERVIEW, ModelOverview, read_overview
 from tokenspool.schemas.ledger.reports import JobFilters, JobInfo, Retried, Usage
+from tokenspool.schemas.pooling import AnyJob, in_bundles, parse_any_job
 from tokenspool.schemas.submission import SingleSubmitOptions, SubmitOptions, check_options
 
 DEFAULT_URL = "redis://localhost:6379"
 
-JobLike = Job | Mapping[str, Any]
+JobLike = AnyJob | Mapping[str, Any]
 
 
 def new_id() -> str:
@@ -128,12 +137,51 @@ class AsyncClient:
         self, job: JobLike, n: int, *, model: str | None = None, **options: Unpack[SubmitOptions]
     ) -> list[Result]:
         """`n` samples of one job, failed ones too. With a seed, they are the same every time."""
-        jobs, own_pin = samples(_as_job(job), n), new_id()
-        options["pin"] = options.get("pin") or own_pin
-        try:
-            return [result async for result in self.map(jobs, model=model, **options)]
-        finally:
-            await self.unpin(own_pin)
+        jobs = samples(job if isinstance(job, Job) else parse_job(job), n)
+        async with self._pinned(options) as pinned:
+            return [result async for result in self.map(jobs, model=model, **pinned)]
+
+    @overload
+    async def embed(self, texts: str, **options: Unpack[EmbedOptions]) -> list[float]: ...  # type: ignore[overload-overlap]
+
+    @overload
+    async def embed(
+        self, texts: Iterable[str], **options: Unpack[EmbedOptions]
+    ) -> list[list[float]]: ...
+
+    async def embed(self, texts: str | Iterable[str], **options: Any) -> list[Any]:
+        """One text's vector, or a list of those of many, all from the same weights.
+
+        Raises `JobFailed` for the first text that has none.
+        """
+        model, fields = options.pop("model", None), take_embed_fields(options)
+        if isinstance(texts, str):
+            job = {"kind": "embed", "input": texts, **fields}
+            return succeeded(await self._run(job, model, check_options(options))).embedding or []
+        vectors: list[list[float]] = []
+        jobs = ({"kind": "embed", "inputs": bundle, **fields} for bundle in in_bundles(texts))
+        async with (
+            self._pinned(options) as pinned,
+            aclosing(self.map(jobs, model=model, window=EMBED_WINDOW, **pinned)) as results,
+        ):
+            async for result in results:
+                vectors += vectors_of(result, len(vectors))
+        return vectors
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        truncate: bool = False,
+        model: str | None = None,
+        **options: Unpack[SubmitOptions],
+    ) -> list[float]:
+        """Each document's score, in their order. Raises `JobFailed`."""
+        job = rerank_job(query, documents, truncate)
+        if not job["documents"]:  # As when a search has found nothing.
+            return []
+        return succeeded(await self._run(job, model, check_options(options))).scores or []
 
     def jobs(self, **filters: Unpack[JobFilters]) -> AsyncGenerator[JobInfo, None]:
         """Of any model: the queued and running jobs, oldest first, and then the failed ones."""
@@ -220,6 +268,15 @@ class AsyncClient:
             session.mapped.discard(id)
         await session.bulk.discard([id], cancel=False)
         return result
+
+    @asynccontextmanager
+    async def _pinned(self, options: Any) -> AsyncIterator[SubmitOptions]:
+        """The options, with a pin that lasts for the block unless they have one."""
+        own_pin = new_id()
+        try:
+            yield {**check_options(options), "pin": options.get("pin") or own_pin}
+        finally:
+            await self.unpin(own_pin)
 
     def _model(self, model: str | None) -> str:
         if not (chosen := model or self.model):
@@ -351,8 +408,8 @@ class AsyncHandle:
         raise JobTimeout(f"job {self.id!r} is still {status} after {timeout:g} s", status)
 
 
-def _as_job(job: JobLike) -> Job:
-    return job if isinstance(job, Job) else parse_job(job)
+def _as_job(job: JobLike) -> AnyJob:
+    return job if isinstance(job, AnyJob) else parse_any_job(job)
 
 
 async def _each(jobs: Iterable[JobLike]) -> AsyncGenerator[JobLike, None]:

@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import AsyncIterator, Coroutine, Generator, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack, overload
 
 from tokenspool.producer.client.async_client import (
     DEFAULT_URL,
@@ -18,6 +18,7 @@ from tokenspool.producer.client.async_client import (
 )
 from tokenspool.producer.client.consumer import AsyncConsumer
 from tokenspool.producer.client.job_index import PAGE_JOBS, JobIndex
+from tokenspool.producer.client.pooling import EmbedOptions
 from tokenspool.producer.client.tenants import USAGE_DAYS
 from tokenspool.producer.client.wire.bulk import DEFAULT_WINDOW
 from tokenspool.schemas.chunk import Chunk, Result
@@ -100,6 +101,32 @@ class Client:
     ) -> list[Result]:
         """`n` samples of one job, failed ones too. With a seed, they are the same every time."""
         return _wait(self._async.sample(job, n, model=model, **options))
+
+    @overload
+    def embed(self, texts: str, **options: Unpack[EmbedOptions]) -> list[float]: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def embed(self, texts: Iterable[str], **options: Unpack[EmbedOptions]) -> list[list[float]]: ...
+
+    def embed(self, texts: str | Iterable[str], **options: Any) -> list[Any]:
+        """One text's vector, or a list of those of many, all from the same weights.
+
+        Raises `JobFailed` for the first text that has none.
+        """
+        return _wait(self._async.embed(texts if isinstance(texts, str) else [*texts], **options))
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        truncate: bool = False,
+        model: str | None = None,
+        **options: Unpack[SubmitOptions],
+    ) -> list[float]:
+        """Each document's score, in their order. Raises `JobFailed`."""
+        listed = documents if isinstance(documents, str) else [*documents]
+        return _wait(self._async.rerank(query, listed, truncate=truncate, model=model, **options))
 
     def jobs(self, **filters: Unpack[JobFilters]) -> Iterator[JobInfo]:
         """Of any model: the queued and running jobs, oldest first, and then the failed ones."""

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 
 from fastapi import Request
 
-from tokenspool.producer.openai.request import Translation
+from tokenspool.producer.openai.request import J, Translation
 from tokenspool.schemas.errors import ApiError, InvalidJob
+from tokenspool.schemas.job import Job
 from tokenspool.schemas.submission import MAX_NAME_BYTES, SubmitOptions, is_name
 from tokenspool.schemas.tenants import Limits
 
@@ -46,7 +47,7 @@ class Access:
             options["tenant"] = tenant
         return options
 
-    def admit(self, request: Translation) -> Translation:
+    def admit(self, request: Translation[J]) -> Translation[J]:
         """The request as this caller's. Admitting it again changes nothing."""
         if len(request.jobs) > (most := self.limits.max_jobs or len(request.jobs)):
             message = (
@@ -54,7 +55,7 @@ class Access:
             )
             raise ApiError(message, "forbidden")
         options, highest = self.options(request.options), self.limits.priority
-        only_tokenizes = all(job.only_tokenizes for job in request.jobs)
+        only_tokenizes = all(isinstance(job, Job) and job.only_tokenizes for job in request.jobs)
         if only_tokenizes or (highest == "low" and "priority" not in options):
             options["priority"] = highest  # The answer may name it.
         return replace(request, options=options)

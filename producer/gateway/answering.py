@@ -84,7 +84,7 @@ async def answer(
 
 
 async def results_of(
-    http: Request, queue: QueueClient, request: Translation, id: str | None = None
+    http: Request, queue: QueueClient, request: Translation[Any], id: str | None = None
 ) -> list[Result]:
     """In the order of the request's jobs. Raises if one fails, or if the caller leaves."""
     async with queue.submitted(await _admitted(http, queue, request), id or new_id()) as handles:
@@ -94,7 +94,9 @@ async def results_of(
     return results
 
 
-async def _admitted(http: Request, queue: QueueClient, request: Translation) -> Translation:
+async def _admitted(
+    http: Request, queue: QueueClient, request: Translation[Any]
+) -> Translation[Any]:
     await queue.require(request.model, access := access_of(http))
     return access.admit(request)
 

@@ -18,7 +18,9 @@ from tokenspool.producer.openai.chat import ChatRequest
 from tokenspool.producer.openai.completions import CompletionRequest
 from tokenspool.producer.openai.decisions import DecisionsRequest
 from tokenspool.producer.openai.dialect import Dialect
+from tokenspool.producer.openai.embeddings import EmbeddingsRequest
 from tokenspool.producer.openai.request import JOB_FIELDS
+from tokenspool.producer.openai.rerank import RerankRequest
 from tokenspool.producer.openai.responses.request import ResponsesRequest
 from tokenspool.schemas.job import REASONING_FIELDS, TOOL_FIELDS, Job
 from tokenspool.schemas.ledger.reports import CheckedFilters
@@ -31,6 +33,8 @@ _BODIES: dict[str, type[BaseModel]] = {
     "create_chat_completion": ChatRequest,
     "create_completion": CompletionRequest,
     "create_decision": DecisionsRequest,
+    "create_embeddings": EmbeddingsRequest,
+    "rerank": RerankRequest,
     "create_response": ResponsesRequest,
     "count_input_tokens": ResponsesRequest,
     "create_message": MessagesRequest,
@@ -55,6 +59,8 @@ _QUERIES: dict[str, type[BaseModel]] = {
 _UNDECLARED: dict[type[BaseModel], tuple[str, ...]] = {
     ChatRequest: (*JOB_FIELDS, *OPTION_NAMES, *TOOL_FIELDS, *REASONING_FIELDS),
     CompletionRequest: (*JOB_FIELDS, *OPTION_NAMES),
+    EmbeddingsRequest: OPTION_NAMES,
+    RerankRequest: OPTION_NAMES,
     NewJob: (*Job.model_fields, *OPTION_NAMES),
 }
 _REFERENCE = "#/components/schemas/{model}"

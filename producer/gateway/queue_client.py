@@ -69,7 +69,9 @@ class QueueClient:
             raise ApiError(str(error), "redis_unavailable") from None
 
     @asynccontextmanager
-    async def submitted(self, request: Translation, id: str) -> AsyncIterator[list[AsyncHandle]]:
+    async def submitted(
+        self, request: Translation[Any], id: str
+    ) -> AsyncIterator[list[AsyncHandle]]:
         """Run the request's jobs. However it ends, none goes on and none is left in Redis."""
         ids = [f"{id}-{index}" for index in range(len(request.jobs))]
         pin = id if len(ids) > 1 else None  # All the choices come from the same weights.

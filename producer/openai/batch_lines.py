@@ -26,7 +26,7 @@ def read_batch_line(
     defaults: Mapping[str, Any],
     options: SubmitOptions,
     format: int,
-) -> Translation:
+) -> Translation[Any]:
     """Raises `InvalidJob`. `model`, if given, replaces the one that the line names."""
     if row.get("custom_id") is None:
         raise InvalidJob('an OpenAI Batch line needs a "custom_id"', field="custom_id")
@@ -42,7 +42,7 @@ def read_batch_line(
         body = body | {"model": model}
     if body.get("stream") is True:  # A line is answered whole.
         body = body | {"stream": False}
-    request = endpoint.request.read(body).translate(defaults, format)
+    request: Translation[Any] = endpoint.request.read(body).translate(defaults, format)
     return replace(request, options={**request.options, "priority": "low", **options})
 
 
@@ -54,7 +54,7 @@ def _endpoint(url: object) -> Endpoint:
 
 
 def answer_line(
-    row: Mapping[str, Any], request: Translation, results: Sequence[Result]
+    row: Mapping[str, Any], request: Translation[Any], results: Sequence[Result]
 ) -> dict[str, Any]:
     """`results` are in the order of `request.jobs`. If one of them failed, so does the line."""
     try:
@@ -80,7 +80,7 @@ def endings_in(body: Mapping[str, Any]) -> list[dict[str, Any]]:
             "text": choice.get("text") or choice.get("message", {}).get("content") or "",
             "tool_calls": choice.get("message", {}).get("tool_calls"),
         }
-        for choice in body["choices"]
+        for choice in body.get("choices", ())
     ]
 
 

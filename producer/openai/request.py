@@ -4,9 +4,10 @@ import difflib
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Generic
 
 from pydantic import BeforeValidator, Field
+from typing_extensions import TypeVar
 
 from tokenspool.producer.client.samples import samples
 from tokenspool.producer.openai.answer_size import check_answer_size
@@ -26,6 +27,7 @@ from tokenspool.schemas.job import (
     parse_large_job,
     whole,
 )
+from tokenspool.schemas.pooling import AnyJob
 from tokenspool.schemas.submission import SubmitOptions
 
 MAX_CHOICES = 1024
@@ -72,12 +74,15 @@ _INSTEAD = {
 }
 
 
+J = TypeVar("J", bound=AnyJob, default=Job)
+
+
 @dataclass(frozen=True, slots=True)
-class Translation:
+class Translation(Generic[J]):
     """All that is needed of a request to run and to answer it."""
 
     model: str
-    jobs: list[Job]  # One per choice: each prompt's `n` samples stand together.
+    jobs: list[J]  # One per choice: each prompt's `n` samples stand together.
     options: SubmitOptions
     n: int = 1
     stream: bool = False
@@ -87,7 +92,7 @@ class Translation:
     reports: Reports = Reports()  # noqa: RUF009
     echo: dict[str, Any] = field(default_factory=dict)  # What the answer repeats of the request.
 
-    def including(self, *extras: Extra) -> Self:
+    def including(self: "Translation", *extras: Extra) -> "Translation":
         jobs = [job.model_copy(update={"include": [*job.include, *extras]}) for job in self.jobs]
         return replace(self, jobs=jobs)
 
@@ -95,7 +100,7 @@ class Translation:
     def service_tier(self) -> str:
         return TIER_OF[self.options.get("priority") or "normal"]
 
-    def only_tokenizing(self) -> Self:
+    def only_tokenizing(self: "Translation") -> "Translation":
         """Such a job takes no place in a batch, so it need not wait behind those that do."""
         nothing = {"max_tokens": 0, "min_tokens": 0}
         jobs = [job.model_copy(update=nothing) for job in self.jobs]

@@ -5,12 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from tokenspool.schemas.errors import InvalidJob, SetupError
-from tokenspool.schemas.job import PROMPT_FIELDS, Job
+from tokenspool.schemas.job import PROMPT_FIELDS
+from tokenspool.schemas.pooling import KINDS
 
 TEXTS = {"prompt", "regex", "grammar", "logprobs_mode", "reasoning_effort", "cache_salt"}
+TEXTS |= {"kind", "input", "query", "prompt_name"}
 LISTS = {"stop", "stop_token_ids", "candidates", "include", "allowed_token_ids", "bad_words"}
+LISTS |= {"inputs", "documents"}
 OBJECTS = {"chat_template_kwargs", "logit_bias", "json_schema", "tools", "tool_choice"}
-SWITCHES = {name for name, field in Job.model_fields.items() if field.annotation is bool}
+FIELDS = {
+    name: field for kind in [*KINDS.values()][::-1] for name, field in kind.model_fields.items()
+}
+SWITCHES = {name for name, field in FIELDS.items() if field.annotation is bool}
 
 
 def parse_field(name: str, *texts: str) -> Any:
@@ -29,6 +35,8 @@ def parse_field(name: str, *texts: str) -> Any:
             pass
         if name == "candidates" and "," in texts[0]:
             raise InvalidJob('"candidates" has one item, with a comma; write ["yes", "no"]')
+        if name in ("inputs", "documents"):
+            raise InvalidJob.about(name, 'should be a JSON array of texts, such as ["a", "b"]')
     if name in ("stop", "candidates", "bad_words"):
         return list(texts)
     items = [item.strip() for text in texts for item in text.split(",")]

@@ -5,34 +5,25 @@ import contextlib
 import math
 import time
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from tokenspool.producer.client.wire.bulk import Bulk
 from tokenspool.producer.client.wire.link import Link
+from tokenspool.producer.run.bundles import Bundle, PendingRow, bundled
 from tokenspool.producer.run.judging import judged
 from tokenspool.producer.run.progress import Progress
-from tokenspool.producer.run.rows import Answer, Row, endings, failure, with_limit
+from tokenspool.producer.run.rows import Answer, Row, endings, failure, limit_of, with_limit
 from tokenspool.producer.run.writers.output import Output, other_results
 from tokenspool.producer.run.writers.table_file import Layout
 from tokenspool.producer.terminal import no_worker, tell
 from tokenspool.schemas.chunk import ModelInfo, Result, is_same_fingerprint
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.ledger.overview import OVERVIEW, read_overview
+from tokenspool.schemas.pooling import TEXTS_PER_JOB
 
 WINDOW_BYTES = 64 * 2**20
 TICK = 1.0
 WORKER_CHECK_TICKS = 10
 ROWS_PER_TURN = 64  # Read between two looks at Redis.
-
-
-class PendingRow(NamedTuple):
-    """A row that has no answer yet."""
-
-    position: int
-    row: Row
-    key: str
-    ids: list[str]  # The same after a restart, which is how a run finds its jobs again.
-    size: int  # The bytes that the row holds while it is in flight.
 
 
 class FileRun:
@@ -52,8 +43,8 @@ class FileRun:
         self._progress = progress
         self._window = window
         self._retry_failed = retry_failed
-        self._in_flight: dict[int, PendingRow] = {}
-        self._jobs = self._bytes = 0
+        self._in_flight: dict[int, Bundle] = {}  # By the position of its first row.
+        self._places = self._bytes = 0
         self._row_finished = asyncio.Event()
         self._unserved: set[str] = set()
         self._inherited: set[str] = set()  # Unfinished jobs that an earlier run has left.
@@ -84,7 +75,7 @@ class FileRun:
 
     def _stopped_sooner(self, row: Row, key: str) -> Answer | None:
         """The row's answer under a smaller `max_tokens`, if it ended by itself within that."""
-        max_tokens = row.jobs[0].max_tokens
+        max_tokens = limit_of(row)
         for limit in sorted(self._journal.limits, reverse=True):
             if max_tokens is not None and limit >= max_tokens:
                 continue
@@ -111,17 +102,15 @@ class FileRun:
                 background = list(
                     map(tasks.create_task, (self._report(link), self._maintain(link, bulk)))
                 )
-                for count, pending in enumerate(pending_rows, 1):
-                    if pending and only_model not in (None, pending.row.model):
-                        cause = (
-                            f"the private worker serves {only_model!r}, not {pending.row.model!r}"
-                        )
-                        self._write(
-                            pending.position, pending.row, failure("model_not_found", cause)
-                        )
-                    elif pending:
-                        await self._admit(pending, bulk)
-                        tasks.create_task(self._run_row(pending, bulk))
+                bundles = bundled(pending_rows, min(self._window, TEXTS_PER_JOB))
+                for count, bundle in enumerate(bundles, 1):
+                    if bundle and only_model not in (None, bundle.model):
+                        cause = f"the private worker serves {only_model!r}, not {bundle.model!r}"
+                        for position, row, *_ in bundle.rows:
+                            self._write(position, row, failure("model_not_found", cause))
+                    elif bundle:
+                        await self._admit(bundle, bulk)
+                        tasks.create_task(self._see_through(bundle, bulk))
                     if count % ROWS_PER_TURN == 0:
                         await asyncio.sleep(0)
                 self._cancel_strays(bulk)
@@ -134,8 +123,7 @@ class FileRun:
         finally:
             try:
                 if not self._resumable:
-                    ids = [id for pending in self._in_flight.values() for id in pending.ids]
-                    bulk.discard(ids, cancel=True)
+                    bulk.discard(self._ids_in_flight(), cancel=True)
                 if link.lost_at is None:
                     # If this fails, the next run releases them.
                     with contextlib.suppress(TimeoutError):
@@ -147,50 +135,64 @@ class FileRun:
         """An interrupted run leaves its jobs to go on. They were for its first rows that had no
         answer, so any that a full window does not hold are for rows that have changed."""
         if self._inherited:
-            wanted = {id for pending in self._in_flight.values() for id in pending.ids}
-            bulk.discard(self._inherited - wanted, cancel=True)
+            bulk.discard(self._inherited - self._ids_in_flight(), cancel=True)
             self._inherited = set()
 
-    async def _admit(self, pending: PendingRow, bulk: Bulk) -> None:
+    def _ids_in_flight(self) -> set[str]:
+        return {id for bundle in self._in_flight.values() for id in bundle.ids}
+
+    async def _admit(self, bundle: Bundle, bulk: Bulk) -> None:
+        places, size = bundle.places, bundle.size
         while self._in_flight and (
-            self._jobs + len(pending.ids) > self._window
-            or self._bytes + pending.size > WINDOW_BYTES
+            self._places + places > self._window or self._bytes + size > WINDOW_BYTES
         ):
             self._cancel_strays(bulk)
             await self._wait_for_a_row()
-        self._in_flight[pending.position] = pending
-        self._jobs += len(pending.ids)
-        self._bytes += pending.size
+        self._in_flight[bundle.rows[0].position] = bundle
+        self._places += places
+        self._bytes += size
 
     async def _wait_for_a_row(self) -> None:
         self._row_finished.clear()
         await self._row_finished.wait()
 
-    async def _run_row(self, pending: PendingRow, bulk: Bulk) -> None:
-        runs = [self._run_job(pending, index, bulk) for index in range(len(pending.ids))]
+    async def _see_through(self, bundle: Bundle, bulk: Bulk) -> None:
+        answers = await self._answers(bundle, bulk)
+        ids = bundle.ids
+        self._journal.note_limit(limit_of(bundle.rows[0].row))
+        for pending, answer in zip(bundle.rows, answers, strict=True):
+            self._journal.append(key=pending.key, answer=answer, jobs=ids)
+            ids = []
+        del self._in_flight[bundle.rows[0].position]
+        self._places -= bundle.places
+        self._bytes -= bundle.size
+        self._row_finished.set()
+        for pending, answer in zip(bundle.rows, answers, strict=True):
+            self._write(pending.position, pending.row, answer)
+
+    async def _answers(self, bundle: Bundle, bulk: Bulk) -> list[Answer]:
+        runs = [self._run_job(bundle, index, bulk) for index in range(len(bundle.ids))]
         try:
             results = [await runs[0]] if len(runs) == 1 else await asyncio.gather(*runs)
         except InvalidJob as error:
-            results, answer = [], failure(error.code, str(error))
-        else:
-            answer = pending.row.answer(results)
+            self._progress.ran(len(bundle.rows), 0)
+            return [failure(error.code, str(error))] * len(bundle.rows)
+        if bundle.must_split(results):
+            singles = [Bundle.of([pending]) for pending in bundle.rows]
+            bundle.ids.extend(id for single in singles for id in single.ids)  # To be released too.
+            answers = await asyncio.gather(*(self._answers(single, bulk) for single in singles))
+            return [answer for [answer] in answers]
         for result in results:
             if result.model:
                 self.keep_to(result.model)
-        self._journal.note_limit(pending.row.jobs[0].max_tokens)
-        self._journal.append(key=pending.key, answer=answer, jobs=pending.ids)
-        del self._in_flight[pending.position]
-        self._jobs -= len(pending.ids)
-        self._bytes -= pending.size
-        self._row_finished.set()
-        self._progress.ran(sum(result.completion_tokens or 0 for result in results))
-        self._write(pending.position, pending.row, answer)
+        self._progress.ran(len(bundle.rows), sum(each.completion_tokens or 0 for each in results))
+        return bundle.answers(results)
 
-    async def _run_job(self, pending: PendingRow, index: int, bulk: Bulk) -> Result:
-        row = pending.row
-        if row.model is None:
+    async def _run_job(self, bundle: Bundle, index: int, bulk: Bulk) -> Result:
+        if bundle.model is None:
             raise InvalidJob("this row names no model; give one with --model")
-        return await bulk.run(row.model, pending.ids[index], row.payloads[index], row.options)
+        options = bundle.rows[0].row.options
+        return await bulk.run(bundle.model, bundle.ids[index], bundle.payloads[index], options)
 
     def keep_to(self, model: ModelInfo) -> None:
         """Refuse a model that is not the one whose answers are in the journal."""
@@ -251,7 +253,7 @@ class FileRun:
         """Warn, once each time, of a model that rows are waiting for and no worker serves."""
         overview = read_overview(await link.call(OVERVIEW))
         served = {name for name, model in overview.items() if model.workers}
-        unserved = {str(pending.row.model) for pending in self._in_flight.values()} - served
+        unserved = {str(bundle.model) for bundle in self._in_flight.values()} - served
         for model in sorted(unserved - self._unserved):
             tell(no_worker(model, served))
         self._unserved = unserved

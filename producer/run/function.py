@@ -15,6 +15,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from tokenspool.producer.client.wire.bulk import DEFAULT_WINDOW
+from tokenspool.producer.run.fields import FIELDS
 from tokenspool.producer.run.job_builder import JobBuilder
 from tokenspool.producer.run.progress import Progress, Style
 from tokenspool.producer.run.readers.objects import open_objects
@@ -25,8 +26,9 @@ from tokenspool.producer.run.running import MAX_SAMPLES, Options, running
 from tokenspool.producer.run.template import template_from
 from tokenspool.producer.terminal import tell
 from tokenspool.schemas.errors import InvalidJob, SetupError
-from tokenspool.schemas.job import PROMPT_FIELDS, Job, parse_job
+from tokenspool.schemas.job import PROMPT_FIELDS, parse_job
 from tokenspool.schemas.json_schema import schema_of
+from tokenspool.schemas.pooling import INPUT_FIELDS
 from tokenspool.schemas.settings import EngineSettings, variable
 from tokenspool.schemas.submission import SubmitOptions, take_options
 
@@ -120,13 +122,13 @@ def _results(
 def _split(fields: dict[str, Any]) -> tuple[SubmitOptions, dict[str, Any], EngineSettings]:
     """The submit options, the rows' defaults, and a private worker's settings."""
     settings = {name: fields.pop(name) for name in EngineSettings.model_fields if name in fields}
-    if prompts := fields.keys() & PROMPT_FIELDS:
+    if prompts := fields.keys() & {*PROMPT_FIELDS, *INPUT_FIELDS}:
         raise SetupError(f'"{min(prompts)}" comes from the rows; to build it, give template=')
     if inspect.isclass(schema := fields.get("json_schema")) and issubclass(schema, BaseModel):
         fields["json_schema"] = schema_of(schema)
     try:
         options = take_options(fields)
-        if unknown := {name: True for name in fields if name not in Job.model_fields}:
+        if unknown := {name: True for name in fields if name not in FIELDS}:
             parse_job(unknown)  # For its "did you mean".
     except InvalidJob as error:
         raise SetupError(error) from None

@@ -18,7 +18,8 @@ from tokenspool.producer.terminal import json_line
 from tokenspool.schemas.errors import InvalidJob, SetupError
 from tokenspool.schemas.faults import invalid
 from tokenspool.schemas.formats import FIRST_FORMAT, FORMAT
-from tokenspool.schemas.job import PROMPT_FIELDS, Job, over_defaults, parse_job
+from tokenspool.schemas.job import PROMPT_FIELDS, Job, over_defaults
+from tokenspool.schemas.pooling import INPUT_FIELDS, KINDS, parse_any_job
 from tokenspool.schemas.submission import SubmitOptions
 
 
@@ -35,12 +36,35 @@ class JobBuilder:
     format: int = FORMAT
 
     def __post_init__(self) -> None:
+        if self.kind != "generate":
+            self._check_pooling()
+            return
+        for name in self.defaults.keys() - {*Job.model_fields, "kind"}:
+            raise SetupError(f"--{name.replace('_', '-')} is for --kind embed")
         try:
             Job.model_validate(self._shaped({"prompt": "text"}))
         except ValidationError as error:
             # A fault between fields may be mended by a row's own, unless it can have none.
             if self.template or error.errors()[0]["loc"]:
                 raise SetupError(invalid(error)) from None
+
+    @property
+    def kind(self) -> str:
+        """Of the rows that name none."""
+        return str(self.defaults.get("kind", "generate"))
+
+    def _check_pooling(self) -> None:
+        texts = {"query": "", "documents": [""]} if self.kind == "rerank" else {"input": ""}
+        try:
+            parse_any_job({**self.defaults, **texts})
+        except InvalidJob as error:
+            raise SetupError(error) from None
+        if self.chat or self.system is not None or self.n:
+            raise SetupError(f"--chat, --system and --n do not apply to --kind {self.kind}")
+        if self.template and self.kind == "rerank":
+            raise SetupError(
+                '--kind rerank takes the columns "query" and "documents", not a template'
+            )
 
     def survey(self, source: Input) -> int:
         """Count the rows, and refuse a file of which none could run for one and the same cause."""
@@ -68,6 +92,7 @@ class JobBuilder:
                 row = OpenAIRow(place=record.place, value=record.value)
             else:
                 row = NativeRow(place=record.place, label=number, sampled=self.n is not None)
+                row.generates = self.kind == "generate"
             try:
                 self._fill(row, record, source.cells)
             except InvalidJob as error:
@@ -100,8 +125,11 @@ class JobBuilder:
             row.model, row.jobs = row.request.model, list(row.request.jobs)
             row.options = with_affinity(row.request.options, row.jobs[0])
         else:
-            job = parse_job(self._shaped(self._own_fields(row, record.value, cells)))
-            row.model, row.jobs = self.model, samples(job, self.n or 1)
+            job = parse_any_job(self._shaped(self._own_fields(row, record.value, cells)))
+            row.model, row.generates = self.model, isinstance(job, Job)
+            if self.n and not isinstance(job, Job):
+                raise InvalidJob(f"--n does not apply to a job of the kind {job.kind}")
+            row.jobs = [*samples(job, self.n or 1)] if isinstance(job, Job) else [job]
             row.options = with_affinity({"priority": "low", **self.options}, job)
         row.payloads = [payload(job, self.format) for job in row.jobs]
 
@@ -113,7 +141,7 @@ class JobBuilder:
             row.meta = json_line(value) if self.keeps_meta else b""
             if self.template.is_blank(value):
                 raise InvalidJob("all the columns that the template names are empty")
-            return {"prompt": self.template.fill(value)}
+            return {"input" if self.kind == "embed" else "prompt": self.template.fill(value)}
         if cells == "text":
             value = {column_key(name): cell or None for name, cell in value.items()}
         fields = {name: item for name, item in value.items() if item is not None}
@@ -136,10 +164,15 @@ class JobBuilder:
         if self.template:
             return self.template.check(columns)
         keys = {column_key(column) for column in columns if column}
-        if keys & set(PROMPT_FIELDS) and keys <= {*Job.model_fields, "id", "meta"}:
+        kinds = KINDS.values() if "kind" in keys else [KINDS[self.kind]]
+        known = {"id", "meta", "kind", *(name for kind in kinds for name in kind.model_fields)}
+        if keys & {*PROMPT_FIELDS, *INPUT_FIELDS} and keys <= known:
             return None
         listed = ", ".join(f"{column!r:.60}" for column in columns if column)
+        if self.kind == "rerank":
+            return f'the columns ({listed}) are not "query", "documents" and other job fields'
+        a_text, text = ("an input", "input") if self.kind == "embed" else ("a prompt", "prompt")
         return (
-            f"the columns ({listed}) are not a prompt and other job fields; "
-            'build the prompt from them with --template "... {column} ..."'
+            f"the columns ({listed}) are not {a_text} and other job fields; "
+            f'build the {text} from them with --template "... {{column}} ..."'
         )

@@ -8,11 +8,12 @@ from tokenspool.producer.run.rows import Answer, endings, failure
 from tokenspool.producer.run.writers.shapes import Shape, holds
 from tokenspool.schemas.faults import finite_float
 from tokenspool.schemas.job import Job
+from tokenspool.schemas.pooling import AnyJob
 
 _CUTS = {"length": "max_tokens or the context", "time_limit": "time_limit"}
 
 
-def judged(job: Job, answer: Answer, parse: bool, column: Shape = "json") -> Answer:
+def judged(job: AnyJob, answer: Answer, parse: bool, column: Shape = "json") -> Answer:
     """The answer, with the error `incomplete_output` if it was cut short before it was of any use.
 
     With `parse`, its JSON becomes `parsed`, which must fit that `column`.
@@ -21,7 +22,7 @@ def judged(job: Job, answer: Answer, parse: bool, column: Shape = "json") -> Ans
         samples = [judged(job, sample, parse, column) for sample in answer["samples"]]
         errors = [{"error": sample["error"]} for sample in (answer, *samples) if "error" in sample]
         return {"samples": samples, **(errors[0] if errors else {})}
-    if answer.get("error"):
+    if answer.get("error") or not isinstance(job, Job):
         return answer
     for output in endings(answer):
         if cause := _cut_by(job, output):

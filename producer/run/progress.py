@@ -47,8 +47,8 @@ class Progress:
                 self._rewrite_line("")
                 tell(f"{self._source} {place}: {error['message']}")
 
-    def ran(self, tokens: int) -> None:
-        self._ran += 1
+    def ran(self, rows: int, tokens: int) -> None:
+        self._ran += rows
         self._tokens += tokens
 
     @contextmanager

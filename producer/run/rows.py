@@ -1,24 +1,30 @@
 """A row: the jobs that a record asks for, and the line that answers it."""
 
+import base64
 import functools
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from pydantic_core import to_json
+
 from tokenspool.producer.terminal import json_line
-from tokenspool.schemas.chunk import Result
+from tokenspool.schemas.chunk import Result, as_float32, floats_of
 from tokenspool.schemas.codec import encode_job
 from tokenspool.schemas.errors import InvalidJob
+from tokenspool.schemas.formats import FORMAT
 from tokenspool.schemas.job import PROMPT_FIELDS, Job
+from tokenspool.schemas.pooling import AnyJob
 from tokenspool.schemas.submission import SubmitOptions
 
 if TYPE_CHECKING:
     from tokenspool.producer.openai.request import Translation
 
 # What the journal keeps of a finished row. It holds nothing that an edit elsewhere in the file
-# would change, such as the row's number. The row failed if its "error" is set.
+# would change, such as the row's number. The row failed if its "error" is set. An "embedding" is
+# base64 of float32, which takes a quarter of the room.
 Answer = dict[str, Any]
 
 SMALL_ROW_BYTES = 4096
@@ -32,7 +38,7 @@ def failure(code: str, message: str) -> Answer:
 class _Row:
     place: str
     model: str | None = None
-    jobs: list[Job] = field(default_factory=list)
+    jobs: list[AnyJob] = field(default_factory=list)
     payloads: list[bytes] = field(default_factory=list)
     options: SubmitOptions = field(default_factory=SubmitOptions)
     refusal: Answer | None = None  # Set in place of jobs.
@@ -53,6 +59,7 @@ _describe_native = functools.cache(_describe)  # A file's native rows share a fe
 @dataclass(slots=True, kw_only=True)
 class NativeRow(_Row):
     label: Any = None
+    generates: bool = True
     meta: bytes = b""  # As a line of JSON, which can be a tenth of the size of its objects.
     sampled: bool = False  # With --n, even --n 1, so that a reader can rely on the shape.
 
@@ -64,14 +71,18 @@ class NativeRow(_Row):
     def shrink(self) -> int:
         """Drop what is not needed once the row has been sent. Returns the bytes that it holds."""
         size = sum(map(len, self.payloads))
-        if size > SMALL_ROW_BYTES:
-            job = self.jobs[0]
+        job = self.jobs[0]
+        if not isinstance(job, Job):
+            size *= 3  # Its text stays, and is in its bundle's payload too.
+        elif size > SMALL_ROW_BYTES:
             emptied = {name: prompt[:0] for name in PROMPT_FIELDS if (prompt := getattr(job, name))}
             self.jobs = [job.model_copy(update=emptied)] * len(self.jobs)
         return size + len(self.meta) + (0 if type(self.label) is int else len(str(self.label)))
 
     def answer(self, results: Sequence[Result]) -> Answer:
         outputs = [output_of(job, result) for job, result in zip(self.jobs, results, strict=True)]
+        if vector := outputs[0].get("embedding"):
+            outputs[0]["embedding"] = packed(vector)
         if not self.sampled:
             return outputs[0]
         failed = [{"error": output["error"]} for output in outputs if "error" in output]
@@ -81,18 +92,23 @@ class NativeRow(_Row):
         line = {"id": self.label, **answer}
         if error := answer.get("error"):
             line["error"] = {**error, "message": f"{self.place}: {error['message']}"}
-            if "samples" not in answer:
+            if not self.generates:
+                line = {"id": self.label, "finish_reason": "error", **line}
+            elif "samples" not in answer:
                 line = {"id": self.label, "text": "", "finish_reason": "error", **line}
                 line.setdefault("completion_tokens", 0)
-        if not self.meta:
-            return json_line(line)
-        return b'%b, "meta": %b}\n' % (json_line(line)[:-2], self.meta[:-1])
+        last = b""
+        if vector := line.pop("embedding", None):  # `json` takes ten times as long over floats.
+            last += b', "embedding": %b' % to_json(floats_of(base64.b64decode(vector)))
+        if self.meta:
+            last += b', "meta": %b' % self.meta[:-1]
+        return b"%b%b}\n" % (json_line(line)[:-2], last)
 
 
 @dataclass(slots=True, kw_only=True)
 class OpenAIRow(_Row):
     value: Any = None
-    request: "Translation | None" = None
+    request: "Translation[Any] | None" = None
 
     def digest(self) -> bytes:
         return self._digest(_describe(self.model, self.value, "model" in self.jobs[0].include))
@@ -122,6 +138,14 @@ class OpenAIRow(_Row):
 Row = NativeRow | OpenAIRow
 
 
+def packed(vector: Sequence[float]) -> str:
+    return base64.b64encode(as_float32(vector)).decode()
+
+
+def limit_of(row: Row) -> int | None:
+    return job.max_tokens if isinstance(job := row.jobs[0], Job) else None
+
+
 def with_limit(row: Row, max_tokens: int, format: int) -> Row:
     jobs = [job.model_copy(update={"max_tokens": max_tokens}) for job in row.jobs]
     return replace(row, jobs=jobs, payloads=[payload(job, format) for job in jobs])
@@ -145,17 +169,19 @@ def tokens_in(answer: Answer) -> tuple[int, int]:
     )
 
 
-def payload(job: Job, format: int) -> bytes:
+def payload(job: AnyJob, format: int = FORMAT) -> bytes:
     """Every job reports its model, which is how a journal keeps to one."""
     return encode_job(job, format, include=sorted({*job.include, "model"}))
 
 
-def output_of(job: Job, result: Result) -> Answer:
-    left_out = {"id"} if "model" in job.include else {"id", "model"}
+def output_of(job: AnyJob, result: Result, but: Collection[str] = ()) -> Answer:
+    left_out = {"id", *but} if "model" in job.include else {"id", "model", *but}
+    if not isinstance(job, Job):
+        left_out |= {"text", "completion_tokens"}
     output = result.model_dump(mode="json", exclude=left_out, exclude_unset=True)
     if result.finish_reason == "cancelled":
         output |= failure("cancelled", "the job was cancelled")
-    if job.candidates and (probabilities := result.candidate_probs):
+    if isinstance(job, Job) and job.candidates and (probabilities := result.candidate_probs):
         shares: dict[str, float] = {}
         for candidate, share in zip(job.candidates, probabilities, strict=True):
             name = candidate if isinstance(candidate, str) else json.dumps(candidate)

@@ -69,7 +69,14 @@ def running(
     """
     prompting = {"template": builder.template.text if builder.template else None}
     prompting["system"] = builder.system
-    layout = Layout(source, builder.check_columns, options.prefix, builder.n is not None, prompting)
+    layout = Layout(
+        source,
+        builder.check_columns,
+        options.prefix,
+        builder.n is not None,
+        prompting,
+        builder.kind,
+    )
     if table := is_table(options.output):
         builder = replace(builder, keeps_meta=bool(readers))
     is_typed = table and str(options.output).lower().endswith(".parquet")

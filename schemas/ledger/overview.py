@@ -29,7 +29,8 @@ class WorkerOverview:
     chat_template: bool  # Whether its model has one.
     revision: str | None = None  # Its `--revision`, if it has one.
     quantize: str | None = None  # Its `--quantize`, likewise.
-    tokens_per_second: float = 0  # Generated, over the last ten seconds or so.
+    kind: str = "generate"  # Of the jobs that its model runs.
+    tokens_per_second: float = 0  # Generated or embedded, over the last ten seconds or so.
     wait: float | None = None  # Mean seconds in the queue, of the jobs that it started meanwhile.
 
 

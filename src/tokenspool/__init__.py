@@ -27,12 +27,14 @@ if TYPE_CHECKING:
     from tokenspool.producer.run.function import run
     from tokenspool.schemas.chunk import Chunk, Result
     from tokenspool.schemas.job import Job
+    from tokenspool.schemas.pooling import EmbedJob, RerankJob
 
 __all__ = [
     "AsyncClient",
     "AsyncHandle",
     "Chunk",
     "Client",
+    "EmbedJob",
     "Handle",
     "InvalidJob",
     "Job",
@@ -45,6 +47,7 @@ __all__ = [
     "QuotaExceeded",
     "RedisFull",
     "RedisUnreachable",
+    "RerankJob",
     "Result",
     "SetupError",
     "TokenspoolError",
@@ -60,8 +63,10 @@ _MODULES = {
     "AsyncHandle": "producer.client.async_client",
     "Chunk": "schemas.chunk",
     "Client": "producer.client.sync_client",
+    "EmbedJob": "schemas.pooling",
     "Handle": "producer.client.sync_client",
     "Job": "schemas.job",
+    "RerankJob": "schemas.pooling",
     "Result": "schemas.chunk",
     "celery_task": "producer.celery_task",
     "local": "producer.local.stack",

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 
 from tests.cuda.device.launches import Chooses
@@ -32,10 +32,16 @@ from tokenspool.worker.kernels.cuda.attention.kernel import query_tiles
 from tokenspool.worker.kernels.cuda.jit import jit
 from tokenspool.worker.kernels.cuda.linear.tiles import TALL_LEAN, TILES
 from tokenspool.worker.kernels.interface import KernelError, StateRows
-from tokenspool.worker.kernels.layers import Attention, Matmul, Routes, Routing
+from tokenspool.worker.kernels.layers import Activation, Attention, Matmul, Routes, Routing
 from tokenspool.worker.kernels.quantised import Format, Quantised, expert_of
 from tokenspool.worker.kernels.synthetic import batch_of
 from tokenspool.worker.models.families import build_decoder
+from tokenspool.worker.models.pooling.bert import Bert
+from tokenspool.worker.models.pooling.embedder import Dense, Embedder
+from tokenspool.worker.models.ranks import ALONE
+from tokenspool.worker.models.reader import Reader
+from tokenspool.worker.models.tensors import Stored
+from tokenspool.worker.tokens import Text
 
 META = torch.device("meta")
 QWEN3 = {
@@ -156,6 +162,17 @@ def run_layers(kernels, model_type, settings):
         model.logits(batch.page_starts)
 
 
+def run_encoder(kernels):
+    """MiniLM's sizes, with a pooling of each kind and a Dense layer."""
+    sizes = {"hidden_size": 384, "num_attention_heads": 12, "intermediate_size": 1536}
+    config = AutoConfig.for_model("bert", **sizes, num_hidden_layers=1)
+    with META:
+        stored = Stored(AutoModel.from_config(config, dtype=kernels.dtype).state_dict())
+    (encoder := Bert(Reader(config, stored, kernels, 512, ALONE, None))).reserve(1024)
+    dense = Dense(768, kernels.pack(empty(64, 768, dtype=kernels.dtype), None), Activation.TANH)
+    [*Embedder(encoder, ["mean", "max"], [dense]).run([Text([5] * 300), Text([5] * 3)])]
+
+
 def engine_for(kernels):
     """The engine as a GPU has it: overlapped, and with every shape captured at the start."""
     model = decoder_for(kernels, "qwen3", {})
@@ -244,6 +261,8 @@ def main(capability, thorough):
     for model_type, settings in FAMILIES.items():
         run_layers(usual, model_type, settings)
     report["families"] = gpu.take()
+    run_encoder(usual)
+    report["encoder"] = gpu.take()
 
     for rows, name in (1, "few_rows"), (4096, "many_rows"):
         for each in QUANTISED[: 3 if rows > 1 else None]:

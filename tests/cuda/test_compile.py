@@ -60,6 +60,14 @@ def test_each_family_compiles_at_its_real_sizes(build):
         assert kernel["matrix_units"] == kernel["name"].endswith(("_matmul", "_attend"))
 
 
+def test_an_encoder_compiles_at_its_real_sizes(build):
+    own = {"_add_layer_norm", "_activate", "_attend_whole", "_pool"}
+    assert {kernel["name"] for kernel in build["encoder"]} - KERNELS == own
+    for kernel in build["encoder"]:
+        assert kernel["shared"] <= build["shared"]
+        assert kernel["matrix_units"] == (kernel["name"] in {"_matmul", "_attend_whole"})
+
+
 def test_each_quantised_format_compiles_for_dense_layers_and_experts(build):
     few, many = (Counter(each["name"] for each in build[f"{n}_rows"]) for n in ("few", "many"))
     assert few == {"_matmul": 4, "_grouped_matmul": 4, "_add_parts": 1}

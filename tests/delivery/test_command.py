@@ -15,8 +15,9 @@ def refusal(*flags, command=WORKER, **variables):
     done = subprocess.run(
         [*command, *map(str, flags)], env=environment, capture_output=True, text=True, timeout=240
     )
-    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1), done.stderr
-    return done.stderr
+    lines = [line for line in done.stderr.splitlines(True) if " INFO loading " not in line]
+    assert (done.returncode, done.stdout, len(lines)) == (2, "", 1), done.stderr
+    return lines[0]
 
 
 def test_an_unreachable_redis_is_named_without_its_password():

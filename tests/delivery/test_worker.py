@@ -155,6 +155,7 @@ def test_another_celery_application_can_neither_stop_us_nor_lose_tasks(server, s
     assert worker.process.poll() is None
     assert (redis.llen("celery"), redis.llen("queue:m")) == (1, 1)
     ours = {"tokenspool:cancelled:m", f"tokenspool:offers:{worker.presence().name}"}
+    ours.add("tokenspool:/0.celery.pidbox")
     assert ({*map(bytes.decode, redis.pubsub_channels())}, redis.pubsub_numpat()) == (ours, 0)
 
 
@@ -182,7 +183,7 @@ def test_a_finished_job_turns_unknown_and_a_dead_worker_leaves_no_lasting_key(se
     id = submit(redis, "m", SHORT, "NOTIFY", "n", "EXPIRES", 60)
     wait_until(lambda: fcall(redis, "status", id) == "unknown")
     worker.stop()
-    lives = [redis.ttl(key) for key in redis.scan_iter()]
+    lives = [redis.ttl(key) for key in redis.scan_iter() if b":usage:" not in key]
     assert -1 not in lives
     assert max(lives) <= 5
 

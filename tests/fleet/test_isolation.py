@@ -72,6 +72,8 @@ ATTEMPTS = {
     "POST /v1/chat/completions": [*on_model(**CHAT), *on_model(**CHAT, stream=True)],
     "POST /v1/completions": on_model(prompt="Hi"),
     "POST /v1/decisions": on_model(input="Hi", questions=[QUESTION]),
+    "POST /v1/embeddings": on_model(input="Hi"),
+    "POST /v1/rerank": on_model(query="Hi", documents=["Ho"]),
     "POST /v1/messages": on_model(**CHAT),
     "POST /v1/messages/count_tokens": on_model(messages=CHAT["messages"]),
     "POST /tokenize": on_model(prompt="Hi")[:1],  # These two take no submit options.

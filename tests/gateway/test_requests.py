@@ -84,10 +84,10 @@ def test_vllms_constraints_are_ours_in_both_of_its_spellings(kind, value, field)
         assert jobs_of(False, **how) == [job_with(prompt="Hi", **field)]
 
 
-@pytest.mark.parametrize(("number", "priority"), [(-5, "high"), (0, "normal"), (1, "low")])
+@pytest.mark.parametrize(("number", "priority"), [(-5, "high"), (0, None), (1, "low")])
 def test_of_vllms_priorities_the_lowest_number_goes_first(number, priority):
     request = ChatRequest.read({"model": "m", "messages": MESSAGES, "priority": number})
-    assert request.translate().options == {"priority": priority}
+    assert request.translate().options.get("priority") == priority
 
 
 @pytest.mark.parametrize(

@@ -291,11 +291,12 @@ def test_with_no_key_it_answers_to_the_names_that_it_was_given(standin_stack, tm
         assert gateway.http.get("/v1/models", headers={"Host": "gateway:8000"}).status_code == 200
 
 
-def test_it_binds_loopback_and_refuses_another_address_without_a_key(gateway):
+def test_it_binds_loopback_and_refuses_another_address_without_a_key(gateway, server):
     assert gateway.log().startswith("serving on http://127.0.0.1:")
+    refusal = serve("--host", "0.0.0.0", "--port", 0, "--redis", server.url).stderr
+    assert "set TOKENSPOOL_API_KEY, make a key" in refusal
     # The bad URL ends it after that check, and before it listens.
     exposed = ["--host", "0.0.0.0", "--port", 0, "--redis", "nonsense"]
-    assert "set TOKENSPOOL_API_KEY, or give --no-auth" in serve(*exposed).stderr
     for consent in ["--api-key", "sesame"], ["--no-auth"]:
         assert "URL" in serve(*exposed, *consent).stderr
 

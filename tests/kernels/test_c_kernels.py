@@ -4,6 +4,7 @@ import math
 import platform
 import subprocess
 from itertools import accumulate
+from unittest import mock
 
 import pytest
 import torch
@@ -11,12 +12,21 @@ import torch
 from tests.logits import EXPECTED_UNIFORM_NUMBERS, sample, score, uniform_numbers
 from tests.matrices import DECODED, KINDS, check_experts, quantised
 from tokenspool.schemas.errors import SetupError
+from tokenspool.worker.kernels.check.encoding import EncodingCheck
 from tokenspool.worker.kernels.check.matmuls import MatmulCheck
 from tokenspool.worker.kernels.check.sampling import SamplingCheck
 from tokenspool.worker.kernels.choose import KernelOptions, choose_kernels
 from tokenspool.worker.kernels.cpu import build
 from tokenspool.worker.kernels.cpu.backend import CKernels
-from tokenspool.worker.kernels.layers import SILU, Attention, Matmul, Rotation
+from tokenspool.worker.kernels.interface import KernelError
+from tokenspool.worker.kernels.layers import (
+    SILU,
+    Activation,
+    Attention,
+    Matmul,
+    Reduction,
+    Rotation,
+)
 from tokenspool.worker.kernels.paging import pages_for
 from tokenspool.worker.kernels.quantised import dequantised, expert_of
 from tokenspool.worker.kernels.reference.backend import ReferenceKernels
@@ -251,3 +261,21 @@ def test_with_no_compiler_the_reference_back_end_runs_only_if_it_is_asked_for(mo
     assert (
         choose_kernels(KernelOptions(backend="reference"), CPU, torch.bfloat16).name == "reference"
     )
+
+
+def test_an_encoders_kernels_agree_with_the_reference(kernels):
+    """The check raises for a wrong value, and for bits that depend on the batch."""
+    check = EncodingCheck(kernels, exact=True)
+    for head_size in 26, 32, 64:
+        check.attention(Attention(3, 3, head_size, head_size**-0.5))
+    for size in 7, 312:
+        check.layer_norm(size)
+        for activation in Activation:
+            check.activation(activation, size, kernels.activations)
+        for reduction in Reduction:
+            check.pooling(reduction, size)
+    with (
+        mock.patch.object(kernels, "activate"),
+        pytest.raises(KernelError, match="GELU of size 7"),
+    ):
+        check.activation(Activation.GELU, 7, kernels.activations)

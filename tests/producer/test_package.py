@@ -19,11 +19,16 @@ from support.checkpoints import SMOL
 from support.stack import ROOT
 
 EXAMPLES = ROOT / "examples"
-SCHEMAS = {"job": tokenspool.Job, "chunk": tokenspool.Chunk, "result": tokenspool.Result}
+SCHEMAS = {
+    "job": tokenspool.Job,
+    "embed-job": tokenspool.EmbedJob,
+    "rerank-job": tokenspool.RerankJob,
+}
+SCHEMAS |= {"chunk": tokenspool.Chunk, "result": tokenspool.Result}
 
 
 def schema_text(name):
-    mode = "validation" if name == "job" else "serialization"
+    mode = "validation" if name.endswith("job") else "serialization"
     schema = SCHEMAS[name].model_json_schema(mode=mode)
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     return json.dumps(dialect | schema, indent=2) + "\n"

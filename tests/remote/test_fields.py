@@ -237,7 +237,7 @@ def abandon(stack, job, chunks):
     id, worker = uuid.uuid4().hex, stack.worker.presence()
     weights = f"{worker.fingerprint} in {worker.dtype}"
     entries = [
-        (id, "gone", seq, msgpack.packb(chunk), struct.pack(f"<{len(ids)}I", *ids), False)
+        (id, "gone", seq, msgpack.packb(chunk), struct.pack(f"<{len(ids)}I", *ids), False, 0, 0)
         for seq, chunk in enumerate(chunks, 1)
         for ids in [chunk.get("token_ids", [])]
     ]

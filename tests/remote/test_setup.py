@@ -21,6 +21,7 @@ from support.stack import ROOT, Worker, clean_environment, free_port, is_alive, 
 from tokenspool import SetupError, local
 from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.loading.remote import load_remote
+from tokenspool.worker.models.files.hub import folder_of
 
 JOB = {"prompt": "Hello", "max_tokens": 5, "logprobs": True, "include": ["token_ids"]}
 
@@ -59,7 +60,14 @@ def llama(tmp_path_factory, tiny_gguf):
 
 def refusal(model, **settings):
     with pytest.raises(SetupError) as raised:
-        load_remote(str(model), "name", EngineSettings(**settings), None, step_timeout=2)
+        load_remote(
+            str(model),
+            folder_of(str(model), None, False),
+            "name",
+            EngineSettings(**settings),
+            None,
+            2,
+        )
     return str(raised.value)
 
 

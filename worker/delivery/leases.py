@@ -190,6 +190,8 @@ class Leases:
             self.activity.tokens += len(ids)
             if reason:
                 del self.held[lease_id]
+                if lease.seq == 1 and not generated:  # Its prompt was all of its work.
+                    self.activity.tokens += prompt_tokens
                 self.held_at[lease.priority] -= 1
                 endings[reason, lease.priority, fault[0] if fault else ""] += 1
                 if fault:

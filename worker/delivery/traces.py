@@ -128,6 +128,8 @@ class Traces:
             if isinstance(unpacked := unpack_job(payload), dict):
                 fields = unpacked
         operation = "chat" if fields.get("messages") else "text_completion"
+        if fields.get("kind") in ("embed", "rerank"):
+            operation = "embeddings" if fields["kind"] == "embed" else "rerank"
         job.update_name(f"{operation} {self._model}")
         job.set_attributes(_numbers(fields, _JOB_NUMBERS))
         job.set_attributes(

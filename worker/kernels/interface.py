@@ -11,11 +11,14 @@ from torch import Tensor
 
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.kernels.layers import (
+    Activation,
     Attention,
     Cache,
     Gate,
+    LayerNorm,
     Matmul,
     Recurrence,
+    Reduction,
     Rotation,
     Routes,
     Routing,
@@ -243,6 +246,28 @@ class Kernels(Protocol):
 
         Nothing stored at a later position may reach a row, not even a NaN times zero: the row's
         page may be shared with another job.
+        """
+
+    def attend_whole(
+        self, qkv: Tensor, attention: Attention, starts: Tensor, longest: int, out: Tensor
+    ) -> None:
+        """An encoder's attention, in which each row sees all of its sequence. It needs no cache.
+
+        `starts` is as in `Batch`, and `longest` is the most rows of one sequence. Each head has a
+        KV head of its own.
+        """
+
+    def add_layer_norm(self, x: Tensor, delta: Tensor, norm: LayerNorm) -> None:
+        """Replace `x` with the LayerNorm of `x + delta`."""
+
+    def activate(self, x: Tensor, activation: Activation) -> None:
+        """In place."""
+
+    def pool(self, x: Tensor, spans: Tensor, reduction: Reduction, out: Tensor) -> None:
+        """Reduce each span of rows to a float32 row of `out`.
+
+        `spans` [sequences, 3] int32 has each one's first row, its count of rows, which is at least
+        1, and the position of that first row in its sequence.
         """
 
     def process_logits(

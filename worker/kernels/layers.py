@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import NamedTuple
 
 import torch
@@ -29,6 +30,29 @@ class Gate(NamedTuple):
 SILU = Gate()
 # With the tanh approximation, since (1 + tanh(x)) / 2 is sigmoid(2 * x).
 GELU = Gate(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
+
+
+class Activation(IntEnum):
+    """Of a matmul that has no gate."""
+
+    GELU = 0  # The exact one, with the error function.
+    TANH = 1
+    RELU = 2
+
+
+class LayerNorm(NamedTuple):
+    weight: Tensor  # [size] float32
+    bias: Tensor
+    eps: float
+
+
+class Reduction(IntEnum):
+    """How the rows of a text become one vector."""
+
+    MEAN = 0
+    MAX = 1
+    SUM_OVER_ROOT = 2  # The sum, over the square root of the number of rows.
+    MEAN_BY_POSITION = 3  # Each row weighs as much as its position, counted from 1.
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +117,7 @@ class Routes(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Attention:
-    """One layer's causal attention. Two are equal if they have the same shape."""
+    """One layer's attention. Two are equal if they have the same shape."""
 
     heads: int
     kv_heads: int

@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from tokenspool.schemas.settings import EngineSettings
@@ -14,7 +15,7 @@ from tokenspool.worker.handoff import Profile
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
 from tokenspool.worker.loading.tensor_parallel import TensorParallelWorkers, limits_for, load_rank
 from tokenspool.worker.models.decoder import Decoder
-from tokenspool.worker.models.files.checkpoint import open_checkpoint
+from tokenspool.worker.models.files.checkpoint import checkpoint_in
 from tokenspool.worker.models.interface import Model
 from tokenspool.worker.text.plan import Planner
 from tokenspool.worker.text.prompts.tokenizer import load_tokenizer
@@ -23,9 +24,9 @@ DRAFT_DEPTH = 16
 
 
 def load_native(
-    model: str, settings: EngineSettings, response_template: dict[str, Any] | None
+    model: str, folder: Path, settings: EngineSettings, response_template: dict[str, Any] | None
 ) -> tuple[NativeEngine, Planner, Profile]:
-    checkpoint = open_checkpoint(model, settings.revision, settings.trust_remote_code)
+    checkpoint = checkpoint_in(folder, model, settings.trust_remote_code)
     tp_workers = TensorParallelWorkers(model, settings)
     # Reading the weights and hashing them leave the GIL free, so the tokenizer is read meanwhile.
     background = ThreadPoolExecutor(2)

@@ -6,6 +6,7 @@ import os
 import resource
 import secrets
 import shlex
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,6 @@ from tokenspool.worker.models.files.description import (
     read_config,
     read_generation_config,
 )
-from tokenspool.worker.models.files.hub import folder_of
 from tokenspool.worker.text.pieces import Pieces
 from tokenspool.worker.text.plan import Planner
 from tokenspool.worker.text.prompts.tokenizer import load_tokenizer
@@ -49,16 +49,14 @@ VLLM_SERVE = (
 
 def load_remote(
     model: str,
+    folder: Path,
     name: str,
     settings: EngineSettings,
     response_template: dict[str, Any] | None,
     step_timeout: float,
 ) -> tuple[RemoteEngine, Planner, Profile]:
-    for setting in settings.unused:
-        flag = "--" + setting.replace("_", "-")
-        log.warning("%s is for our own engine, and has no effect on %s", flag, settings.engine)
-    folder = folder_of(model, settings.revision, settings.trust_remote_code)
-    config = _read_any_config(model, folder)
+    warn_of_unused(settings)
+    config = read_any_config(model, folder)
     tokenizer = load_tokenizer(folder, settings.trust_remote_code, config.model_type)
     sizes = config.get_text_config()
     vocabulary = getattr(sizes, "vocab_size", None) or len(tokenizer)
@@ -73,7 +71,7 @@ def load_remote(
 
     _allow_many_connections()
     loop = asyncio.new_event_loop()
-    link, checked = loop.run_until_complete(_connect(model, settings, expected, step_timeout))
+    link, checked = loop.run_until_complete(connect(model, settings, expected, step_timeout))
     context = settings.context or checked.description.context
     engine = RemoteEngine(loop, link, checked, settings.max_jobs)
     recommended = read_generation_config(folder)
@@ -94,19 +92,34 @@ def load_remote(
     return engine, planner, profile
 
 
-def _read_any_config(model: str, folder: Path) -> Any:
+def warn_of_unused(settings: EngineSettings) -> None:
+    for setting in settings.unused:
+        flag = "--" + setting.replace("_", "-")
+        log.warning("%s is for our own engine, and has no effect on %s", flag, settings.engine)
+
+
+def read_any_config(model: str, folder: Path) -> Any:
     """A server may run a family that transformers lacks. We need only a few common fields."""
     with suppress(OSError):
         fields, _ = PreTrainedConfig.get_config_dict(folder)
         if fields and fields.get("model_type") not in CONFIG_MAPPING:
             fields |= fields.get("text_config") or {}
-            wanted = fields.keys() & {"vocab_size", "hidden_size", "eos_token_id"}
+            wanted = fields.keys() & {
+                "vocab_size",
+                "hidden_size",
+                "eos_token_id",
+                "max_position_embeddings",
+            }
             return PreTrainedConfig(**{key: fields[key] for key in wanted})
     return read_config(model, folder, trust_remote_code=False)
 
 
-async def _connect(
-    model: str, settings: EngineSettings, expected: Expected, timeout: float
+async def connect(
+    model: str,
+    settings: EngineSettings,
+    expected: Expected,
+    timeout: float,
+    make_link: Callable[..., Link] = Link,
 ) -> tuple[Link, Checked]:
     kind, key_variable = SERVERS[settings.engine]
     key, process = os.environ.get(variable("engine_api_key"), "").strip(), None
@@ -115,7 +128,7 @@ async def _connect(
         key = key or secrets.token_hex(16)
         process = ServerProcess(_command(settings), model, {key_variable: key})
     http = Http(settings.engine_url or "", key, len(expected.pieces), kind.keep_alive)
-    link = Link(kind(http, expected), http, expected, process, timeout)
+    link = make_link(kind(http, expected), http, expected, process, timeout)
     try:
         checked = await link.connect()
         if (asked := settings.context) and asked > (context := checked.description.context):

@@ -84,17 +84,19 @@ class Decoder:
                 delta = self._finish_layer(layer, residual, mixed)
 
     def logits(self, logit_rows: Tensor) -> Tensor:
-        kernels, rows, last = self.kernels, len(logit_rows), self.layers[-1]
-        normed = self._space.matrix("normed", rows, self.hidden)
-        logits = self._wanted.matrix("logits", rows, self.vocabulary, dtype=torch.float32)
-
-        residual = self._rows_of("residual", self.hidden, logit_rows)
-        mixed = self._rows_of("mixed", last.mixer.width, logit_rows)
-        delta = self._finish_layer(last, residual, mixed)
-        kernels.add_rms_norm(residual, delta, self.final_norm, self.eps, normed)
+        normed = self.hidden_states(logit_rows)
+        logits = self._wanted.matrix("logits", len(normed), self.vocabulary, dtype=torch.float32)
         with self._wanted.own_columns("logits", self.head, logits) as own:
-            kernels.linear(normed, self.head, own)
+            self.kernels.linear(normed, self.head, own)
         return logits
+
+    def hidden_states(self, rows: Tensor) -> Tensor:
+        """What the head reads, for these rows of the last `forward`."""
+        last, normed = self.layers[-1], self._space.matrix("normed", len(rows), self.hidden)
+        residual = self._rows_of("residual", self.hidden, rows)
+        delta = self._finish_layer(last, residual, self._rows_of("mixed", last.mixer.width, rows))
+        self.kernels.add_rms_norm(residual, delta, self.final_norm, self.eps, normed)
+        return normed
 
     def _rows_of(self, name: str, width: int, rows: Tensor) -> Tensor:
         wanted = self._wanted.matrix(name, len(rows), width)

@@ -39,7 +39,7 @@ def load_model(
         raise SetupError("--quantize takes a 16-bit checkpoint, and this one is quantised already")
     if not native and (need := next(filter(needs.get, needs), None)):
         raise SetupError(f"{need} needs a model of a native family; see docs/models.md")
-    kernels = _kernels_for(checkpoint, native, options, ranks)
+    kernels = kernels_for(checkpoint, native, options, ranks)
     if not native:
         from tokenspool.worker.models import transformers_backend  # Slow to import.
 
@@ -67,7 +67,7 @@ def checked(model: Model, exact: bool) -> Model:
     return model
 
 
-def _kernels_for(
+def kernels_for(
     checkpoint: Checkpoint, native: bool, options: KernelOptions, ranks: Ranks
 ) -> Kernels:
     device = choose_device(options.device, ranks.index, ranks.size)

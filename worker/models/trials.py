@@ -1,12 +1,13 @@
 """The checks that between them run every kernel of a model, as each is compiled for that model."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
 
 from tokenspool.worker.kernels.check.layers import LayerCheck
 from tokenspool.worker.kernels.check.matmuls import MatmulCheck
 from tokenspool.worker.kernels.check.sampling import SamplingCheck
 from tokenspool.worker.kernels.check.trials import Trial
+from tokenspool.worker.kernels.interface import Kernels
 from tokenspool.worker.kernels.layers import Matmul
 from tokenspool.worker.models.blocks import Dense, Experts, SelfAttention
 from tokenspool.worker.models.decoder import Decoder, Layer
@@ -17,20 +18,32 @@ Kinds = Iterator[tuple[Hashable, Trial]]
 
 
 def trials_of(model: Model, exact: bool) -> list[Trial]:
+    return distinct(_of_model(model, exact))
+
+
+def distinct(kinds: Kinds) -> list[Trial]:
     """Layers that run the same code are checked once."""
-    return [*{(trial.operations, kind): trial for kind, trial in _of_model(model, exact)}.values()]
+    return [*{(trial.operations, kind): trial for kind, trial in kinds}.values()]
+
+
+def of_matmuls(kernels: Kernels, matmuls: Iterable[Matmul], exact: bool) -> Kinds:
+    for matmul in matmuls:
+        trial = Trial(("matmul", "gate"), partial(MatmulCheck(kernels, exact).linear, matmul))
+        yield (matmul.inputs, matmul.weight.kind, matmul.logits), trial
+
+
+def of_decoder(model: Decoder, exact: bool) -> Kinds:
+    layers, matmuls = LayerCheck(model.kernels, exact), MatmulCheck(model.kernels, exact)
+    yield model.final_norm.dtype, Trial(("norm",), partial(layers.norm, model.final_norm))
+    yield from of_matmuls(model.kernels, model.matmuls, exact)
+    for layer in model.layers:
+        yield from _of_layer(layer, model.hidden, layers, matmuls)
 
 
 def _of_model(model: Model, exact: bool) -> Kinds:
-    layers, matmuls = LayerCheck(model.kernels, exact), MatmulCheck(model.kernels, exact)
-    sampling = SamplingCheck(model.kernels, exact)
+    layers, sampling = LayerCheck(model.kernels, exact), SamplingCheck(model.kernels, exact)
     if isinstance(model, Decoder):
-        yield model.final_norm.dtype, Trial(("norm",), partial(layers.norm, model.final_norm))
-        for matmul in model.matmuls:
-            trial = Trial(("matmul", "gate"), partial(matmuls.linear, matmul))
-            yield (matmul.inputs, matmul.weight.kind, matmul.logits), trial
-        for layer in model.layers:
-            yield from _of_layer(layer, model.hidden, layers, matmuls)
+        yield from of_decoder(model, exact)
     else:
         for each in model.attentions:
             yield each, Trial(("attention", "rope"), partial(layers.attention, each))

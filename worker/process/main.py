@@ -1,4 +1,4 @@
-"""The engine process: a `TextEngine` that takes its orders from the pipe on its standard input."""
+"""The engine process: a `JobEngine` that takes its orders from the pipe on its standard input."""
 
 import contextlib
 import gc
@@ -11,22 +11,18 @@ import sys
 import time
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
 
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.settings import EngineSettings
-from tokenspool.worker.handoff import Assignment
+from tokenspool.worker.handoff import Assignment, JobEngine
 from tokenspool.worker.lifetime import die_with_parent
 from tokenspool.worker.process.logs import start_logging
 from tokenspool.worker.process.pipe import Pipe
 
-if TYPE_CHECKING:
-    from tokenspool.worker.text.text_engine import TextEngine
-
 _PULSE = 0.5  # Seconds of silence after which a step is reported, to show that it ended.
 
 
-def run_engine(load_text_engine: Callable[[str, str, EngineSettings, int], "TextEngine"]) -> None:
+def run_engine(load_text_engine: Callable[[str, str, EngineSettings, int], JobEngine]) -> None:
     _live_with_the_worker()
     pipe = Pipe(socket.socket(fileno=sys.stdin.fileno()))
     with contextlib.suppress(EOFError):
@@ -58,7 +54,7 @@ def _live_with_the_worker() -> None:
     die_with_parent()
 
 
-def _run(engine: "TextEngine", pipe: Pipe) -> None:
+def _run(engine: JobEngine, pipe: Pipe) -> None:
     reported_at, starved = 0.0, False
     while True:
         engine.wait(pipe.socket)
@@ -78,9 +74,7 @@ def _run(engine: "TextEngine", pipe: Pipe) -> None:
             reported_at, starved = now, engine.starved
 
 
-def _load_text_engine(
-    model: str, name: str, settings: EngineSettings, timeout: int
-) -> "TextEngine":
+def _load_text_engine(model: str, name: str, settings: EngineSettings, timeout: int) -> JobEngine:
     gc.disable()  # Until the model is loaded. The imports make many objects, and no garbage.
     if settings.engine != "native":
         # transformers would spend seconds on importing torch, or advise installing it.

@@ -17,15 +17,11 @@ from tokenspool.worker.process.handle import EngineDied, EngineProcess
 logger = logging.getLogger(__name__)
 
 _MAX_FAILED_RESTARTS = 3
-_CANARY = Assignment(
-    lease_id="canary",
-    payload=msgpack.packb({"prompt_token_ids": [0, 0], "max_tokens": 2, "ignore_eos": True}),
-    seed=0,
-    queued=0,
-    elapsed=0,
-    first_token=None,
-    token_ids=[],
-)
+_CANARIES = {
+    "generate": {"prompt_token_ids": [0, 0], "max_tokens": 2, "ignore_eos": True},
+    "embed": {"kind": "embed", "input": "a"},
+    "rerank": {"kind": "rerank", "query": "a", "documents": ["a"]},
+}
 
 
 class Supervisor:
@@ -71,7 +67,8 @@ class Supervisor:
             )
         elif not self._testing:
             self._testing = True
-            self._engine.start(_CANARY)
+            payload = msgpack.packb(_CANARIES[profile.kind])
+            self._engine.start(Assignment("canary", payload, 0, 0, 0, None, []))
 
     def tick(self, seconds: float, *, has_jobs: bool) -> None:
         """Call it every `seconds`. Raises EngineDied for an engine that hangs."""

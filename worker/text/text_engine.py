@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tokenspool.schemas.codec import decode_job
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.job import Job
+from tokenspool.schemas.pooling import wrong_kind
 from tokenspool.worker.engine.interface import Engine, Fault
 from tokenspool.worker.handoff import (
     BYTES_PER_TOKEN,
@@ -77,6 +78,8 @@ class TextEngine:
         self._started += 1
         try:
             job = decode_job(assignment.payload)
+            if not isinstance(job, Job):
+                raise wrong_kind(job.kind, self._model["name"], "generate")
             refuse_unsupported(job, self.engine.capabilities)
         except InvalidJob as error:
             self._fail(assignment, error)

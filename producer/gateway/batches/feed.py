@@ -47,7 +47,7 @@ class _Work(NamedTuple):
     """A line that is ready to run."""
 
     line: Line
-    request: Translation
+    request: Translation[Any]
     payloads: dict[str, bytes]  # By job id.
 
 
@@ -203,13 +203,13 @@ class Feed:
         results = [result for task in tasks if (result := task.result())]
         if len(results) < len(tasks):
             answer = line.failure(self._not_run())
-        elif request.jobs[0].logprobs:  # Such an answer can take seconds to write.
+        elif getattr(request.jobs[0], "logprobs", False) or results[1:]:  # It can be slow to write.
             answer = await asyncio.to_thread(line.answer, request, results)
         else:
             answer = line.answer(request, results)
         self._answers.put_nowait((answer, payloads))
 
-    async def _run_job(self, request: Translation, id: str, payload: bytes) -> Result:
+    async def _run_job(self, request: Translation[Any], id: str, payload: bytes) -> Result:
         options = with_affinity(request.options, request.jobs[0])
         while True:
             try:

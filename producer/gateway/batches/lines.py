@@ -27,7 +27,7 @@ class Line(NamedTuple):
     model: str | None
     fault: InvalidJob | None  # Why it cannot run.
 
-    def answer(self, request: Translation, results: Sequence[Result]) -> LineAnswer:
+    def answer(self, request: Translation[Any], results: Sequence[Result]) -> LineAnswer:
         line = answer_line(self.row, request, results)
         if error := line["error"]:
             return self.failure(ApiError(error["message"], error["code"]))
@@ -36,7 +36,7 @@ class Line(NamedTuple):
         counts = {
             "completed": 1,
             "input_tokens": usage[f"{asked}_tokens"],
-            "output_tokens": usage[f"{made}_tokens"],
+            "output_tokens": usage.get(f"{made}_tokens", 0),
             "cached_tokens": _detail(usage, f"{asked}_tokens_details", "cached_tokens"),
             "reasoning_tokens": _detail(usage, f"{made}_tokens_details", "reasoning_tokens"),
         }

@@ -30,7 +30,7 @@ class Upload(Body):
 
 class NewBatch(Body):
     input_file_id: str = Field(max_length=1024)
-    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses"]
+    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings"]
     completion_window: str = "24h"
     metadata: Metadata | None = None
     output_expires_after: Expiry | None = None

@@ -28,9 +28,9 @@ from tokenspool.schemas.errors import (
     RedisUnreachable,
     UnknownJob,
 )
-from tokenspool.schemas.job import parse_large_job
 from tokenspool.schemas.ledger import Status
 from tokenspool.schemas.ledger.keys import read_cursor
+from tokenspool.schemas.pooling import parse_any_job
 from tokenspool.schemas.submission import Name
 
 
@@ -59,7 +59,7 @@ def job_routes(queue: QueueClient) -> APIRouter:
         body, access = NewJob.read(await read_json(http)), access_of(http)
         options: dict[str, Any] = {**access.options(body.take_options())}
         options["notify"] = body.notify and access.scoped(body.notify, "notify")
-        job, id = await asyncio.to_thread(parse_large_job, body.rest), body.id or new_id()
+        job, id = await asyncio.to_thread(parse_any_job, body.rest, large=True), body.id or new_id()
         await queue.require(body.model, access)
         await queue.client.submit(job, id=access.scoped(id, "id"), model=body.model, **options)
         path = f"/jobs/{quote(id, safe='')}"

@@ -1,4 +1,4 @@
-"""OpenAI's routes for models, chats, completions and decisions."""
+"""OpenAI's routes for models, chats, completions, decisions and embeddings. And reranking."""
 
 import asyncio
 from collections.abc import Mapping
@@ -15,6 +15,8 @@ from tokenspool.producer.gateway.transport import event, json_response, read_bod
 from tokenspool.producer.openai.chat import ChatRequest, ChatResponse
 from tokenspool.producer.openai.completions import CompletionRequest, CompletionResponse
 from tokenspool.producer.openai.decisions import DecisionsRequest
+from tokenspool.producer.openai.embeddings import EmbeddingsRequest, EmbeddingsResponse
+from tokenspool.producer.openai.rerank import RerankRequest
 
 _FRAMING = Framing(event, end=format_sse_event(data_str="[DONE]"))
 
@@ -50,6 +52,22 @@ def openai_routes(queue: QueueClient, defaults: Mapping[str, Any] = {}) -> APIRo
         body = await read_body(http, DecisionsRequest)
         request = await asyncio.to_thread(body.translate)
         return json_response(body.body(await results_of(http, queue, request)))
+
+    @router.post("/embeddings")
+    async def create_embeddings(http: Request) -> Response:
+        body = await read_body(http, EmbeddingsRequest)
+        await queue.require(body.model, access_of(http))
+        request = await asyncio.to_thread(lambda: body.with_text().translate())
+        results = await results_of(http, queue, request)
+        return await asyncio.to_thread(
+            lambda: json_response(EmbeddingsResponse(request).body(results))
+        )
+
+    @router.post("/rerank")
+    async def rerank(http: Request) -> Response:
+        body = await read_body(http, RerankRequest)
+        [result] = await results_of(http, queue, await asyncio.to_thread(body.translate))
+        return json_response(body.body(result))
 
     return router
 

@@ -9,13 +9,18 @@ from tokenspool.producer.run.readers.source import Source
 from tokenspool.producer.run.writers.shapes import (
     Map,
     Shape,
+    Vector,
     merge,
     shape_of_schema,
     shape_of_value,
 )
 from tokenspool.schemas.chunk import Result
 
-_ALWAYS = ("text", "finish_reason", "prompt_tokens", "completion_tokens")
+_ALWAYS = {
+    "generate": ("text", "parsed", "finish_reason", "prompt_tokens", "completion_tokens"),
+    "embed": ("embedding", "finish_reason", "prompt_tokens"),
+    "rerank": ("scores", "finish_reason", "prompt_tokens"),
+}
 _ALTERNATIVES = [[{"id": "integer", "piece": "string", "logprob": "number"}]]
 
 
@@ -33,17 +38,19 @@ def input_shapes(source: Input, check: ColumnCheck) -> dict[str, Shape]:
 
 
 def result_shapes(
-    results: Iterable[Mapping[str, Any]], parsed: Shape, sampled: bool
+    results: Iterable[Mapping[str, Any]], parsed: Shape, sampled: bool, kind: str = "generate"
 ) -> dict[str, Shape]:
     """Every key that any result has, and those that it would have had if its row had run."""
     known = shape_of_schema(Result.model_json_schema(mode="serialization"))
     known |= {"top_logprobs": _ALTERNATIVES, "prompt_top_logprobs": _ALTERNATIVES, "parsed": parsed}
-    first = [_ALWAYS[0], *(["parsed"] if parsed else []), *_ALWAYS[1:]]
-    shapes = {name: known[name] for name in first}
+    known["embedding"] = None
+    shapes = {name: known[name] for name in _ALWAYS[kind] if parsed or name != "parsed"}
     for result in results:
         for output in result.get("samples", ()) if sampled else [result]:
             for name, value in output.items():
-                if name in known:
+                if name == "embedding":
+                    shapes[name] = merge(shapes.get(name), Vector(len(value)))
+                elif name in known:
                     shapes[name] = known[name]
                 elif name == "candidate_probs":
                     # A struct is the easier to use, but needs the same candidates in every row.
@@ -51,6 +58,8 @@ def result_shapes(
                     shapes[name] = shape if shapes.get(name, shape) == shape else Map("number")
                 elif name != "meta":
                     shapes[name] = merge(shapes.get(name), shape_of_value(value))
+    if "embedding" in shapes:
+        shapes["embedding"] = shapes["embedding"] or Vector(None)  # No row has succeeded.
     shapes = {name: shape for name, shape in shapes.items() if name not in ("id", "error")}
     error = {"error": known["error"]}
     return ({"samples": [shapes | error]} if sampled else shapes) | error

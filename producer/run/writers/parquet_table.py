@@ -11,7 +11,7 @@ import pyarrow.parquet
 from tokenspool.producer.run.readers.arrow_input import BATCH_ROWS, ArrowInput
 from tokenspool.producer.run.readers.record import ColumnCheck, Input
 from tokenspool.producer.run.writers.columns import input_shapes, result_names
-from tokenspool.producer.run.writers.shapes import Map, Shape
+from tokenspool.producer.run.writers.shapes import Map, Shape, Vector
 from tokenspool.producer.terminal import json_text
 from tokenspool.schemas.errors import SetupError, first_line
 
@@ -92,6 +92,8 @@ def _fields(shapes: dict[str, Shape]) -> list[pa.Field]:
 def _arrow_type(shape: Shape) -> pa.DataType:
     if isinstance(shape, list):
         return pa.list_(_arrow_type(shape[0]))
+    if isinstance(shape, Vector):
+        return pa.list_(pa.float32(), shape.size or -1)
     if isinstance(shape, Map):
         return pa.map_(pa.string(), _arrow_type(shape.values))
     if isinstance(shape, dict):  # Parquet has no struct without fields, so that is JSON text.
@@ -118,7 +120,7 @@ def _fit(value: Any, shape: Shape) -> Any:
     match shape, value:
         case "string", str():
             return _utf8(value)
-        case "boolean" | "binary", _:
+        case "boolean" | "binary" | Vector(), _:
             return value
         case "integer" | "long", _:
             # Only a seed can be larger, and it is the same seed less 2^64.

@@ -7,6 +7,7 @@ A shape is one of:
     [shape]              a list
     {name: shape}        a struct
     Map(shape)           any keys, whose values have one shape
+    Vector(size)         float32s; if the size is None, rows differ in it
 """
 
 import functools
@@ -35,6 +36,11 @@ class Map:
     values: Shape
 
 
+@dataclass(frozen=True, slots=True)
+class Vector:
+    size: int | None
+
+
 def merge(one: Shape, other: Shape) -> Shape:
     """The narrowest shape that holds the values of both."""
     if one is None or other is None or one == other:
@@ -46,6 +52,8 @@ def merge(one: Shape, other: Shape) -> Shape:
             return [merge(item, other_item)]
         case Map(values), Map(other_values):
             return Map(merge(values, other_values))
+        case Vector(), Vector():
+            return Vector(None)
         case dict(), dict() if len(one | other) <= MAX_FIELDS:
             return {name: merge(one.get(name), other.get(name)) for name in one | other}
     return "json"

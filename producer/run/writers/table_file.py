@@ -35,6 +35,7 @@ class Layout:
     prefix: str
     sampled: bool
     prompting: dict[str, str | None]  # The template and the system message, for Parquet's metadata.
+    kind: str = "generate"
     parsed: Shape = None
 
     def expect(self, schema: Schema) -> None:
@@ -44,7 +45,8 @@ class Layout:
         """The rows, with each one's schema noted as it comes."""
         last = None
         for row in rows:
-            if row.jobs and (schema := row.jobs[0].json_schema) is not None and schema != last:
+            schema = getattr(row.jobs[0], "json_schema", None) if row.jobs else None
+            if schema is not None and schema != last:
                 self.expect(last := schema)
             yield row
 
@@ -94,7 +96,7 @@ class TableFile:
 
     def _write_table(self, file: IO[bytes]) -> None:
         layout = self._layout
-        shapes = result_shapes(self._results(), layout.parsed, layout.sampled)
+        shapes = result_shapes(self._results(), layout.parsed, layout.sampled, layout.kind)
         table = layout.source, layout.check, self._results(), shapes, layout.prefix
         if self._delimiter:
             write_csv(file, *table, self._delimiter)

@@ -33,7 +33,7 @@ _DATA_FIELDS = {
 
 
 @settings_flags("settings", EngineSettings)
-@job_flags
+@job_flags()
 def generate(
     prompt: Annotated[str, typer.Argument(help="The text to continue; - for standard input.")],
     model: ModelOption = None,

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import typer
 
 from tokenspool.cli.flags import Command, as_flags, flag
 from tokenspool.producer.run.fields import (
+    FIELDS,
     LISTS,
     OBJECTS,
     SWITCHES,
@@ -56,16 +58,18 @@ def _gather(given: dict[str, Any]) -> dict[str, Any]:
 
 def _flag(name: str) -> inspect.Parameter:
     kind: Any = str
-    metavar, help = "<number>", Job.model_fields[name].description
+    metavar, help = "<number>", FIELDS[name].description
     spelling = name.replace("_", "-")
     if name in SWITCHES:
         kind = bool
-        if Job.model_fields[name].default:
+        if FIELDS[name].default:
             spelling += f"/--no-{spelling}"
     elif name in LISTS:
         kind, metavar, help = list[str], "<str>", f"{help} Repeatable."
     elif name == "tool_choice":
         metavar, help = "<str>", "none, auto, required, or the name of the function to call."
+    elif name == "kind":
+        metavar, help = "<str>", "generate, embed or rerank."
     elif name in TEXTS:
         metavar = "<str>"
     elif name in OBJECTS:
@@ -74,7 +78,7 @@ def _flag(name: str) -> inspect.Parameter:
     return flag(name, kind | None, None, option)
 
 
-def job_flags(command: Command) -> Command:
+def job_flags(*more: str) -> Callable[[Command], Command]:
     """Replace a Typer command's `fields` with a flag for each job field but the prompt."""
-    flags = [_flag(name) for name in Job.model_fields if name not in PROMPT_FIELDS]
-    return as_flags("fields", flags, _gather)(command)
+    flags = [_flag(name) for name in (*Job.model_fields, *more) if name not in PROMPT_FIELDS]
+    return as_flags("fields", flags, _gather)

@@ -28,7 +28,7 @@ from tokenspool.schemas.submission import SubmitOptions
 
 @settings_flags("settings", EngineSettings)
 @submit_flags
-@job_flags
+@job_flags("kind", "prompt_name", "dimensions", "truncate")
 def run(
     jobs: Annotated[
         Path,

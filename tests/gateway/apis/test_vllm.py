@@ -148,6 +148,8 @@ def test_the_openapi_description_is_valid_and_fits_real_requests(gateway):
     OpenAPI.model_validate(description)
     posts = {path: each["post"] for path, each in description["paths"].items() if "post" in each}
     assert {path for path in posts if "requestBody" not in posts[path]} == {
+        "/jobs/retry",
+        "/jobs/{id}/retry",
         "/v1/batches/{id}/cancel",
         "/v1/responses/{id}/cancel",
     }

@@ -17,17 +17,23 @@ def words_among(pieces: list[bytes], special: set[int]) -> dict[int, str]:
     return {id: word for id, word in spelled.items() if word.isalnum() and id not in special}
 
 
-async def check_tokenizer(server: Server, expected: Expected) -> None:
-    """If it spelled its tokens otherwise than we do, every output would be garbage."""
+def _differs(expected: Expected) -> str:
+    return f"has another tokenizer than {expected.names[0]!r}"
+
+
+async def check_splitting(server: Server, expected: Expected) -> None:
     text, ours = expected.sample
-    differs = f"has another tokenizer than {expected.names[0]!r}"
     # SentencePiece tokenizers disagree about a space before the first word, which is no matter.
     if (await server.tokenize(text))[1 - len(ours) :] != ours[1:]:
-        raise SetupError(f"{differs}: it splits a test sentence otherwise")
+        raise SetupError(f"{_differs(expected)}: it splits a test sentence otherwise")
 
+
+async def check_tokenizer(server: Server, expected: Expected) -> None:
+    """If it spelled its tokens otherwise than we do, every output would be garbage."""
+    await check_splitting(server, expected)
     # Only what each id spells matters for the tokens that we exchange. Decoders tidy up spaces and
     # punctuation, each in its own way, so this compares the words.
-    words = expected.words
+    words, differs = expected.words, _differs(expected)
     try:
         theirs = "".join((await server.detokenize([*words])).split())
     except Refused:

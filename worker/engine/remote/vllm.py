@@ -115,7 +115,7 @@ class Vllm:
 
     def __init__(self, http: Http, expected: Expected) -> None:
         self._http, self._expected = http, expected
-        self._served_name = ""
+        self.served_name = ""
 
     async def describe(self) -> Description:
         models = (await self._http.json("/v1/models", Models)).data
@@ -123,7 +123,7 @@ class Vllm:
         for model in models:
             source = _short_name(model.root or model.id)
             if model.max_model_len and wanted & {source, _short_name(model.id)}:
-                self._served_name = model.id
+                self.served_name = model.id
                 return Description(source, model.max_model_len, None)
         if not any(model.max_model_len for model in models):
             raise Misdirected("tells no max_model_len in /v1/models, as vLLM would; check --engine")
@@ -178,11 +178,11 @@ class Vllm:
         return ServerLoad(waiting, max(values[KV_USE], default=0), steps)
 
     async def tokenize(self, text: str) -> list[int]:
-        body = {"model": self._served_name, "prompt": text, "add_special_tokens": False}
+        body = {"model": self.served_name, "prompt": text, "add_special_tokens": False}
         return (await self._http.json("/tokenize", Tokens, body)).tokens
 
     async def detokenize(self, tokens: list[int]) -> str:
-        body = {"model": self._served_name, "tokens": tokens}
+        body = {"model": self.served_name, "tokens": tokens}
         return (await self._http.json("/detokenize", Text, body)).prompt
 
     async def complete(self, completion: Completion) -> AsyncGenerator[Output, None]:
@@ -282,7 +282,7 @@ class Vllm:
         """Every sampling field is given, or the model's generation_config.json would fill it."""
         sampling, salt = completion.sampling, completion.cache_salt.encode()
         return {
-            "model": self._served_name,
+            "model": self.served_name,
             "prompt": completion.prompt,
             "max_tokens": completion.max_tokens,
             "min_tokens": completion.min_tokens,

@@ -21,10 +21,13 @@ from tokenspool.worker.kernels.interface import (
 )
 from tokenspool.worker.kernels.layers import (
     SILU,
+    Activation,
     Attention,
     Cache,
     Gate,
+    LayerNorm,
     Recurrence,
+    Reduction,
     Rotation,
     Routes,
     Routing,
@@ -40,6 +43,7 @@ KERNELS = (
     *("look_up", "gather", "embed", "linear", "add_rms_norm", "rotate_and_store", "attend"),
     *("route", "grouped_linear", "mix_experts", "sigmoid_gate", "recur"),
     *("process_logits", "sample", "record_samples", "score"),
+    *("attend_whole", "add_layer_norm", "activate", "pool"),
     *("add_column_squares", "quantise", "embed_bytes"),
 )
 CONSTANTS = "lanes", "group_outputs", "strip_inputs", "amx", "formats_by_codes"
@@ -151,6 +155,21 @@ class CKernels(Kernels):
         sizes = (batch.page_starts.shape[0], attention.heads, attention.window)
         scores = (float(attention.scale), float(attention.soft_cap), attention.sinks)
         self._call("attend", *_cache_fields(cache, attention), qkv, out, *where, *sizes, *scores)
+
+    def attend_whole(
+        self, qkv: Tensor, attention: Attention, starts: Tensor, longest: int, out: Tensor
+    ) -> None:
+        shape = len(starts) - 1, attention.heads, attention.head_size
+        self._call("attend_whole", qkv, out, starts, *shape, float(attention.scale))
+
+    def add_layer_norm(self, x: Tensor, delta: Tensor, norm: LayerNorm) -> None:
+        self._call("add_layer_norm", x, delta, norm.weight, norm.bias, *x.shape, float(norm.eps))
+
+    def activate(self, x: Tensor, activation: Activation) -> None:
+        self._call("activate", x, *x.shape, activation)
+
+    def pool(self, x: Tensor, spans: Tensor, reduction: Reduction, out: Tensor) -> None:
+        self._call("pool", x, spans, out, *out.shape, reduction)
 
     def process_logits(
         self, logits: Tensor, rows: SampleRows, tables: SlotTables, parameters: Tensor

@@ -10,7 +10,9 @@ from torch import Tensor
 from tokenspool.schemas.errors import SetupError, first_line
 from tokenspool.schemas.operations import Choices
 from tokenspool.worker.kernels.cuda.attention.kernel import QueryTile, attend, plan, query_tiles
+from tokenspool.worker.kernels.cuda.attention.whole import attend_whole
 from tokenspool.worker.kernels.cuda.attention.work_list import most_words
+from tokenspool.worker.kernels.cuda.encoding import activate, add_layer_norm, pool
 from tokenspool.worker.kernels.cuda.graphs import Graphs
 from tokenspool.worker.kernels.cuda.linear.grouped import grouped_matmul
 from tokenspool.worker.kernels.cuda.linear.matmul import matmul
@@ -51,6 +53,10 @@ class TritonKernels(MixedKernels):
     apply_gate = staticmethod(apply_gate)
     sigmoid_gate = staticmethod(sigmoid_gate)
     recur = staticmethod(recur)
+    attend_whole = staticmethod(attend_whole)
+    add_layer_norm = staticmethod(add_layer_norm)
+    activate = staticmethod(activate)
+    pool = staticmethod(pool)
     process_logits = staticmethod(process_logits)
     sample = staticmethod(sample)
     record_samples = staticmethod(record_samples)

@@ -20,11 +20,13 @@ _UNFUSED = "several launches for each of ours"
 FALLBACKS: dict[Operation, Fallback] = {
     "lookup": Fallback(("look_up",), _UNFUSED, same_bits=True),
     "matmul": Fallback(("multiply",), "quantised weights go through float32 in every step"),
-    "gate": Fallback(("apply_gate", "sigmoid_gate"), _UNFUSED),
-    "norm": Fallback(("add_rms_norm",), _UNFUSED),
+    "gate": Fallback(("apply_gate", "sigmoid_gate", "activate"), _UNFUSED),
+    "norm": Fallback(("add_rms_norm", "add_layer_norm", "pool"), _UNFUSED),
     "rope": Fallback(("rotate_and_store",), _UNFUSED),
     "attention": Fallback(
-        ("attend", "plan_attention"), "every context is copied in every layer", capturable=False
+        ("attend", "plan_attention", "attend_whole"),
+        "every context is copied in every layer",
+        capturable=False,
     ),
     "recurrence": Fallback(("recur",), "launches for each token in every layer", capturable=False),
     "routing": Fallback(("route", "mix_experts"), _UNFUSED),

@@ -32,6 +32,7 @@ from tokenspool.worker.kernels.quantised import (
     rearranged,
 )
 from tokenspool.worker.kernels.reference import attention as reference_attention
+from tokenspool.worker.kernels.reference import encoding as reference_encoding
 from tokenspool.worker.kernels.reference import recurrence as reference_recurrence
 from tokenspool.worker.kernels.reference import sampling as reference_sampling
 from tokenspool.worker.kernels.slots import LAST_SAMPLED
@@ -45,6 +46,10 @@ class ReferenceKernels(Kernels):
     activations = torch.float32
 
     attend = staticmethod(reference_attention.attend)
+    attend_whole = staticmethod(reference_encoding.attend_whole)
+    add_layer_norm = staticmethod(reference_encoding.add_layer_norm)
+    activate = staticmethod(reference_encoding.activate)
+    pool = staticmethod(reference_encoding.pool)
     recur = staticmethod(reference_recurrence.recur)
     process_logits = staticmethod(reference_sampling.process_logits)
     sample = staticmethod(reference_sampling.sample)

@@ -14,11 +14,10 @@ from tokenspool.worker.models.files.description import (
     read_config,
     read_generation_config,
 )
-from tokenspool.worker.models.files.hub import folder_of
+from tokenspool.worker.models.files.hub import WEIGHT_FILES, folder_of
 from tokenspool.worker.models.files.lora import CONFIG, WEIGHTS, Lora
 from tokenspool.worker.models.schemes import scheme_of
 
-WEIGHT_FILES = "model*.safetensors", WEIGHTS
 QUANTIZE_VERSION = 1  # Raise it whenever `--quantize` comes to make other weights.
 LAYER_KINDS = {"full_attention", "sliding_attention"}  # Those that paged attention can run.
 
@@ -64,6 +63,11 @@ def open_checkpoint(
     model: str, revision: str | None = None, trust_remote_code: bool = False
 ) -> Checkpoint:
     folder = folder_of(model, revision, trust_remote_code, WEIGHT_FILES)
+    return checkpoint_in(folder, model, trust_remote_code)
+
+
+def checkpoint_in(folder: Path, model: str, trust_remote_code: bool) -> Checkpoint:
+    """`model` is its name, for messages."""
     if not (folder / CONFIG).exists() or any(folder.glob("model*.safetensors")):
         return _open_weights(model, folder, trust_remote_code)
     lora = Lora(folder)

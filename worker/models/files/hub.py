@@ -1,5 +1,6 @@
 """A model's files from Hugging Face, or from its cache when that cannot be reached."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
 from functools import partial
@@ -10,7 +11,9 @@ from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 from tokenspool.schemas.errors import SetupError, first_line
 
 SMALL_FILES = "*.json", "*.jinja", "*.model", "*.txt"
-TEMPLATES = "additional_chat_templates/"  # The only folder whose files are loaded.
+WEIGHT_FILES = "model*.safetensors", "adapter_model.safetensors"
+# The only folders whose files are loaded: chat templates, and sentence-transformers' modules.
+_FOLDER = re.compile(r"^(additional_chat_templates|[0-9]+_\w+)/")
 
 
 def folder_of(
@@ -36,8 +39,8 @@ def _fetch(model: str, revision: str | None, wanted: list[str]) -> Path:
         listed = list_repo_files(model, revision=revision)
     except Exception:
         listed = []
-    at_hand = [name for name in listed if "/" not in name.removeprefix(TEMPLATES)]
-    names = [name for name in at_hand if any(fnmatch(name, each) for each in wanted)]
+    at_hand = {name: own for name in listed if "/" not in (own := _FOLDER.sub("", name))}
+    names = [name for name, own in at_hand.items() if any(fnmatch(own, each) for each in wanted)]
     if not names:  # This finds the cached copy, or says what is wrong.
         return Path(
             snapshot_download(

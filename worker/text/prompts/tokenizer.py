@@ -12,7 +12,14 @@ from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from tokenspool.schemas.errors import SetupError
 
 # With none of these, transformers makes up a tokenizer that has no words.
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "*.model")
+VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tekken.json",
+    "vocab.json",
+    "*.model",
+    "vocab.txt",
+)
 # Mistral's own library knows these, and transformers' conversion of its file does not.
 TEKKEN = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
 # An early converter gave Mistral's tokenizer.json the split pattern of Llama 3, so its models would

@@ -177,13 +177,13 @@ def _attend(
                 at = (((page * KV_HEADS + kv_head) * PAGE + key % PAGE) * SIZE)[:, None] + column
                 written = held[:, None] & (column < SIZE)
                 k, v = tl.load(keys + at, written, 0.0), tl.load(values + at, written, 0.0)
-                scores = _scores(q, k, scale, CAP)
+                scores = scores_of(q, k, scale, CAP)
                 # Every query sees all of an inner block, so only those at the edges are masked.
                 if (block + 1) * BLOCK > oldest + 1:
                     scores = tl.where(key[None, :] <= position, scores, -INFINITY)
                 if WINDOW > 0 and block * BLOCK <= newest - WINDOW:
                     scores = tl.where(key[None, :] > position - WINDOW, scores, -INFINITY)
-                best, total, mixed = _add_block(best, total, mixed, scores, v)
+                best, total, mixed = add_block(best, total, mixed, scores, v)
             all_best, all_total, all_mixed = _fold(
                 all_best, all_total, all_mixed, best, total, mixed
             )
@@ -202,7 +202,7 @@ def _attend(
 
 
 @jit()
-def _scores(q: tl.tensor, k: tl.tensor, scale: tl.float32, CAP: tl.constexpr) -> tl.tensor:
+def scores_of(q: tl.tensor, k: tl.tensor, scale: tl.float32, CAP: tl.constexpr) -> tl.tensor:
     scores = tl.dot(q, tl.trans(k), input_precision="ieee")  # [QUERIES, BLOCK]
     if CAP > 0:  # This is tanh, which Triton's interpreter lacks.
         scores = (1 - 2 / (tl.exp(scores * (2 * scale / CAP)) + 1)) * (CAP * LOG2_E)
@@ -212,7 +212,7 @@ def _scores(q: tl.tensor, k: tl.tensor, scale: tl.float32, CAP: tl.constexpr) ->
 
 
 @jit()
-def _add_block(
+def add_block(
     best: tl.tensor, total: tl.tensor, mixed: tl.tensor, scores: tl.tensor, v: tl.tensor
 ) -> tl.tensor:
     """One step of the online softmax. A query that sees none of the block keeps its bits."""
