@@ -135,7 +135,7 @@ def memory(folder, rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=int, default=20_000)
-    parser.add_argument("--turns", type=int, default=1)
+    parser.add_argument("--turns", type=int, default=2)
     parser.add_argument("--only", choices=["race", "query", "memory"])
     given = parser.parse_args()
     parts = {"race": partial(race, rows=given.rows, turns=given.turns), "query": query}

@@ -157,7 +157,8 @@ class AsyncClient:
         model, fields = options.pop("model", None), take_embed_fields(options)
         if isinstance(texts, str):
             job = {"kind": "embed", "input": texts, **fields}
-            return succeeded(await self._run(job, model, check_options(options))).embedding or []
+            result = await self._run(job, model, check_options(options), brief=True)
+            return succeeded(result).embedding or []
         vectors: list[list[float]] = []
         jobs = ({"kind": "embed", "inputs": bundle, **fields} for bundle in in_bundles(texts))
         async with (
@@ -181,7 +182,8 @@ class AsyncClient:
         job = rerank_job(query, documents, truncate)
         if not job["documents"]:  # As when a search has found nothing.
             return []
-        return succeeded(await self._run(job, model, check_options(options))).scores or []
+        result = await self._run(job, model, check_options(options), brief=True)
+        return succeeded(result).scores or []
 
     def jobs(self, **filters: Unpack[JobFilters]) -> AsyncGenerator[JobInfo, None]:
         """Of any model: the queued and running jobs, oldest first, and then the failed ones."""
@@ -250,8 +252,10 @@ class AsyncClient:
         """This event loop's connections, for tokenspool's own use."""
         return self._session().link
 
-    async def _run(self, job: JobLike, model: str | None, options: SubmitOptions) -> Result:
-        """One job of a `map`, from submission to release."""
+    async def _run(
+        self, job: JobLike, model: str | None, options: SubmitOptions, brief: bool = False
+    ) -> Result:
+        """One job, from submission to release. A `brief` one has one chunk, and is wanted now."""
         id, session, model = new_id(), self._session(), self._model(model)
         try:
             job = _as_job(job)
@@ -260,13 +264,16 @@ class AsyncClient:
             return refused(id, error)
         session.mapped.add(id)
         try:
-            result = await session.bulk.run(model, id, payload, with_affinity(options, job))
+            run = session.bulk.run_brief if brief else session.bulk.run
+            result = await run(model, id, payload, with_affinity(options, job))
         except asyncio.CancelledError:
             session.bulk.discard([id], cancel=True)
             raise
         finally:
             session.mapped.discard(id)
-        await session.bulk.discard([id], cancel=False)
+        releasing = session.bulk.discard([id], cancel=False)
+        if not brief:
+            await releasing
         return result
 
     @asynccontextmanager

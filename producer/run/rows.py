@@ -89,6 +89,7 @@ class NativeRow(_Row):
         return {"samples": outputs, **(failed[0] if failed else {})}
 
     def line(self, answer: Answer) -> bytes:
+        """Any embedding follows the newline, still packed, since a table has no use for digits."""
         line = {"id": self.label, **answer}
         if error := answer.get("error"):
             line["error"] = {**error, "message": f"{self.place}: {error['message']}"}
@@ -97,12 +98,9 @@ class NativeRow(_Row):
             elif "samples" not in answer:
                 line = {"id": self.label, "text": "", "finish_reason": "error", **line}
                 line.setdefault("completion_tokens", 0)
-        last = b""
-        if vector := line.pop("embedding", None):  # `json` takes ten times as long over floats.
-            last += b', "embedding": %b' % to_json(floats_of(base64.b64decode(vector)))
-        if self.meta:
-            last += b', "meta": %b' % self.meta[:-1]
-        return b"%b%b}\n" % (json_line(line)[:-2], last)
+        vector = line.pop("embedding", "").encode()
+        meta = b', "meta": %b' % self.meta[:-1] if self.meta else b""
+        return b"%b%b}\n%b" % (json_line(line)[:-2], meta, vector)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -140,6 +138,15 @@ Row = NativeRow | OpenAIRow
 
 def packed(vector: Sequence[float]) -> str:
     return base64.b64encode(as_float32(vector)).decode()
+
+
+def unpacked(line: bytes) -> bytes:
+    """A row's line with its embedding as a list of floats."""
+    if line.endswith(b"\n"):
+        return line
+    line, _, vector = line.partition(b"\n")
+    # `json` takes ten times as long over floats.
+    return b'%b, "embedding": %b}\n' % (line[:-1], to_json(floats_of(base64.b64decode(vector))))
 
 
 def limit_of(row: Row) -> int | None:

@@ -5,6 +5,8 @@ import json
 import signal
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import openai
@@ -82,6 +84,22 @@ def test_the_client_embeds_many_texts_in_order_and_names_one_that_fails(client, 
     assert client.embed([]) == []
     with pytest.raises(JobFailed, match=r"input\[70\].* over this model's 256 tokens"):
         client.embed(["tea"] * 70 + [TOO_LONG])
+
+
+def test_queries_leave_nothing_in_redis_whether_they_are_quick_slow_or_many(stack, vectors):
+    def leftovers():
+        return {key for kind in ("job", "done") for key in stack.redis.keys(f"tokenspool:{kind}:*")}
+
+    before = leftovers()
+    with Client(stack.url, MINILM) as client, ThreadPoolExecutor(6) as pool:
+        with stack.worker.paused():
+            slow = pool.submit(client.embed, TEXTS[0])
+            wait_until(lambda: leftovers() - before)
+            time.sleep(0.3)
+        assert slow.result() == vectors[0]
+        assert [*pool.map(client.embed, TEXTS * 6)] == vectors * 6
+        assert client.embed(TEXTS[1]) == vectors[1]
+        wait_until(lambda: leftovers() <= before, timeout=10)
 
 
 def test_a_model_that_generates_says_so(client):
@@ -188,6 +206,18 @@ def test_tables_hold_vectors_of_float32(stack, vectors, tmp_path):
             *vectors,
             None,
         ]
+
+
+def test_a_table_takes_vectors_of_unequal_sizes_and_none_at_all(stack, tmp_path):
+    tables = {
+        "mixed": [{"input": TEXTS[0]}, {"input": "a", "dimensions": 1}],
+        "none": [{"input": 1}],
+    }
+    for name, rows in tables.items():
+        results = run(stack, rows, tmp_path / f"{name}.parquet")
+        column = pyarrow.parquet.read_table(tmp_path / f"{name}.parquet")["embedding"]
+        assert column.type == pa.list_(pa.float32())
+        assert column.to_pylist() == [each.get("embedding") for each in results]
 
 
 def test_a_killed_run_resumes_and_ends_as_a_whole_one_does(stack, tmp_path):

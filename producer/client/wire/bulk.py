@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from tokenspool.producer.client.wire.link import BLOCK_MS, Link, settle
+from tokenspool.producer.client.wire.link import BLOCK_MS, Link, decode_entries, settle
 from tokenspool.schemas import ledger
 from tokenspool.schemas.chunk import Result, fold
 from tokenspool.schemas.errors import QueueFull, QuotaExceeded, RedisFull, UnknownJob
@@ -20,6 +20,7 @@ TRIM_EVERY = 1000
 CHUNK_SECONDS = 2
 # Long, since a caller may block the event loop. If it does for longer, its jobs are sent again.
 LEASE_SECONDS = 30
+BRIEF_MS = 100
 
 
 class Bulk:
@@ -37,7 +38,7 @@ class Bulk:
         self._options: dict[str, Any] = {"notify": name, "caller": name, "lease": self._lease}
         self._options |= {"group": name, "interval": CHUNK_SECONDS}
         self._endings: dict[bytes, asyncio.Future[Any]] = {}
-        self._listening = self._used = False
+        self._listening = self._used = self._in_brief = False
         self._accepted = 0
         self._turn = asyncio.Lock()
 
@@ -52,6 +53,26 @@ class Bulk:
                 return await self._run_once(id, call)
             except UnknownJob:  # It may also have expired while this machine slept.
                 await self.discard([id], cancel=True)  # Its record may be there without its chunks.
+
+    async def run_brief(
+        self, model: str, id: str, payload: bytes, options: SubmitOptions
+    ) -> Result:
+        """As `run`, for a job of one chunk. While it is alone, that is as a rule one round trip."""
+        if not (self._in_brief or self._endings):
+            self._in_brief = self._used = True
+            call = ledger.submit(model, id, payload, self._format, **self._options | options)
+            stream = keys.stream_key(id)
+            wait = ("XREAD", "BLOCK", BRIEF_MS, "STREAMS", stream, 0)
+            try:
+                *_, read = await self._link.exchange([call, wait, ("XRANGE", stream, "-", "+")])
+            finally:
+                self._in_brief = False
+            chunks = [chunk for _, chunk in decode_entries(read)] if isinstance(read, list) else []
+            if chunks and "finish_reason" in chunks[-1]:
+                if not self._endings:
+                    self._link.send(("DEL", self._key))  # Nobody has read the news of its end.
+                return fold(id, chunks)
+        return await self.run(model, id, payload, options)
 
     async def unfinished(self) -> list[str]:
         """The ids of this name's jobs that have not ended, whichever process sent them."""

@@ -49,7 +49,7 @@ def result_shapes(
         for output in result.get("samples", ()) if sampled else [result]:
             for name, value in output.items():
                 if name == "embedding":
-                    shapes[name] = merge(shapes.get(name), Vector(len(value)))
+                    shapes[name] = merge(shapes.get(name), Vector(len(value) // 4))
                 elif name in known:
                     shapes[name] = known[name]
                 elif name == "candidate_probs":

@@ -10,6 +10,7 @@ from tokenspool.producer.run.readers.record import ColumnCheck, Input
 from tokenspool.producer.run.writers.columns import input_shapes, result_names
 from tokenspool.producer.run.writers.shapes import Shape
 from tokenspool.producer.terminal import as_base64, json_text
+from tokenspool.schemas.chunk import floats_of
 
 # Some spreadsheets trim a cell first, and some take the full-width forms of these signs too.
 _FORMULA = re.compile("[\t\r]|[\\s\0]*[-=+@\uff0d\uff1d\uff0b\uff20]")
@@ -39,8 +40,10 @@ def write_csv(
         row = record.value if isinstance(record.value, dict) else {}
         cells = [spell(row.get(name)) for name, spell in zip(inputs, spellers, strict=True)]
         for key in shapes:
-            is_json = key == "parsed" and key in result
-            cells.append(_inert(json_text(result[key]) if is_json else result.get(key)))
+            value = result.get(key)
+            if key in ("parsed", "embedding") and key in result:
+                value = json_text(floats_of(result[key]) if key == "embedding" else value)
+            cells.append(_inert(value))
         writer.writerow(cells)
     text.detach()
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Protocol
 
 from tokenspool.producer.run.journal import Journal
-from tokenspool.producer.run.rows import Row
+from tokenspool.producer.run.rows import Row, unpacked
 from tokenspool.producer.run.writers.lines_file import LinesFile
 from tokenspool.producer.run.writers.table_file import SUFFIXES, Layout, TableFile
 from tokenspool.schemas.errors import SetupError
@@ -78,7 +78,7 @@ class Output:
     def _write(self, line: bytes) -> None:
         self._next += 1
         for sink in self._sinks:
-            sink.write(line)
+            sink.write(line if isinstance(sink, TableFile) else unpacked(line))
 
 
 def is_table(path: Path | None) -> bool:

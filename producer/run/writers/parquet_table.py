@@ -13,6 +13,7 @@ from tokenspool.producer.run.readers.record import ColumnCheck, Input
 from tokenspool.producer.run.writers.columns import input_shapes, result_names
 from tokenspool.producer.run.writers.shapes import Map, Shape, Vector
 from tokenspool.producer.terminal import json_text
+from tokenspool.schemas.chunk import floats_of
 from tokenspool.schemas.errors import SetupError, first_line
 
 VERSION = 1  # Of the columns' names and types. It is in the file's metadata.
@@ -107,10 +108,16 @@ def _utf8(text: str) -> str:
 
 
 def _arrays(rows: list[Any], shapes: dict[str, Shape]) -> list[pa.Array]:
-    return [
-        pa.array([_fit(row.get(name), shape) for row in rows], _arrow_type(shape))
-        for name, shape in shapes.items()
-    ]
+    return [_array([row.get(name) for row in rows], shape) for name, shape in shapes.items()]
+
+
+def _array(values: list[Any], shape: Shape) -> pa.Array:
+    if not (isinstance(shape, Vector) and shape.size):
+        return pa.array([_fit(value, shape) for value in values], _arrow_type(shape))
+    data = pa.py_buffer(b"".join(vector or bytes(4 * shape.size) for vector in values))
+    floats = pa.Array.from_buffers(pa.float32(), len(values) * shape.size, [None, data])
+    missing = pa.array([vector is None for vector in values])
+    return pa.FixedSizeListArray.from_arrays(floats, shape.size, mask=missing)
 
 
 def _fit(value: Any, shape: Shape) -> Any:
@@ -120,7 +127,9 @@ def _fit(value: Any, shape: Shape) -> Any:
     match shape, value:
         case "string", str():
             return _utf8(value)
-        case "boolean" | "binary" | Vector(), _:
+        case Vector(), _:
+            return floats_of(value)
+        case "boolean" | "binary", _:
             return value
         case "integer" | "long", _:
             # Only a seed can be larger, and it is the same seed less 2^64.

@@ -3,6 +3,7 @@
 Only then are its columns known. Meanwhile the journal holds the answers, so a run resumes from it.
 """
 
+import base64
 import hashlib
 import json
 import os
@@ -55,7 +56,7 @@ class TableFile:
     def __init__(
         self, path: Path, suffix: str, journal: Journal, layout: Layout, lines: IO[bytes]
     ) -> None:
-        """`lines` is a temporary file, in which the results wait as JSON Lines."""
+        """`lines` is a temporary file, in which the results wait, each on a line."""
         self._path, self._journal, self._layout, self._lines = path, journal, layout, lines
         self._delimiter = _DELIMITERS.get(suffix)
         self._own_digest()
@@ -66,7 +67,7 @@ class TableFile:
             check_storable(layout.source)
 
     def write(self, line: bytes) -> None:
-        self._lines.write(line)
+        self._lines.write(line.replace(b"\n", b"\t") + b"\n")  # JSON has no bare tab.
 
     def flush(self) -> None:
         pass
@@ -119,8 +120,11 @@ class TableFile:
         return {key: value for key, value in facts.items() if value}
 
     def _results(self) -> Iterator[dict[str, Any]]:
+        """An embedding is its bytes."""
         self._lines.seek(0)
-        yield from map(json.loads, self._lines)
+        for line in self._lines:
+            text, _, vector = line.rstrip(b"\n").partition(b"\t")
+            yield json.loads(text) | ({"embedding": base64.b64decode(vector)} if vector else {})
 
     def _own_digest(self) -> str | None:
         """Of the table that is there already. Any file that this run did not write is refused."""

@@ -41,6 +41,9 @@ static void attend_head(const void *args, int64_t task) {
     float *scores = values + wide_side * length, *sums = scores + TILE_ROWS * long_side;
     float *queries = sums + TILE_ROWS * wide_side;
     memset(keys + (long_side - PAIR) * size, 0, 4 * PAIR * size);
+    // A head's rows lie too far apart for the processor to fetch them ahead by itself.
+    for (int64_t at = 0; at < 3 * length; at++)
+        for (int64_t i = 0; i < size; i += 16) __builtin_prefetch(q + at * hidden + i);
     for (int64_t at = 0; at < length; at++) {
         float *key = keys + at / PAIR * PAIR * size + at % PAIR;
         for (int64_t i = 0; i < size; i++) key[i * PAIR] = k[at * stride + i];

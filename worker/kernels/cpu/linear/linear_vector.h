@@ -62,6 +62,10 @@ INLINE void multiply_tile(const Plan *plan, int rows, int panels, int64_t row, i
     int64_t panel_size = plan->inputs * PANEL;
     const input *x = tile_at(plan, row);
     const stored *end = w + panel_size;
+    // Its outputs lie far apart, and the next tile would wait for them to be stored.
+    const float *out = plan->call.out + panel * (plan->call.gated ? LANES : PANEL);
+    UNROLLED for (int r = 0; r < rows; r++)
+        __builtin_prefetch(out + (row + r) * plan->call.outputs, 1);
     Sums sums;
     EACH_SUM(r, rows, v, 2 * panels) sums[r][v] = splat(0);
     do {
