@@ -103,17 +103,22 @@ def parse_any_job(fields: object, large: bool = False) -> AnyJob:
 def wrong_kind(asked: str, model: str, served: str) -> InvalidJob:
     message = (
         f"the model {model!r} {_ABILITIES[served]}, and cannot {asked}; send it a job of the kind"
-        f' "{served}", or use {_ROUTES[served]}'
+        f' "{served}", as `run --kind {served}` and {_ROUTES[served]} do'
     )
     return InvalidJob(message, "unsupported", "kind")
 
 
 def in_bundles(texts: Iterable[str], most: int = TEXTS_PER_JOB) -> Iterator[list[str]]:
-    """Runs of texts, each for one job."""
+    """Runs of texts, each for one job. Raises `InvalidJob`, with its index, for a bad one."""
     bundle: list[str] = []
     size = 0
-    for text in texts:
-        length = len(text) if isinstance(text, str) else 0  # The job will refuse anything else.
+    for index, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise InvalidJob.about("input", f"must be text, not {type(text).__name__}", index)
+        try:
+            length = len(plain("input", text))
+        except InvalidJob:
+            raise InvalidJob.about("input", "has a lone surrogate", index) from None
         if bundle and (
             len(bundle) == most or size + length > CHARACTERS_PER_JOB * most / TEXTS_PER_JOB
         ):

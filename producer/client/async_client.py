@@ -36,7 +36,7 @@ from tokenspool.schemas.errors import (
     SetupError,
     UnknownJob,
 )
-from tokenspool.schemas.job import Job, parse_job
+from tokenspool.schemas.job import Job
 from tokenspool.schemas.ledger import Status
 from tokenspool.schemas.ledger.keys import Cursor, pin_key, read_cursor
 from tokenspool.schemas.ledger.overview import OVERVIEW, ModelOverview, read_overview
@@ -137,7 +137,9 @@ class AsyncClient:
         self, job: JobLike, n: int, *, model: str | None = None, **options: Unpack[SubmitOptions]
     ) -> list[Result]:
         """`n` samples of one job, failed ones too. With a seed, they are the same every time."""
-        jobs = samples(job if isinstance(job, Job) else parse_job(job), n)
+        if not isinstance(job := _as_job(job), Job):
+            raise InvalidJob.about("kind", "must be generate for a job to have samples")
+        jobs = samples(job, n)
         async with self._pinned(options) as pinned:
             return [result async for result in self.map(jobs, model=model, **pinned)]
 

@@ -22,8 +22,9 @@ from tokenspool.producer.openai.embeddings import EmbeddingsRequest
 from tokenspool.producer.openai.request import JOB_FIELDS
 from tokenspool.producer.openai.rerank import RerankRequest
 from tokenspool.producer.openai.responses.request import ResponsesRequest
-from tokenspool.schemas.job import REASONING_FIELDS, TOOL_FIELDS, Job
+from tokenspool.schemas.job import REASONING_FIELDS, TOOL_FIELDS
 from tokenspool.schemas.ledger.reports import CheckedFilters
+from tokenspool.schemas.pooling import KINDS
 from tokenspool.schemas.submission import OPTION_NAMES, SubmitOptions
 
 Schema = dict[str, Any]
@@ -61,7 +62,7 @@ _UNDECLARED: dict[type[BaseModel], tuple[str, ...]] = {
     CompletionRequest: (*JOB_FIELDS, *OPTION_NAMES),
     EmbeddingsRequest: OPTION_NAMES,
     RerankRequest: OPTION_NAMES,
-    NewJob: (*Job.model_fields, *OPTION_NAMES),
+    NewJob: (*(name for kind in KINDS.values() for name in kind.model_fields), *OPTION_NAMES),
 }
 _REFERENCE = "#/components/schemas/{model}"
 _ERROR = {
@@ -121,14 +122,17 @@ def _content(schema: str, media: str = "application/json") -> Schema:
 
 
 def _bodies() -> dict[str, Schema]:
-    models: list[type[BaseModel]] = [*dict.fromkeys(_BODIES.values()), Job]
+    models: list[type[BaseModel]] = [*dict.fromkeys(_BODIES.values()), *KINDS.values()]
     _, found = models_json_schema(
         [(each, "validation") for each in models], ref_template=_REFERENCE
     )
     schemas: dict[str, Schema] = found["$defs"]
     known = {
         **schemas["ChatRequest"]["properties"],
+        **schemas.pop("RerankJob")["properties"],
+        **schemas.pop("EmbedJob")["properties"],
         **schemas.pop("Job")["properties"],
+        "kind": {"enum": [*KINDS]},
         **TypeAdapter(SubmitOptions).json_schema()["properties"],
     }
     known["stop"] = {"anyOf": [{"type": "string"}, known["stop"]]}

@@ -55,9 +55,6 @@ class EmbeddingsRequest(PoolingRequest):
         self, defaults: Mapping[str, Any] = {}, format: int = FORMAT
     ) -> Translation[AnyJob]:
         texts = self._listed()
-        for index, text in enumerate(texts):
-            if not isinstance(text, str):
-                raise InvalidJob.about("input", f"must be text, not {type(text).__name__}", index)
         shared = {name: defaults.get(name) for name in ("prompt_name", "dimensions")}
         shared |= self.model_dump(include={*shared}, exclude_none=True)
         shared |= {"kind": "embed", "truncate": self.truncates or defaults.get("truncate")}

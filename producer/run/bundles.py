@@ -100,6 +100,4 @@ def bundled(rows: Iterable[PendingRow | None], most: int) -> Iterator[Bundle | N
 
 def _single_text(pending: PendingRow) -> EmbedJob | None:
     job = pending.row.jobs[0]
-    if isinstance(pending.row, NativeRow) and isinstance(job, EmbedJob) and job.inputs is None:
-        return job
-    return None
+    return job if isinstance(pending.row, NativeRow) and isinstance(job, EmbedJob) else None

@@ -11,7 +11,7 @@ from tokenspool.schemas.pooling import KINDS
 TEXTS = {"prompt", "regex", "grammar", "logprobs_mode", "reasoning_effort", "cache_salt"}
 TEXTS |= {"kind", "input", "query", "prompt_name"}
 LISTS = {"stop", "stop_token_ids", "candidates", "include", "allowed_token_ids", "bad_words"}
-LISTS |= {"inputs", "documents"}
+LISTS |= {"documents"}
 OBJECTS = {"chat_template_kwargs", "logit_bias", "json_schema", "tools", "tool_choice"}
 FIELDS = {
     name: field for kind in [*KINDS.values()][::-1] for name, field in kind.model_fields.items()
@@ -35,7 +35,7 @@ def parse_field(name: str, *texts: str) -> Any:
             pass
         if name == "candidates" and "," in texts[0]:
             raise InvalidJob('"candidates" has one item, with a comma; write ["yes", "no"]')
-        if name in ("inputs", "documents"):
+        if name == "documents":
             raise InvalidJob.about(name, 'should be a JSON array of texts, such as ["a", "b"]')
     if name in ("stop", "candidates", "bad_words"):
         return list(texts)

@@ -11,7 +11,7 @@ from tokenspool.producer.client.wire.link import Link
 from tokenspool.producer.run.bundles import Bundle, PendingRow, bundled
 from tokenspool.producer.run.judging import judged
 from tokenspool.producer.run.progress import Progress
-from tokenspool.producer.run.rows import Answer, Row, endings, failure, limit_of, with_limit
+from tokenspool.producer.run.rows import Answer, Row, endings, failure, limit_of, with_fields
 from tokenspool.producer.run.writers.output import Output, other_results
 from tokenspool.producer.run.writers.table_file import Layout
 from tokenspool.producer.terminal import no_worker, tell
@@ -60,6 +60,7 @@ class FileRun:
             key = self._journal.key(row.digest())
             offset = self._journal.find(key)
             answer = self._journal.read(offset) if offset else None
+            answer = answer or self._needed_no_cut(row, key)
             if self._retry_failed:
                 answer = answer or self._stopped_sooner(row, key)
                 if answer and self._judged(row, answer).get("error"):
@@ -73,6 +74,15 @@ class FileRun:
                 ids = [f"{prefix}.{i}" for i in range(len(row.jobs))]
                 yield PendingRow(position, row, key, ids, row.shrink())
 
+    def _needed_no_cut(self, row: Row, key: str) -> Answer | None:
+        """The row's answer from before it had `truncate`, if it succeeded without that."""
+        if not (self._journal.had_answers and getattr(row.jobs[0], "truncate", False)):
+            return None
+        uncut = with_fields(row, self._journal.format, truncate=False)
+        offset = self._journal.find_twin(key, uncut.digest())
+        answer = self._journal.read(offset) if offset else None
+        return answer if answer and not answer.get("error") else None
+
     def _stopped_sooner(self, row: Row, key: str) -> Answer | None:
         """The row's answer under a smaller `max_tokens`, if it ended by itself within that."""
         max_tokens = limit_of(row)
@@ -80,7 +90,7 @@ class FileRun:
             if max_tokens is not None and limit >= max_tokens:
                 continue
             if offset := self._journal.find_twin(
-                key, with_limit(row, limit, self._journal.format).digest()
+                key, with_fields(row, self._journal.format, max_tokens=limit).digest()
             ):
                 answer = self._journal.read(offset)
                 if all(each.get("finish_reason") == "stop" for each in endings(answer)):

@@ -127,6 +127,10 @@ class JobBuilder:
         else:
             job = parse_any_job(self._shaped(self._own_fields(row, record.value, cells)))
             row.model, row.generates = self.model, isinstance(job, Job)
+            if getattr(job, "inputs", None):
+                raise InvalidJob.about(
+                    "inputs", 'is not for a row; give each text a row as "input"'
+                )
             if self.n and not isinstance(job, Job):
                 raise InvalidJob(f"--n does not apply to a job of the kind {job.kind}")
             row.jobs = [*samples(job, self.n or 1)] if isinstance(job, Job) else [job]
@@ -169,6 +173,8 @@ class JobBuilder:
         if keys & {*PROMPT_FIELDS, *INPUT_FIELDS} and keys <= known:
             return None
         listed = ", ".join(f"{column!r:.60}" for column in columns if column)
+        if self.kind == "generate" and keys & {"documents"}:
+            return f"the columns ({listed}) are not a prompt; to rerank them, give --kind rerank"
         if self.kind == "rerank":
             return f'the columns ({listed}) are not "query", "documents" and other job fields'
         a_text, text = ("an input", "input") if self.kind == "embed" else ("a prompt", "prompt")

@@ -153,8 +153,8 @@ def limit_of(row: Row) -> int | None:
     return job.max_tokens if isinstance(job := row.jobs[0], Job) else None
 
 
-def with_limit(row: Row, max_tokens: int, format: int) -> Row:
-    jobs = [job.model_copy(update={"max_tokens": max_tokens}) for job in row.jobs]
+def with_fields(row: Row, format: int, **fields: object) -> Row:
+    jobs = [job.model_copy(update=fields) for job in row.jobs]
     return replace(row, jobs=jobs, payloads=[payload(job, format) for job in jobs])
 
 

@@ -84,6 +84,9 @@ def test_the_client_embeds_many_texts_in_order_and_names_one_that_fails(client, 
     assert client.embed([]) == []
     with pytest.raises(JobFailed, match=r"input\[70\].* over this model's 256 tokens"):
         client.embed(["tea"] * 70 + [TOO_LONG])
+    for bad in None, "\ud800":
+        with pytest.raises(tokenspool.InvalidJob, match=r'"input"\[70\]'):
+            client.embed(["tea"] * 70 + [bad])
 
 
 def test_queries_leave_nothing_in_redis_whether_they_are_quick_slow_or_many(stack, vectors):
@@ -100,6 +103,11 @@ def test_queries_leave_nothing_in_redis_whether_they_are_quick_slow_or_many(stac
         assert [*pool.map(client.embed, TEXTS * 6)] == vectors * 6
         assert client.embed(TEXTS[1]) == vectors[1]
         wait_until(lambda: leftovers() <= before, timeout=10)
+
+
+def test_the_gateway_tells_each_models_kind(gateway):
+    kinds = {each["model"]: each["kind"] for each in gateway.http.get("/queues").json()["queues"]}
+    assert (kinds[MINILM], kinds[RERANKER]) == ("embed", "rerank")
 
 
 def test_a_model_that_generates_says_so(client):
@@ -218,6 +226,17 @@ def test_a_table_takes_vectors_of_unequal_sizes_and_none_at_all(stack, tmp_path)
         column = pyarrow.parquet.read_table(tmp_path / f"{name}.parquet")["embedding"]
         assert column.type == pa.list_(pa.float32())
         assert column.to_pylist() == [each.get("embedding") for each in results]
+
+
+def test_a_second_run_with_truncate_embeds_only_the_rows_that_were_too_long(
+    stack, client, tmp_path
+):
+    rows = [{"input": text} for text in [*TEXTS, TOO_LONG]]
+    first = run(stack, rows, tmp_path / "out.jsonl")
+    before = sum(each.prompt_tokens for each in client.usage())
+    second = run(stack, rows, tmp_path / "out.jsonl", truncate=True)
+    assert sum(each.prompt_tokens for each in client.usage()) - before == 256
+    assert (second[:3], second[3]["prompt_tokens"]) == (first[:3], 256)
 
 
 def test_a_killed_run_resumes_and_ends_as_a_whole_one_does(stack, tmp_path):

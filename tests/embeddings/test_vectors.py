@@ -58,7 +58,7 @@ def test_a_real_reranker_gives_the_scores_of_sentence_transformers():
         ("bert", {"pooling": "cls", "dense": [48, 24], "normalised": True}),
         ("bert", {"pooling": ("max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")}),
         ("roberta", {"include_prompt": False}),
-        ("xlm-roberta", {"pooling": "cls"}),
+        ("xlm-roberta", {"pooling": "cls", "normalised": True, "truncate_dim": 16}),
         ("qwen3", {"pooling": "lasttoken", "normalised": True}),
     ],
 )
@@ -127,6 +127,18 @@ def test_fewer_dimensions_are_normalised_again(minilm):
 def test_a_job_that_cannot_run_says_why(minilm, job, code, words):
     error = result_of(minilm, **job).error
     assert (error.code, words in error.message) == (code, True), error
+
+
+def test_a_reranker_with_a_chat_template_is_refused(tmp_path):
+    with pytest.raises(SetupError, match="through a chat template"):
+        engine_of(random_transformer(tmp_path, "qwen3", scores=True, head_dim=16))
+
+
+def test_a_decoder_in_the_older_layout_of_qwen3_embedding_takes_no_chat_template(tmp_path):
+    folder = random_embedder(tmp_path, "qwen3", "lasttoken")
+    (folder / "sentence_bert_config.json").unlink()
+    expected = SentenceTransformer(str(folder), device="cpu").encode(TEXTS[0])
+    np.testing.assert_allclose(embedded(engine_of(folder), TEXTS[:1])[0], expected, atol=1e-4)
 
 
 def test_an_unknown_module_is_refused_by_name(tmp_path):

@@ -39,6 +39,8 @@ def load_pooling(
 
         config = read_any_config(model, modules.folder)
     tokenizer = load_tokenizer(modules.folder, settings.trust_remote_code, config.model_type)
+    if modules.kind == "rerank" and (modules.as_chat or tokenizer.chat_template):
+        raise SetupError(f"{model!r} reranks through a chat template, which is not supported")
     context = _context(config.get_text_config(), tokenizer, modules, settings.context)
     encoder = TextEncoder(
         tokenizer,
@@ -57,7 +59,13 @@ def load_pooling(
         )
     profile = profile._replace(kind=modules.kind, quantize=settings.quantize)
     return PoolingEngine(
-        pooler, encoder, name, profile, normalised=modules.normalised, sigmoid=modules.sigmoid
+        pooler,
+        encoder,
+        name,
+        profile,
+        normalised=modules.normalised,
+        sigmoid=modules.sigmoid,
+        dimensions=modules.dimensions,
     )
 
 

@@ -61,9 +61,10 @@ class PoolingEngine(JobEngine):
         *,
         normalised: bool,
         sigmoid: bool,
+        dimensions: int | None,
     ) -> None:
         self.profile, self._pooler, self._encoder = profile, pooler, encoder
-        self._normalised, self._sigmoid = normalised, sigmoid
+        self._normalised, self._sigmoid, self._dimensions = normalised, sigmoid, dimensions
         self._model = {"name": name, "fingerprint": profile.fingerprint, "dtype": profile.dtype}
         self._beside = background_threads(1, "tokenizer")
         self._held: dict[str, _Held] = {}
@@ -85,7 +86,9 @@ class PoolingEngine(JobEngine):
             self._due.append(failure(assignment, Fault(error.code, str(error))))
             return
         submitted = time.monotonic() - assignment.queued - assignment.elapsed
-        self._held[id] = _Held(job, assignment, submitted, size // BYTES_PER_TOKEN, [])
+        texts = len(job.inputs or [job.input]) if isinstance(job, EmbedJob) else len(job.documents)
+        tokens = min(size // BYTES_PER_TOKEN, texts * self.profile.context)
+        self._held[id] = _Held(job, assignment, submitted, tokens, [])
         if size > INLINE_BYTES:
             self._tokenizing[id] = self._beside.submit(self._tokenized, job)
         else:
@@ -194,6 +197,7 @@ class PoolingEngine(JobEngine):
         if self._normalised:
             kept[~is_finite] = 1
             kept /= np.maximum(np.sqrt((kept * kept).sum(1, keepdims=True)), 1e-12)
+        kept = kept[:, : job.dimensions or self._dimensions]
         packed = (
             row.tobytes() if good else _NOT_FINITE
             for row, good in zip(kept.astype("<f4"), is_finite, strict=True)

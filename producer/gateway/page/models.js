@@ -23,7 +23,7 @@ function suggestMode() {
 }
 
 async function loadModels() {
-  ({ queues } = await call("GET", "queues"));
+  queues = (await call("GET", "queues")).queues.filter(({ kind }) => (kind ?? "generate") === "generate");
   if (!queues.length) throw new Refusal("No worker serves a model yet.", "model_not_found", true);
   const chosen = $("model").value;
   $("model").replaceChildren(...queues.map(({ model }) => new Option(model, model, false, model === chosen)));

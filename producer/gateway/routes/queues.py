@@ -64,6 +64,7 @@ def _described(queue: ModelOverview, access: Access) -> dict[str, Any]:
     said = [each.chat_template for each in queue.workers]
     return {
         "model": queue.model,
+        "kind": next((each.kind for each in queue.workers), None),
         "workers": sum(worker.ready for worker in queue.workers),
         "queued": sum(queue.queued.values()) + queue.resuming if access.admin else None,
         "running": queue.running if access.admin else None,

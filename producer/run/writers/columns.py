@@ -45,7 +45,9 @@ def result_shapes(
     known |= {"top_logprobs": _ALTERNATIVES, "prompt_top_logprobs": _ALTERNATIVES, "parsed": parsed}
     known["embedding"] = None
     shapes = {name: known[name] for name in _ALWAYS[kind] if parsed or name != "parsed"}
+    has_nulls = False
     for result in results:
+        has_nulls |= "embedding" not in result
         for output in result.get("samples", ()) if sampled else [result]:
             for name, value in output.items():
                 if name == "embedding":
@@ -59,7 +61,7 @@ def result_shapes(
                 elif name != "meta":
                     shapes[name] = merge(shapes.get(name), shape_of_value(value))
     if "embedding" in shapes:
-        shapes["embedding"] = shapes["embedding"] or Vector(None)  # No row has succeeded.
+        shapes["embedding"] = Vector(getattr(shapes["embedding"], "size", None), has_nulls)
     shapes = {name: shape for name, shape in shapes.items() if name not in ("id", "error")}
     error = {"error": known["error"]}
     return ({"samples": [shapes | error]} if sampled else shapes) | error

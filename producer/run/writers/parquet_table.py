@@ -19,6 +19,8 @@ from tokenspool.schemas.errors import SetupError, first_line
 VERSION = 1  # Of the columns' names and types. It is in the file's metadata.
 # A row group is held in memory until it has this many rows or bytes.
 GROUP_ROWS, GROUP_BYTES = 16_384, 16 * 2**20
+# An older pyarrow can neither write nor read a list of a fixed size that is null.
+_HAS_NULL_VECTORS = int(pa.__version__.partition(".")[0]) >= 26
 
 _TYPES = {
     "integer": pa.int64(),
@@ -49,6 +51,8 @@ def write_parquet(
     provenance: dict[str, str],
 ) -> None:
     inputs, batches = _input_batches(source, check)
+    if getattr(shapes.get("embedding"), "has_nulls", False) and not _HAS_NULL_VECTORS:
+        shapes = shapes | {"embedding": Vector(None)}
     names = result_names(shapes, inputs.names, prefix)
     fields = [*inputs, *map(pa.field, names, map(_arrow_type, shapes.values()))]
     # pandas keeps its index and its own types there. What others keep would not fit new columns.

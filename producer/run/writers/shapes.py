@@ -39,6 +39,7 @@ class Map:
 @dataclass(frozen=True, slots=True)
 class Vector:
     size: int | None
+    has_nulls: bool = False
 
 
 def merge(one: Shape, other: Shape) -> Shape:

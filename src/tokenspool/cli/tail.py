@@ -32,7 +32,7 @@ def follow(handle: Handle, after: int, as_json: bool) -> int:
     chunk, line_is_open = None, False
     try:
         for chunk in handle.stream(after):
-            if as_json:
+            if as_json or chunk.embedding or chunk.embeddings or chunk.scores:
                 output.write(json_line({"seq": chunk.seq, **chunk.model_dump(mode="json")}))
             elif text := (chunk.prompt or "") + chunk.text:
                 output.write((harmless(text) if terminal else text).encode())

@@ -42,9 +42,10 @@ def _fetch(model: str, revision: str | None, wanted: list[str]) -> Path:
     at_hand = {name: own for name in listed if "/" not in (own := _FOLDER.sub("", name))}
     names = [name for name, own in at_hand.items() if any(fnmatch(own, each) for each in wanted)]
     if not names:  # This finds the cached copy, or says what is wrong.
+        unnumbered = "[!0-9]*/*"
         return Path(
             snapshot_download(
-                model, revision=revision, allow_patterns=wanted, ignore_patterns="*/*"
+                model, revision=revision, allow_patterns=wanted, ignore_patterns=unnumbered
             )
         )
     with ThreadPoolExecutor(8) as pool:

@@ -42,6 +42,7 @@ class Modules:
     pools_prompt: bool = True
     dense: tuple[DenseModule, ...] = ()
     normalised: bool = False
+    dimensions: int | None = None  # A finished vector is cut to so many numbers.
     sigmoid: bool = False  # A reranker's score goes through one.
     prompts: dict[str, str] = field(default_factory=dict)
     default_prompt: str = ""
@@ -100,6 +101,7 @@ def read_modules(folder: Path) -> Modules | None:
         files=[*files, *(each.weights for each in modules.dense)],
         prompts={name: text or "" for name, text in prompts.items()},
         default_prompt=prompts.get(general.get("default_prompt_name")) or "",
+        dimensions=general.get("truncate_dim"),
         max_tokens=settings.get("max_seq_length"),
         lower_case=bool(settings.get("do_lower_case")),
         as_chat="message" in (settings.get("modality_config") or ()),

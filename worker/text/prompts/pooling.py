@@ -12,6 +12,7 @@ from tokenspool.worker.tokens import Text, shared_length
 
 # Of a text that has this many characters for each token that fits, the start is tried first.
 LONG_TOKEN = 32
+LONG_WORD = 2**16  # If that start has no space, as in Chinese, it is this many characters longer.
 
 
 class TextEncoder:
@@ -112,7 +113,9 @@ class TextEncoder:
         """Of a text that is far too long, only enough whole words to fill the context."""
         most, encode = LONG_TOKEN * self._context, partial(encode, add_special_tokens=False)
         starts = [
-            text if len(text) <= most or self._keeps_end else text[:most].rpartition(" ")[0]
+            text
+            if len(text) <= most or self._keeps_end
+            else text[:most].rpartition(" ")[0] or text[: most + LONG_WORD]
             for text in texts
         ]
         return [
