@@ -137,7 +137,7 @@ def _bodies() -> dict[str, Schema]:
     }
     known["stop"] = {"anyOf": [{"type": "string"}, known["stop"]]}
     known["priority"]["anyOf"].append({"type": "integer"})
-    for body in models[:-1]:
+    for body in models[: -len(KINDS)]:
         schema = schemas[body.__name__]
         schema.pop("description", None)  # A docstring, which is for those who read the source.
         schema["properties"] |= {name: known[name] for name in _undeclared(body)}

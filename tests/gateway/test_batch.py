@@ -56,7 +56,7 @@ def test_a_file_written_for_openai_gets_the_gateways_answers(tiny, tiny_stack, t
 def test_each_bad_line_gets_its_own_error_and_the_rest_run(tiny_stack, tmp_path):
     good = line("good", "/v1/completions", "tiny", prompt="Hi", max_tokens=1)
     bad = {
-        "/v1/embeddings": good | {"url": "/v1/embeddings"},
+        "/v1/moderations": good | {"url": "/v1/moderations"},
         '"method"': good | {"method": "GET"},
         '"body"': good | {"body": None},
         '"custom_id"': good | {"custom_id": None},

@@ -119,7 +119,7 @@ def test_a_batch_of_which_no_line_can_run_fails_and_says_why(gateway, content, c
     ("change", "status", "cause"),
     [
         ({"input_file_id": "file-typo"}, 404, "file-typo"),
-        ({"endpoint": "/v1/embeddings"}, 400, "/v1/chat/completions"),
+        ({"endpoint": "/v1/moderations"}, 400, "/v1/chat/completions"),
         ({"completion_window": "soon"}, 400, "24h"),
         ({"metadata": {"a": 1}}, 400, '"metadata"'),
         ({"priority": "high"}, 400, '"priority"'),

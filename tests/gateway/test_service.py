@@ -134,7 +134,7 @@ def test_a_body_past_the_limit_gets_a_413_whether_or_not_it_says_its_length(gate
     assert (response.status_code, check_error(response)["code"]) == (413, "body_too_large")
 
 
-@pytest.mark.parametrize(("path", "status"), [("/v1/embeddings", 404), ("/v1/models", 405)])
+@pytest.mark.parametrize(("path", "status"), [("/v1/moderations", 404), ("/v1/models", 405)])
 def test_other_routes_and_methods_get_openais_error_shape(gateway, path, status):
     response = gateway.http.post(path)
     assert (response.status_code, check_error(response)["type"]) == (
