@@ -1,5 +1,6 @@
 """A job's output: the chunks on its stream, and the result that is their fold."""
 
+import base64
 import math
 import struct
 from collections.abc import Iterable, Mapping, Sequence
@@ -33,8 +34,9 @@ def floats_of(packed: bytes) -> tuple[float, ...]:
     return struct.unpack(f"<{len(packed) // 4}f", packed)
 
 
-def as_float32(vector: Sequence[float]) -> bytes:
-    return struct.pack(f"<{len(vector)}f", *vector)
+def base64_of(vector: Sequence[float]) -> str:
+    """Of its little-endian float32."""
+    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
 
 
 # On the wire it is `bin`, of little-endian float32.

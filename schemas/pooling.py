@@ -15,7 +15,6 @@ TEXTS_PER_JOB, CHARACTERS_PER_JOB = 64, 2**15
 
 INPUT_FIELDS = ("input", "inputs", "query", "documents")
 
-Kind = Literal["generate", "embed", "rerank"]
 Texts = Annotated[Many[str], Field(min_length=1, max_length=MAX_TEXTS)]
 Dimensions = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(whole)]
 

@@ -1,6 +1,5 @@
 """/v1/embeddings: its request as jobs, and their output as its answer."""
 
-import base64
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
@@ -10,7 +9,7 @@ from tokenspool.producer.client.pooling import vectors_of
 from tokenspool.producer.openai.errors import raise_if_failed
 from tokenspool.producer.openai.request import Translation, refusal
 from tokenspool.producer.openai.scheduling import SubmitBody
-from tokenspool.schemas.chunk import Result, as_float32
+from tokenspool.schemas.chunk import Result, base64_of
 from tokenspool.schemas.errors import ApiError, InvalidJob, JobFailed, first_line
 from tokenspool.schemas.formats import FORMAT
 from tokenspool.schemas.pooling import MAX_TEXTS, AnyJob, in_bundles, parse_any_job
@@ -112,7 +111,7 @@ class EmbeddingsResponse:
                 assert result.error
                 raise ApiError(result.error.message, result.error.code, "input") from None
         if self._request.echo["encoding_format"] == "base64":
-            vectors = [base64.b64encode(as_float32(each)).decode() for each in vectors]
+            vectors = [*map(base64_of, vectors)]
         tokens = sum(result.prompt_tokens or 0 for result in results)
         return {
             "object": "list",

@@ -4,8 +4,8 @@ import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
-from tokenspool.producer.run.rows import Answer, NativeRow, Row, output_of, packed, payload
-from tokenspool.schemas.chunk import Result
+from tokenspool.producer.run.rows import Answer, NativeRow, Row, output_of, payload
+from tokenspool.schemas.chunk import Result, base64_of
 from tokenspool.schemas.pooling import CHARACTERS_PER_JOB, EmbedJob
 
 # A job fails as a whole with these, though one of its texts may be the cause.
@@ -66,7 +66,7 @@ class Bundle(NamedTuple):
         return [
             {"finish_reason": "error", "error": error.model_dump()}
             if error
-            else common | {"prompt_tokens": tokens, "embedding": packed(vector or ())}
+            else common | {"prompt_tokens": tokens, "embedding": base64_of(vector or ())}
             for vector, tokens, error in zip(
                 result.embeddings, result.input_tokens, errors, strict=True
             )

@@ -74,13 +74,17 @@ class FileRun:
                 ids = [f"{prefix}.{i}" for i in range(len(row.jobs))]
                 yield PendingRow(position, row, key, ids, row.shrink())
 
+    def _twin_answer(self, row: Row, key: str, **fields: object) -> Answer | None:
+        """The answer that an earlier run gave this row, when it had these fields."""
+        twin = with_fields(row, self._journal.format, **fields)
+        offset = self._journal.find_twin(key, twin.digest())
+        return self._journal.read(offset) if offset else None
+
     def _needed_no_cut(self, row: Row, key: str) -> Answer | None:
         """The row's answer from before it had `truncate`, if it succeeded without that."""
         if not (self._journal.had_answers and getattr(row.jobs[0], "truncate", False)):
             return None
-        uncut = with_fields(row, self._journal.format, truncate=False)
-        offset = self._journal.find_twin(key, uncut.digest())
-        answer = self._journal.read(offset) if offset else None
+        answer = self._twin_answer(row, key, truncate=False)
         return answer if answer and not answer.get("error") else None
 
     def _stopped_sooner(self, row: Row, key: str) -> Answer | None:
@@ -89,15 +93,12 @@ class FileRun:
         for limit in sorted(self._journal.limits, reverse=True):
             if max_tokens is not None and limit >= max_tokens:
                 continue
-            if offset := self._journal.find_twin(
-                key, with_fields(row, self._journal.format, max_tokens=limit).digest()
-            ):
-                answer = self._journal.read(offset)
-                if all(each.get("finish_reason") == "stop" for each in endings(answer)):
-                    # Under its new key too, so that the next run finds it without --retry-failed.
-                    self._journal.note_limit(max_tokens)
-                    self._journal.append(key=key, answer=answer, jobs=[])
-                    return answer
+            answer = self._twin_answer(row, key, max_tokens=limit)
+            if answer and all(each.get("finish_reason") == "stop" for each in endings(answer)):
+                # Under its new key too, so that the next run finds it without --retry-failed.
+                self._journal.note_limit(max_tokens)
+                self._journal.append(key=key, answer=answer, jobs=[])
+                return answer
         return None
 
     async def run(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic_core import to_json
 
 from tokenspool.producer.terminal import json_line
-from tokenspool.schemas.chunk import Result, as_float32, floats_of
+from tokenspool.schemas.chunk import Result, base64_of, floats_of
 from tokenspool.schemas.codec import encode_job
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.formats import FORMAT
@@ -82,7 +82,7 @@ class NativeRow(_Row):
     def answer(self, results: Sequence[Result]) -> Answer:
         outputs = [output_of(job, result) for job, result in zip(self.jobs, results, strict=True)]
         if vector := outputs[0].get("embedding"):
-            outputs[0]["embedding"] = packed(vector)
+            outputs[0]["embedding"] = base64_of(vector)
         if not self.sampled:
             return outputs[0]
         failed = [{"error": output["error"]} for output in outputs if "error" in output]
@@ -134,10 +134,6 @@ class OpenAIRow(_Row):
 
 
 Row = NativeRow | OpenAIRow
-
-
-def packed(vector: Sequence[float]) -> str:
-    return base64.b64encode(as_float32(vector)).decode()
 
 
 def unpacked(line: bytes) -> bytes:

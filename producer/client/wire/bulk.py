@@ -47,7 +47,7 @@ class Bulk:
 
         If Redis loses it, it is sent again. The jobs that name no group are in one of our own.
         """
-        call = ledger.submit(model, id, payload, self._format, **self._options | options)
+        call = self._submission(model, id, payload, options)
         while True:
             try:
                 return await self._run_once(id, call)
@@ -60,7 +60,7 @@ class Bulk:
         """As `run`, for a job of one chunk. While it is alone, that is as a rule one round trip."""
         if not (self._in_brief or self._endings):
             self._in_brief = self._used = True
-            call = ledger.submit(model, id, payload, self._format, **self._options | options)
+            call = self._submission(model, id, payload, options)
             stream = keys.stream_key(id)
             wait = ("XREAD", "BLOCK", BRIEF_MS, "STREAMS", stream, 0)
             try:
@@ -78,6 +78,11 @@ class Bulk:
         """The ids of this name's jobs that have not ended, whichever process sent them."""
         ids = await self._link.call(("SMEMBERS", keys.caller_key(self._name)))
         return [id.decode() for id in ids]
+
+    def _submission(
+        self, model: str, id: str, payload: bytes, options: SubmitOptions
+    ) -> ledger.Call:
+        return ledger.submit(model, id, payload, self._format, **self._options | options)
 
     async def _run_once(self, id: str, call: ledger.Call) -> Result:
         ending = self._expect(id)
