@@ -92,10 +92,20 @@ class ToolCallDelta(BaseModel):
     )
 
 
+class AdapterInfo(BaseModel):
+    name: str
+    fingerprint: str
+
+
 class ModelInfo(BaseModel):
     name: str
     fingerprint: str
     dtype: str
+    adapter: AdapterInfo | None = None
+
+    @model_serializer(mode="wrap")
+    def _adapter_only_if_any(self, dump: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+        return {key: value for key, value in dump(self).items() if value is not None}
 
 
 def is_same_fingerprint(stored: str, current: str) -> bool:

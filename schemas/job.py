@@ -16,7 +16,8 @@ from pydantic import (
     model_validator,
 )
 
-from tokenspool.schemas.bounds import MAX_ALTERNATIVES
+from tokenspool.schemas.bounds import MAX_ADAPTER_NAME, MAX_ALTERNATIVES
+from tokenspool.schemas.content import MAX_IMAGES, checked_content, images_in
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.faults import NUMBERS, invalid, plain
 from tokenspool.schemas.json_schema import schema_of
@@ -46,6 +47,8 @@ SYNONYMS = {
     "stop_sequences": "stop",
     "text": "prompt",
     "functions": "tools",
+    "lora": "adapter",
+    "lora_request": "adapter",
     "thinking_token_budget": "reasoning_budget",
 }
 
@@ -246,6 +249,16 @@ class Job(BaseModel):
     bad_words: Many[BadWord] = _empty(
         list, max_length=MAX_BAD_WORDS, description="Never generate the tokens of these words."
     )
+    adapter: str | None = Field(
+        default=None,
+        min_length=1,
+        max_length=MAX_ADAPTER_NAME,
+        description="The name of a LoRA adapter of the model.",
+    )
+
+    @property
+    def has_images(self) -> bool:
+        return any(images_in(self.messages))
 
     @property
     def scores_prompt(self) -> bool:
@@ -296,14 +309,21 @@ class Job(BaseModel):
 
     @field_validator("messages")
     @classmethod
-    def _messages_are_text(cls, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def _messages_have_content(cls, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         for index, message in enumerate(messages):
             if not isinstance(message.get("role"), str):
                 raise InvalidJob.about("messages", 'needs a "role"', index)
             content = message.get("content")
             may_be_empty = message["role"] in ("assistant", "tool") or message.get("tool_calls")
-            if not (isinstance(content, str) or (content is None and may_be_empty)):
-                raise InvalidJob.about("messages", 'needs a "content" that is a string', index)
+            if isinstance(content, list):
+                messages[index] = message | {
+                    "content": checked_content(content, message["role"], index)
+                }
+            elif not (isinstance(content, str) or (content is None and may_be_empty)):
+                complaint = 'needs a "content" that is a string or a list of parts'
+                raise InvalidJob.about("messages", complaint, index)
+        if (count := sum(1 for _ in images_in(messages))) > MAX_IMAGES:
+            raise InvalidJob.about("messages", f"has {count:,} images; the limit is {MAX_IMAGES}")
         return messages
 
     @field_validator("tools")

@@ -14,6 +14,7 @@ Operation = Literal[
     "recurrence",
     "routing",
     "experts",
+    "lora",
     "penalties",
     "sampling",
     "logprobs",

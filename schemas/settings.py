@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from tokenspool.schemas.bounds import MAX_ADAPTER_NAME
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.faults import invalid
 from tokenspool.schemas.operations import read_choices
@@ -25,6 +26,7 @@ VLLM_FLAGS = {
 _NATIVE_ONLY = (
     *("device", "dtype", "backend", "exact", "tensor_parallel", "threads"),
     *("step_tokens", "kv_tokens", "speculate", "memory_fraction", "kernels", "eager", "quantize"),
+    *("lora", "lora_dir", "lora_memory", "base_model", "no_images"),
 )
 
 
@@ -66,6 +68,23 @@ class EngineSettings(Settings):
     response_template: str | None = Field(
         default=None, description="A JSON file that tells how to parse tool calls and thinking."
     )
+    lora: list[str] = Field(
+        default=[], description="Serve a LoRA adapter too: NAME=PATH_OR_REPO. Repeatable."
+    )
+    lora_dir: str | None = Field(
+        default=None, description="Serve each folder in it as an adapter, new and changed ones too."
+    )
+    lora_memory: float | None = Field(
+        default=None,
+        gt=0,
+        le=1e6,
+        description="GiB for loaded adapters; by default 1, or 2 on a GPU.",
+    )
+    base_model: str | None = Field(
+        default=None,
+        description="If --model is an adapter: its base, in place of the one it names.",
+    )
+    no_images: bool = Field(default=False, description="Do not load the model's vision tower.")
     device: str = Field(
         default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu or cuda:N."
     )
@@ -120,6 +139,14 @@ class EngineSettings(Settings):
         return self.engine == "vllm" and not (self.engine_url or self.engine_command)
 
     @property
+    def has_adapters(self) -> bool:
+        return bool(self.lora or self.lora_dir)
+
+    @property
+    def named_adapters(self) -> dict[str, str]:
+        return {name: source for name, _, source in (each.partition("=") for each in self.lora)}
+
+    @property
     def unused(self) -> list[str]:
         """The settings that were given, and that the chosen engine never sees."""
         if self.engine == "native":
@@ -127,6 +154,19 @@ class EngineSettings(Settings):
         given = self.model_dump(exclude_defaults=True)
         passed_on = VLLM_FLAGS if self.starts_vllm else ()
         return [name for name in _NATIVE_ONLY if name in given and name not in passed_on]
+
+    @field_validator("lora")
+    @classmethod
+    def _each_has_a_name(cls, given: list[str]) -> list[str]:
+        names: set[str] = set()
+        for each in given:
+            name, _, source = each.partition("=")
+            if not (source and 0 < len(name) <= MAX_ADAPTER_NAME and name.isprintable()):
+                raise SetupError(f"--lora takes NAME=PATH_OR_REPO, not {each!r:.200}")
+            if name in names:
+                raise SetupError(f"--lora names {name!r} twice")
+            names.add(name)
+        return given
 
     @field_validator("kernels")
     @classmethod
@@ -171,12 +211,17 @@ class EngineSettings(Settings):
         if self.engine not in ("native", "vllm") and not has_server:
             example = '--engine-command "llama-server -m MODEL.gguf --port {port}"'
             raise SetupError(f"--engine {self.engine} needs --engine-url, or {example}")
-        # Without these three, the results would not be what was asked for.
+        # Without these, the results would not be what was asked for.
         if "exact" in self.unused:
             raise SetupError(f"--exact is for our own engine, and {self.engine} cannot promise it")
         if "quantize" in self.unused:
             raise SetupError(
                 f"--quantize is for our own engine; give {self.engine} quantised files"
+            )
+        if {"lora", "lora_dir", "base_model"}.intersection(self.unused):
+            raise SetupError(
+                "--lora, --lora-dir and --base-model are for our own engine; jobs can use the"
+                " adapters of a vLLM that is started with --enable-lora --lora-modules NAME=PATH"
             )
         if "dtype" in self.unused:
             raise SetupError("--dtype cannot reach this server; set the type where it is started")

@@ -42,6 +42,9 @@ def with_random_norm_weights(model):
         for parameter in model.parameters():
             if parameter.ndim == 1 or not parameter.any():
                 parameter += 0.2 * torch.randn_like(parameter)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer += 0.2 * torch.randn_like(buffer)
     return model.eval()
 
 

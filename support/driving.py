@@ -5,12 +5,13 @@ import functools
 import msgpack
 
 from tokenspool.schemas.chunk import fold
+from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.engine.native.core import EngineCore
 from tokenspool.worker.engine.native.engine import NativeEngine
 from tokenspool.worker.engine.native.limits import choose_limits
 from tokenspool.worker.handoff import Assignment
 from tokenspool.worker.kernels.choose import KernelOptions
-from tokenspool.worker.loading.native import profile_of
+from tokenspool.worker.loading.native import load_native, profile_of
 from tokenspool.worker.models.files.checkpoint import open_checkpoint
 from tokenspool.worker.models.load import load_model
 from tokenspool.worker.text.plan import Planner
@@ -40,6 +41,16 @@ def engine_for(model, backend="c", dtype="float32", tamper=None, kv_tokens=8192,
     return Inspectable(NativeEngine(core), planner, "model", profile_of(loaded, limits, "0123"))
 
 
+def loaded_engine(model, copies=None, **settings):
+    """An engine as a worker loads it, with its adapters and its vision tower."""
+    settings = EngineSettings(**{"dtype": "float32", "threads": 1, "kv_tokens": 8192} | settings)
+    if copies:
+        copies.mkdir(exist_ok=True)
+    folder = open_checkpoint(str(model)).folder
+    engine, planner, profile = load_native(str(model), folder, settings, None, copies)
+    return Inspectable(engine, planner, "model", profile)
+
+
 class Inspectable(TextEngine):
     @property
     def core(self):
@@ -57,12 +68,12 @@ class Tampered:
     def __getattr__(self, name):
         return getattr(self._model, name)
 
-    def forward(self, batches, logit_rows):
+    def forward(self, batches, *rest):
         self._batch = batches[0]
-        self._model.forward(batches, logit_rows)
+        self._model.forward(batches, *rest)
 
-    def logits(self, rows):
-        logits, batch = self._model.logits(rows), self._batch
+    def logits(self, rows, images=None):
+        logits, batch = self._model.logits(rows, images), self._batch
         self._tamper(logits, batch.tokens[rows].tolist(), batch.positions[rows].tolist())
         return logits
 

@@ -29,6 +29,22 @@ GEMMA = {
     "layer_types": [SLIDING, SLIDING, FULL],
     "rope_parameters": {SLIDING: rope(), FULL: rope("linear", factor=8.0, rope_theta=1e5)},
 }
+GEMMA4 = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "sliding_window": 21,
+    "num_hidden_layers": 3,
+    "layer_types": [SLIDING, SLIDING, FULL],
+    "final_logit_softcapping": 5.0,
+    "initializer_range": 0.1,
+}
+# As its small models are: an embedding for each layer, and layers that have no keys of their own.
+GEMMA4_SMALL = GEMMA4 | {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2}
+GEMMA4_SMALL |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4_SMALL |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 49184}
+GEMMA4_EXPERTS = {"num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 40}
+GEMMA4_EXPERTS |= {"enable_moe_block": True, "attention_k_eq_v": True}
 QWEN3_5 = {
     "head_dim": 32,
     "num_hidden_layers": 3,
@@ -45,6 +61,8 @@ FAMILIES = {
     "qwen3_moe": QWEN_EXPERTS | {"head_dim": 24, "num_hidden_layers": 3, "mlp_only_layers": [1]},
     "mixtral": EXPERTS | {"sliding_window": 19},
     "gemma3_text": GEMMA,
+    "gemma4_text": GEMMA4_SMALL | GEMMA4_EXPERTS,
+    "gemma4_unified_text": GEMMA4 | {"attention_k_eq_v": True},
     "granite": GRANITE | {"attention_bias": True, "mlp_bias": True},
     "granitemoe": GRANITE | EXPERTS,
     "granitemoehybrid": GRANITE
@@ -66,11 +84,21 @@ SIGLIP = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 SIGLIP |= {"num_hidden_layers": 1, "image_size": 28, "patch_size": 14}
 QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "depth": 1}
 QWEN_VISION |= {"out_hidden_size": 64, "num_position_embeddings": 4}
+GEMMA4_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+GEMMA4_VISION |= {
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "position_embedding_size": 700,
+}
 QWEN_VL = {"head_dim": 8, "rope_parameters": MULTIMODAL_ROPE}
 
 # Multimodal models, by `model_type`: their text model's settings, and their vision model's.
 WRAPPERS = {
     "gemma3": (GEMMA, SIGLIP),
+    "gemma4": (GEMMA4_SMALL, GEMMA4_VISION),
+    "gemma4_unified": (GEMMA4, None),
+    "idefics3": ({"model_type": "llama"}, SIGLIP),
+    "smolvlm": ({"model_type": "llama"}, SIGLIP),
     "mistral3": ({"model_type": "mistral", "head_dim": 24}, SIGLIP | {"head_dim": 8}),
     "qwen3_vl": (QWEN_VL, QWEN_VISION | {"deepstack_visual_indexes": []}),
     "qwen3_vl_moe": (QWEN_VL | QWEN_EXPERTS, QWEN_VISION | {"deepstack_visual_indexes": []}),
@@ -79,12 +107,13 @@ WRAPPERS = {
 }
 
 
-def random_wrapper(model_type, **changes):
+def random_wrapper(model_type, vision=(), outer=(), **changes):
+    """`changes` are to its text model, `vision` to its tower, and `outer` to what joins them."""
     import torch
     from transformers import AutoConfig, AutoModelForImageTextToText
 
-    text, vision = WRAPPERS[model_type]
-    parts = copy.deepcopy({"text_config": SMALL | text | changes, "vision_config": vision})
+    text, tower = WRAPPERS[model_type]
+    parts = {"text_config": SMALL | text | changes, "vision_config": tower and tower | dict(vision)}
     torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, **parts)
+    config = AutoConfig.for_model(model_type, **copy.deepcopy(parts), **dict(outer))
     return with_random_norm_weights(AutoModelForImageTextToText.from_config(config))

@@ -60,6 +60,18 @@ def harmony(calls):
     return f"{header}{dumps(given)}<|call|>"
 
 
+def gemma_value(value):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{gemma_value(value[key])}" for key in sorted(value)) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(gemma_value, value)) + "]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else dumps(value)
+
+
+def gemma(calls):
+    return "".join(f"<|tool_call>call:{name}{gemma_value(it)}<tool_call|>" for name, it in calls)
+
+
 def acting(calls):
     return "".join(f"<act>{name}{dumps(given)}</act>" for name, given in calls)
 
@@ -124,6 +136,16 @@ FAMILIES = {
         before_calls="<|channel|>commentary<|message|>{}<|end|><|start|>assistant",
         opening="<|start|>assistant",
         most_calls=1,
+    ),
+    "gemma": Family(
+        gemma,
+        '<|tool_call><|"|>',
+        special=(
+            *("<|tool_call>", "<tool_call|>", '<|"|>'),
+            *("<|tool_response>", "<|channel>", "<channel|>"),
+        ),
+        thinking="<|channel>thought\n{}<channel|>",
+        before_calls="{}",
     ),
     "response template": Family(
         acting,

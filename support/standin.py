@@ -60,7 +60,7 @@ class Sequence:
 
 
 class StandIn:
-    def __init__(self, step_seconds, model, name, settings, step_timeout):
+    def __init__(self, step_seconds, model, name, settings, step_timeout, copies):
         time.sleep(3600 * (model == "slow to load"))
         dtype, max_jobs = settings.dtype, settings.max_jobs or 64
         self.profile = Profile(model, dtype, "cpu", "standin", max_jobs, 2048, 2048 * max_jobs)

@@ -1,6 +1,6 @@
 """What passes between delivery and the engine. Every field is plain enough for msgpack."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from socket import socket
 from typing import NamedTuple, Protocol
 
@@ -32,6 +32,8 @@ class Assignment(NamedTuple):
     format: int = FORMAT
     length: int = 0  # The most tokens that its first worker would have let it hold; 0 if unknown.
     tenant: str | None = None
+    # By name, the fingerprints of adapters that it must keep to: its own, or those of its PIN.
+    adapters: Mapping[str, str] = {}
 
 
 class EncodedChunk(NamedTuple):
@@ -45,13 +47,17 @@ class EncodedChunk(NamedTuple):
     length: int = 0  # The most tokens that the job may come to hold, with its prompt.
     completion_tokens: int = 0  # On the last chunk, as it reports them.
     fault: Sequence[str] = ()  # The code and the message, if the job fails.
+    adapter: Sequence[str] = ()  # Its name and fingerprint, if the job has one.
 
 
 class Returned(NamedTuple):
-    """A job that the engine cannot go on with, for an outage of its server."""
+    """A job that the engine cannot go on with: its server is out, or it lacks the job's adapter."""
 
     lease_id: str
     crashed: bool  # The server failed while it had this job, which may be the cause.
+    refusal: Sequence[
+        str
+    ] = ()  # The code and message to fail it with, if no other worker can run it.
 
 
 class Profile(NamedTuple):
@@ -68,6 +74,8 @@ class Profile(NamedTuple):
     revision: str | None = None  # As it was given,
     quantize: str | None = None  # and so is this.
     kind: str = "generate"  # Of the jobs that its model runs.
+    images: bool = False  # Whether it takes them.
+    adapters: Sequence[str] = ()  # The names of those that it has just now.
 
 
 class Load(NamedTuple):

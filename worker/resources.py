@@ -30,14 +30,15 @@ def usable_memory() -> int:
     return min(limits)
 
 
-def background_threads(count: int, name: str) -> ThreadPoolExecutor:
-    """For one job's own work. On a core that the kernels want too, each gets about a tenth."""
-    return ThreadPoolExecutor(count, name, _lower_priority)
+def background_threads(count: int, name: str, niceness: int = 10) -> ThreadPoolExecutor:
+    """For one job's own work. On a core that the kernels want too, each gets about a tenth, or with
+    a `niceness` of 5 a quarter."""
+    return ThreadPoolExecutor(count, name, _lower_priority, (niceness,))
 
 
-def _lower_priority() -> None:
+def _lower_priority(niceness: int) -> None:
     if sys.platform == "linux":  # Elsewhere a thread has no priority apart from its process's.
-        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), min(os.nice(0) + 10, 19))
+        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), min(os.nice(0) + niceness, 19))
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

@@ -39,7 +39,7 @@ def without(mask: Mask, tokens: Iterable[int]) -> Mask:
     return rest
 
 
-def shared_length(first: list[int], second: list[int]) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     """The length of their common prefix."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

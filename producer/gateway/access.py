@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from fastapi import Request
 
 from tokenspool.producer.openai.request import J, Translation
+from tokenspool.producer.openai.targets import Target
 from tokenspool.schemas.errors import ApiError, InvalidJob
 from tokenspool.schemas.job import Job
 from tokenspool.schemas.submission import MAX_NAME_BYTES, SubmitOptions, is_name
@@ -31,8 +32,8 @@ class Access:
         if not self.admin:
             raise ApiError("this route needs an admin's key", "forbidden")
 
-    def may_use(self, model: str) -> bool:
-        return self.limits.models is None or model in self.limits.models
+    def may_use(self, target: Target) -> bool:
+        return target.is_among(self.limits.models)
 
     def whose(self, asked: str | None) -> str | None:
         """The tenant that a request means, if it names the tenant `asked`."""

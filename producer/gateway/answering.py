@@ -97,8 +97,8 @@ async def results_of(
 async def _admitted(
     http: Request, queue: QueueClient, request: Translation[Any]
 ) -> Translation[Any]:
-    await queue.require(request.model, access := access_of(http))
-    return access.admit(request)
+    target = await queue.require(request.model, access := access_of(http))
+    return access.admit(request.sent_to(target))
 
 
 async def _results(handles: Sequence[AsyncHandle]) -> list[Result]:

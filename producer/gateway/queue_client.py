@@ -11,6 +11,7 @@ from tokenspool.producer.client.async_client import AsyncClient, AsyncHandle, ne
 from tokenspool.producer.client.tenants import Tenants
 from tokenspool.producer.gateway.access import Access
 from tokenspool.producer.openai.request import Translation
+from tokenspool.producer.openai.targets import Target, target_of
 from tokenspool.schemas.errors import (
     ApiError,
     RedisFull,
@@ -22,6 +23,7 @@ from tokenspool.schemas.errors import (
 REQUEST_TIMEOUT = 1.0
 READER_TIMEOUT = 30.0
 CALLER_LEASE = 10.0  # Seconds from a gateway's death until its requests' jobs are cancelled.
+MOST_NAMED = 50  # Models, in an error.
 WORKERS_RETURN_WITHIN = 5.0  # Seconds after an outage, which has taken them off Redis's list.
 
 
@@ -126,11 +128,20 @@ class QueueClient:
         except TokenspoolError:  # Requests and the health check report it.
             self._failed_at = time.monotonic()
 
+    async def targets(self, access: Access | None = None) -> list[Target]:
+        """The models that live workers serve or that are expected, each before its adapters."""
+        workers = [
+            (m.model, each) for m in (await self.client.overview()).values() for each in m.workers
+        ]
+        targets = {
+            Target(model, name) for model, each in workers for name in (None, *each.adapters)
+        }
+        targets.update(map(Target, self._expected))
+        usable = (each for each in targets if access is None or access.may_use(each))
+        return sorted(usable, key=lambda each: (each.model, each.adapter or ""))
+
     async def models(self, access: Access | None = None) -> list[str]:
-        """The names that live workers serve, and those that are expected."""
-        overview = await self.client.overview()
-        names = {name for name, model in overview.items() if model.workers} | self._expected
-        return sorted(name for name in names if access is None or access.may_use(name))
+        return sorted({each.model for each in await self.targets(access)})
 
     async def contexts(self) -> dict[str, int]:
         """For each model that has a live worker, the most tokens that all its workers can hold."""
@@ -141,21 +152,21 @@ class QueueClient:
         """Also those that lately had a worker, since one may be on its way."""
         return sorted({*await self.client.served_models(), *await self.models()})
 
-    async def require(self, model: str, access: Access) -> None:
+    async def require(self, model: str, access: Access) -> Target:
         """A job for a model that nobody serves, or is likely to, would wait for ever.
 
         A model that the caller may not use is refused in the same words as one that is not there.
         """
-        if access.may_use(model) and model in await self.client.served_models():
-            return
-        models = await self.models(access)
-        if model not in models:
-            known = (await self.client.overview()).get(model)
-            if access.may_use(model) and known and known.loading:
-                raise ApiError("the model's first worker is still loading it", "model_loading")
-            if time.monotonic() - self._failed_at < WORKERS_RETURN_WITHIN:
-                # A 404 would tell the caller not to try again.
-                raise ApiError("Redis is only just back, and workers with it", "redis_unavailable")
-            served = ", ".join(models) or "none"
-            message = f'no worker serves the model "{model:.200}"; served now: {served}'
-            raise ApiError(message, "model_not_found", "model")
+        if (model in await self.client.served_models()) and access.may_use(Target(model)):
+            return Target(model)
+        if (target := target_of(model, await self.accepted_models())) and access.may_use(target):
+            return target
+        loading = [name for name, each in (await self.client.overview()).items() if each.loading]
+        if (target := target_of(model, loading)) and access.may_use(target):
+            raise ApiError("the model's first worker is still loading it", "model_loading")
+        if time.monotonic() - self._failed_at < WORKERS_RETURN_WITHIN:
+            # A 404 would tell the caller not to try again.
+            raise ApiError("Redis is only just back, and workers with it", "redis_unavailable")
+        served = ", ".join(map(str, (await self.targets(access))[:MOST_NAMED])) or "none"
+        message = f'no worker serves the model "{model:.200}"; served now: {served}'
+        raise ApiError(message, "model_not_found", "model")

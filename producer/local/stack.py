@@ -93,12 +93,13 @@ class _Supervisor:
         socket = f"{folder}/redis.sock"
         self.url = f"unix://{quote(socket)}"
         storage = ["--dir", str(data), "--appendonly", "yes"] if data else ["--dir", folder]
+        adapters = [f"--lora={each}" for each in settings.lora]  # A variable would split at spaces.
         plan = {
             "parent": os.getpid(),
             "folder": folder,
             "redis": [server, "--port", "0", "--unixsocket", socket, "--save", "", *storage],
             # -P, or a file of the user's such as random.py would stand in for a module.
-            "worker": [sys.executable, "-P", "-m", "tokenspool", "worker"],
+            "worker": [sys.executable, "-P", "-m", "tokenspool", "worker", *adapters],
             "error_prefix": ERROR_PREFIX,
         }
         self._owner = os.getpid()
@@ -146,7 +147,11 @@ def _environment(model: str, url: str, settings: EngineSettings, log_level: str)
     """A server's worker logs each failed job. Other callers report their own."""
     # Workers that start together cannot share a port, and this one's name is its model's.
     dropped = {variable("name"), variable("metrics_port")}
-    given = {"model": model, "redis": url, **settings.model_dump(exclude_unset=True)}
+    given = {
+        "model": model,
+        "redis": url,
+        **settings.model_dump(exclude_unset=True, exclude={"lora"}),
+    }
     return (
         {variable("log_level"): log_level}
         | {name: value for name, value in os.environ.items() if name not in dropped}

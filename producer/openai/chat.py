@@ -9,6 +9,7 @@ from tokenspool.producer.openai.logprobs import chat_logprobs
 from tokenspool.producer.openai.request import Request, Translation
 from tokenspool.producer.openai.response import Response
 from tokenspool.schemas.chunk import Chunk, Result, ToolCallDelta
+from tokenspool.schemas.content import text_part
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.formats import FORMAT
 from tokenspool.schemas.job import Alternatives
@@ -90,38 +91,34 @@ class ChatResponse(Response):
 
 
 def _plain_message(message: dict[str, Any], index: int) -> dict[str, Any]:
-    """Chat templates know neither content parts nor OpenAI's newer name for `system`."""
+    """Chat templates know neither thinking as a part, nor OpenAI's newer name for `system`."""
     plain = {key: value for key, value in message.items() if value is not None}
     if "role" not in plain:
         raise InvalidJob.about("messages", 'needs a "role"', index)
     if plain["role"] == "developer":
         plain["role"] = "system"
     if isinstance(parts := plain.get("content"), list):
-        texts = [_part_text(part, index) for part in parts]
-        plain["content"] = "\n".join(text for is_thought, text in texts if not is_thought)
-        if thoughts := [text for is_thought, text in texts if is_thought]:
+        read = [_thought_or_part(part) for part in parts]
+        plain["content"] = [each for each in read if not isinstance(each, str)]
+        if thoughts := [each for each in read if isinstance(each, str)]:
             plain.setdefault("reasoning_content", "\n".join(thoughts))
     if "content" not in plain and "tool_calls" not in plain and "refusal" in plain:
         plain["content"] = plain.pop("refusal")
     return plain
 
 
-def _part_text(part: object, index: int) -> tuple[bool, str]:
-    """Whether the part is thinking, and its text."""
+def _thought_or_part(part: object) -> str | dict[str, Any]:
+    """The text of a part that is thinking. Any other is for `Job` to check."""
     match part:
-        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
-            return False, text
+        case {"type": "refusal", "refusal": str(text)}:
+            return text_part(text)
         case {"type": "thinking", "thinking": str(text)} | {"type": "reasoning", "text": str(text)}:
-            return True, text
+            return text
         case {"type": "thinking", "thinking": list(parts)} if all(
             isinstance(each, dict) and isinstance(each.get("text"), str) for each in parts
         ):  # As Mistral's API writes it.
-            return True, "".join(each["text"] for each in parts)
-        case {"type": str(kind)} if kind not in ("text", "refusal", "thinking"):
-            raise InvalidJob.about(
-                "messages", f"has a part of type {kind:.64}; only text is read", index
-            )
-    raise InvalidJob.about("messages", "has a part without its type or its text", index)
+            return "".join(each["text"] for each in parts)
+    return part if isinstance(part, dict) else {}
 
 
 def _message(result: Result) -> dict[str, Any]:

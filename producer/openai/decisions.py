@@ -12,6 +12,7 @@ from tokenspool.producer.openai.request import Translation, jobs_of
 from tokenspool.producer.openai.responses.builder import usage
 from tokenspool.producer.openai.responses.items import as_messages, read_items, texts_in
 from tokenspool.schemas.chunk import Result
+from tokenspool.schemas.content import Part, images_in, joined
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.job import Many
 from tokenspool.schemas.submission import OPTION_NAMES
@@ -42,7 +43,8 @@ class Question(Options):
     def job_fields(self, messages: list[dict[str, Any]], index: int) -> dict[str, Any]:
         """The question follows the input, so that all the jobs share that as their prefix."""
         asked = "\n".join(texts_in(self.instructions, "questions", index))
-        lines = [f"Question about the text above: {asked}"]
+        subject = "input" if any(images_in(messages)) else "text"
+        lines = [f"Question about the {subject} above: {asked}"]
         if self.type == "predicate":
             answers = ["Yes", "No"]
             lines.append("Answer Yes or No.")
@@ -52,10 +54,10 @@ class Question(Options):
             lines.append("Answer with exactly one of these:")
             lines += (f"- {a}: {note}" if note else f"- {a}" for a, note in described.items())
         *before, last = messages
-        text = "\n".join(lines)
+        content: str | list[Part] = "\n".join(lines)
         if last["role"] == "user":  # Some chat templates refuse two turns of the user's in a row.
-            messages, text = before, f"{last['content']}\n\n{text}"
-        messages = [*messages, {"role": "user", "content": text}, _REPLY]
+            messages, content = before, joined([last["content"], content])
+        messages = [*messages, {"role": "user", "content": content}, _REPLY]
         return {"messages": messages, "candidates": [" " + each for each in answers]}
 
     def _described_answers(self, index: int) -> dict[str, str | None]:
@@ -89,7 +91,7 @@ class Question(Options):
 
 class DecisionsRequest(Dialect):
     ignored = ("safety_identifier", "prompt_cache_options")
-    extras = (*OPTION_NAMES, "prompt_cache_key", "cache_salt", "chat_template_kwargs")
+    extras = (*OPTION_NAMES, "prompt_cache_key", "adapter", "cache_salt", "chat_template_kwargs")
 
     input: Any = Field(description="Text, or a list of items.")
     questions: Many[Question] = Field(min_length=1, max_length=MAX_QUESTIONS)
@@ -99,7 +101,7 @@ class DecisionsRequest(Dialect):
             raise InvalidJob.about("input", "is empty")
         chat = self.as_chat({"messages": messages})
         [job] = chat.jobs
-        shared = job.model_dump(include={"cache_salt", "chat_template_kwargs"})
+        shared = job.model_dump(include={"adapter", "cache_salt", "chat_template_kwargs"})
         own = (each.job_fields(job.messages or [], i) for i, each in enumerate(self.questions))
         # The key is made of the input alone, so that every question goes to the same worker.
         return Translation(self.model, jobs_of(shared, own), with_affinity(chat.options, job))

@@ -12,6 +12,7 @@ from typing_extensions import TypeVar
 from tokenspool.producer.client.samples import samples
 from tokenspool.producer.openai.answer_size import check_answer_size
 from tokenspool.producer.openai.scheduling import TIER_OF, SubmitBody
+from tokenspool.producer.openai.targets import Target
 from tokenspool.producer.vllm import fields as vllm
 from tokenspool.producer.vllm.reports import Reports
 from tokenspool.schemas.codec import encode_job
@@ -40,7 +41,7 @@ JOB_FIELDS = (
     *("top_k", "min_p", "repetition_penalty", "min_tokens", "ignore_eos", "stop_token_ids"),
     *("include_stop_str_in_output", "time_limit", "json_schema", "regex", "grammar"),
     *("logprobs_mode", "chat_template_kwargs", "add_special_tokens", "skip_special_tokens"),
-    *("cache_salt", "truncate_prompt_tokens", "allowed_token_ids", "bad_words"),
+    *("cache_salt", "truncate_prompt_tokens", "allowed_token_ids", "bad_words", "adapter"),
 )
 # No value of these changes the answer.
 _IGNORED = (
@@ -95,6 +96,10 @@ class Translation(Generic[J]):
     def including(self: "Translation", *extras: Extra) -> "Translation":
         jobs = [job.model_copy(update={"include": [*job.include, *extras]}) for job in self.jobs]
         return replace(self, jobs=jobs)
+
+    def sent_to(self: "Translation[Any]", target: Target) -> "Translation[Any]":
+        """For submitting. The answer names the model as the request did."""
+        return replace(self, model=target.model, jobs=[*map(target.applied_to, self.jobs)])
 
     @property
     def service_tier(self) -> str:

@@ -82,7 +82,8 @@ class Response(ABC):
         if output.prompt_tokens:
             self._so_far[index]["prompt_tokens"] = output.prompt_tokens
         if output.model:
-            self._fingerprint = output.model.fingerprint
+            own = output.model.adapter
+            self._fingerprint = output.model.fingerprint + (f":{own.fingerprint}" if own else "")
 
     def _event(self, choice: dict[str, Any]) -> dict[str, Any]:
         event = self._envelope(self.event_object, [choice])

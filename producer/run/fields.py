@@ -8,7 +8,7 @@ from tokenspool.schemas.errors import InvalidJob, SetupError
 from tokenspool.schemas.job import PROMPT_FIELDS
 from tokenspool.schemas.pooling import KINDS
 
-TEXTS = {"prompt", "regex", "grammar", "logprobs_mode", "reasoning_effort", "cache_salt"}
+TEXTS = {"prompt", "regex", "grammar", "logprobs_mode", "reasoning_effort", "cache_salt", "adapter"}
 TEXTS |= {"kind", "input", "query", "prompt_name"}
 LISTS = {"stop", "stop_token_ids", "candidates", "include", "allowed_token_ids", "bad_words"}
 LISTS |= {"documents"}

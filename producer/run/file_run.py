@@ -15,7 +15,7 @@ from tokenspool.producer.run.rows import Answer, Row, endings, failure, limit_of
 from tokenspool.producer.run.writers.output import Output, other_results
 from tokenspool.producer.run.writers.table_file import Layout
 from tokenspool.producer.terminal import no_worker, tell
-from tokenspool.schemas.chunk import ModelInfo, Result, is_same_fingerprint
+from tokenspool.schemas.chunk import AdapterInfo, ModelInfo, Result, is_same_fingerprint
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.ledger.overview import OVERVIEW, read_overview
 from tokenspool.schemas.pooling import TEXTS_PER_JOB
@@ -207,11 +207,9 @@ class FileRun:
 
     def keep_to(self, model: ModelInfo) -> None:
         """Refuse a model that is not the one whose answers are in the journal."""
-        found = vars(model)
-        known = self._journal.models.get(model.name)
-        if known is None:
-            self._journal.append(model=found)
-            return
+        if model.name not in self._journal.models:
+            self._journal.append(model=model.model_dump(exclude={"adapter"}))
+        known = self._journal.models[model.name]
         same_weights = is_same_fingerprint(known["fingerprint"], model.fingerprint)
         if not (same_weights and known["dtype"] == model.dtype):
             self._resumable = False  # What is in flight may be the wrong model's too.
@@ -222,6 +220,16 @@ class FileRun:
             if same_weights:
                 whose += f" (with --dtype {known['dtype']}, it resumes them)"
             raise other_results(self._journal, whose)
+        if adapter := model.adapter:
+            self._keep_to_version(model.name, adapter)
+
+    def _keep_to_version(self, model: str, adapter: AdapterInfo) -> None:
+        if (model, adapter.name) not in self._journal.adapters:
+            self._journal.append(adapter={"model": model, **adapter.model_dump()})
+        if (known := self._journal.adapters[model, adapter.name]) != adapter.fingerprint:
+            self._resumable = False
+            versions = f"with fingerprint {known}, but it now has {adapter.fingerprint}"
+            raise other_results(self._journal, f"of the adapter {adapter.name!r} {versions}")
 
     def _write(self, position: int, row: Row, answer: Answer, resumed: bool = False) -> None:
         if row.jobs:

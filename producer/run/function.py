@@ -16,6 +16,7 @@ from pydantic import BaseModel
 
 from tokenspool.producer.client.wire.bulk import DEFAULT_WINDOW
 from tokenspool.producer.run.fields import FIELDS
+from tokenspool.producer.run.image_cells import ImageColumn
 from tokenspool.producer.run.job_builder import JobBuilder
 from tokenspool.producer.run.progress import Progress, Style
 from tokenspool.producer.run.readers.objects import open_objects
@@ -62,6 +63,7 @@ def run(
     redis: str | None = None,
     template: str | None = None,
     template_file: PathLike | None = None,
+    image_column: str | None = None,
     parse_json: bool = False,
     prefix: str = "",
     chat: bool = False,
@@ -87,14 +89,18 @@ def run(
     if n is not None and not 1 <= n <= MAX_SAMPLES:
         raise SetupError(f"n is from 1 to {MAX_SAMPLES:,}, not {n}")
     submit_options, defaults, settings = _split(fields)
-    filler = template_from(template, _path(template_file) if template_file else None)
+    filler = template_from(
+        template, _path(template_file) if template_file else None, bool(image_column)
+    )
     model = os.fspath(model) if model else os.environ.get(variable("model")) or None
-    builder = JobBuilder(model, defaults, submit_options, filler, chat, system, n)
+    file = _path(rows) if isinstance(rows, str | os.PathLike) else None
+    images = ImageColumn(image_column, file) if image_column else None
+    builder = JobBuilder(model, defaults, submit_options, filler, chat, system, n, images)
     redis = redis or os.environ.get(variable("redis")) or None
     path = None if output is None else _path(output)
     options = Options(path, redis, settings, window, retry_failed, parse_json, prefix)
-    if isinstance(rows, str | os.PathLike):
-        opening = open_source(_path(rows), Spelling(encoding, delimiter, not no_quotes))
+    if file:
+        opening = open_source(file, Spelling(encoding, delimiter, not no_quotes))
     else:
         opening = open_objects(rows)
     return Run(_results(opening, builder, options, _style() if progress else "none"))

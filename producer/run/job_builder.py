@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from tokenspool.producer.client.affinity import with_affinity
 from tokenspool.producer.client.samples import samples
 from tokenspool.producer.run.fields import as_chat, parse_field
+from tokenspool.producer.run.image_cells import ImageColumn, with_images
 from tokenspool.producer.run.readers.cells import decoded, unpadded
 from tokenspool.producer.run.readers.record import Cells, Input, Record, column_key
 from tokenspool.producer.run.rows import NativeRow, OpenAIRow, Row, failure, payload
@@ -32,6 +33,7 @@ class JobBuilder:
     chat: bool = False
     system: str | None = None
     n: int | None = None
+    images: ImageColumn | None = None
     keeps_meta: bool = True  # A table has the input's own columns in its place.
     format: int = FORMAT
 
@@ -59,23 +61,28 @@ class JobBuilder:
             parse_any_job({**self.defaults, **texts})
         except InvalidJob as error:
             raise SetupError(error) from None
-        if self.chat or self.system is not None or self.n:
-            raise SetupError(f"--chat, --system and --n do not apply to --kind {self.kind}")
+        self._refuse_chat_flags(f"--kind {self.kind}")
         if self.template and self.kind == "rerank":
             raise SetupError(
                 '--kind rerank takes the columns "query" and "documents", not a template'
             )
+
+    def _refuse_chat_flags(self, what: str) -> None:
+        if self.images:
+            raise SetupError(f"--image-column does not apply to {what}")
+        if self.chat or self.system is not None or self.n:
+            raise SetupError(f"--chat, --system and --n do not apply to {what}")
 
     def survey(self, source: Input) -> int:
         """Count the rows, and refuse a file of which none could run for one and the same cause."""
         count, fault, fits = 0, None, False
         for record in source.records(self.check_columns):
             count += 1
-            if not (self.template and isinstance(record.value, dict)):
-                continue
-            if not fits:
+            if (self.template or self.images) and isinstance(record.value, dict) and not fits:
                 try:
-                    fits = self.template.fits(record.value)
+                    if self.images and (missing := self.images.check(record.value)):
+                        raise InvalidJob(missing)
+                    fits = not self.template or self.template.fits(record.value)
                 except InvalidJob as error:
                     fault = fault or str(error)
         if fault and not fits:
@@ -84,8 +91,8 @@ class JobBuilder:
 
     def rows(self, source: Input) -> Iterator[Row]:
         openai = self.is_openai(source)
-        if openai and (self.chat or self.system is not None or self.n):
-            raise SetupError("--chat, --system and --n do not apply to an OpenAI Batch file")
+        if openai:
+            self._refuse_chat_flags("an OpenAI Batch file")
         for number, record in enumerate(source.records(self.check_columns), 1):
             row: Row
             if self._is_openai(record.value) or (openai and not isinstance(record.value, dict)):
@@ -125,7 +132,10 @@ class JobBuilder:
             row.model, row.jobs = row.request.model, list(row.request.jobs)
             row.options = with_affinity(row.request.options, row.jobs[0])
         else:
-            job = parse_any_job(self._shaped(self._own_fields(row, record.value, cells)))
+            fields = self._shaped(self._own_fields(row, record.value, cells))
+            if self.images:
+                fields = with_images(fields, self.images.read(record.value))
+            job = parse_any_job(fields)
             row.model, row.generates = self.model, isinstance(job, Job)
             if getattr(job, "inputs", None):
                 raise InvalidJob.about(
@@ -139,11 +149,16 @@ class JobBuilder:
 
     def _own_fields(self, row: NativeRow, value: dict[str, Any], cells: Cells) -> dict[str, Any]:
         """Take the row's label and meta, and return its job fields."""
+        if self.images and (column := self.images.among(value)):
+            # A path is worth keeping in the row's meta, and a template may quote it.
+            is_path = isinstance(value[column], str) and not value[column].startswith("data:")
+            if not (self.template and is_path):
+                value = {name: cell for name, cell in value.items() if name != column}
         if self.template:
             labels = (cell for name, cell in value.items() if column_key(name) == "id")
             row.label = next((label for label in labels if label not in (None, "")), row.label)
             row.meta = json_line(value) if self.keeps_meta else b""
-            if self.template.is_blank(value):
+            if self.template.is_blank(value) and not self.images:
                 raise InvalidJob("all the columns that the template names are empty")
             return {"input" if self.kind == "embed" else "prompt": self.template.fill(value)}
         if cells == "text":
@@ -162,11 +177,16 @@ class JobBuilder:
 
     def _shaped(self, own: dict[str, Any]) -> dict[str, Any]:
         fields = over_defaults(own, self.defaults)
-        return as_chat(fields, self.system) if self.chat or self.system is not None else fields
+        is_chat = self.chat or self.system is not None or self.images
+        return as_chat(fields, self.system) if is_chat else fields
 
     def check_columns(self, columns: Collection[str]) -> str | None:
+        if self.images and (missing := self.images.check(columns)):
+            return missing
         if self.template:
             return self.template.check(columns)
+        if self.images:
+            columns = [each for each in columns if each != self.images.among(columns)]
         keys = {column_key(column) for column in columns if column}
         kinds = KINDS.values() if "kind" in keys else [KINDS[self.kind]]
         known = {"id", "meta", "kind", *(name for kind in kinds for name in kind.model_fields)}

@@ -5,6 +5,7 @@ format of the run's jobs (see formats.py). Each other line is one of:
 
     {"key", "answer", "jobs"}   a finished row, and the ids of its jobs
     {"model"}                   a model that has answered: its name, fingerprint and dtype
+    {"adapter"}                 likewise an adapter: its model, name and fingerprint
     {"released"}                the jobs of the rows before this offset are gone from Redis
     {"source"}, {"head"}        the input's name, and a first line that was written to RESULTS
     {"tables"}                  the SHA-256 of each table that may stand at RESULTS
@@ -69,6 +70,7 @@ class Journal:
         self.notes: dict[str, Any] = {}  # The latest "source", "head" and "tables".
         self.limits: set[int] = set()
         self.models: dict[str, dict[str, str]] = {}
+        self.adapters: dict[tuple[str, str], str] = {}  # Fingerprints, by model and name.
         self.finished = False
         self.had_answers = False  # From earlier runs.
         self.unreleased: deque[tuple[int, list[str]]] = deque()  # Offsets, and job ids.
@@ -109,6 +111,8 @@ class Journal:
                 self.unreleased.popleft()
         elif "model" in record:
             self.models[record["model"]["name"]] = record["model"]
+        elif adapter := record.get("adapter"):
+            self.adapters[adapter["model"], adapter["name"]] = adapter["fingerprint"]
         elif "run" in record:
             if record["tokenspool_journal"] > FORMAT:
                 raise SetupError(f"{self.path} is from a newer tokenspool; upgrade to resume it")

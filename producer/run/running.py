@@ -4,20 +4,23 @@ import itertools
 import math
 import sqlite3
 from collections.abc import Coroutine, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tokenspool.producer.client.sync_client import Client
 from tokenspool.producer.client.wire.link import Link
 from tokenspool.producer.local.choice import redis_for, required, workers_of
 from tokenspool.producer.run.file_run import FileRun
 from tokenspool.producer.run.job_builder import JobBuilder
+from tokenspool.producer.run.journal import Journal
 from tokenspool.producer.run.progress import Progress
 from tokenspool.producer.run.readers.record import Input
 from tokenspool.producer.run.writers.output import Sink, check_resumable, is_table, open_output
 from tokenspool.producer.run.writers.table_file import Layout
 from tokenspool.schemas.chunk import ModelInfo
-from tokenspool.schemas.errors import SetupError, TokenspoolError
+from tokenspool.schemas.errors import JobFailed, SetupError, TokenspoolError
+from tokenspool.schemas.job import parse_job
 from tokenspool.schemas.settings import EngineSettings
 
 MAX_SAMPLES = 10_000
@@ -98,26 +101,47 @@ def running(
             with redis_for(redis, model, options.settings) as url, progress.live():
                 # A batch outlasts a laptop's sleep, but a private Redis never comes back.
                 link = Link(url, outage_timeout=math.inf if redis else 0)
+                _check_adapters(file_run, results.journal, url)
                 results.begin(source.name)
                 yield file_run.run(
                     itertools.chain([first], pending), link, None if redis else model
                 )
         else:
             if builder.model in results.journal.models:
-                _check_model(file_run, required(builder.model), options)
+                _check_model(file_run, results.journal, required(builder.model), options)
             yield None
         if layout.parsed is None and (schema := builder.defaults.get("json_schema")) is not None:
             layout.expect(schema)  # No row could run, and the table has its column all the same.
         results.finish()
 
 
-def _check_model(file_run: FileRun, model: str, options: Options) -> None:
+def _check_model(file_run: FileRun, journal: Journal, model: str, options: Options) -> None:
     """Every row has its answer, but the name may now stand for other weights or another dtype."""
     with redis_for(options.redis, model, options.settings) as url:
         for worker in workers_of(url, model):
             file_run.keep_to(
                 ModelInfo(name=model, fingerprint=worker.fingerprint, dtype=worker.dtype)
             )
+        _check_adapters(file_run, journal, url)
+
+
+def _check_adapters(file_run: FileRun, journal: Journal, url: str) -> None:
+    """One that has answered may have been trained since. A job that only tokenizes tells."""
+    if not journal.adapters:
+        return
+    with Client(url) as client:
+        served = {name for name, each in client.overview().items() if each.workers}
+        asked = {"prompt": "a", "max_tokens": 0, "include": ["model"]}
+        for model, name in [each for each in journal.adapters if each[0] in served]:
+            probe = client.submit(
+                parse_job(asked | {"adapter": name}), model=model, priority="high"
+            )
+            try:
+                with suppress(JobFailed):  # Then so will any row that needs it.
+                    if found := probe.result().model:
+                        file_run.keep_to(found)
+            finally:
+                probe.release()
 
 
 @contextmanager

@@ -19,10 +19,11 @@ _HOLE = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 
 class Template:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, may_be_fixed: bool = False) -> None:
+        """It `may_be_fixed` if the rows differ in their images."""
         self.text = text
         self._holes = [name for name in _HOLE.findall(text) if name]
-        if not self._holes:
+        if not (self._holes or may_be_fixed):
             raise SetupError("--template names no column; write one in braces, as in {text}")
 
     def check(self, columns: Collection[str]) -> str | None:
@@ -58,14 +59,16 @@ class Template:
         return _HOLE.sub(replace, self.text)
 
 
-def template_from(text: str | None, file: Path | None) -> Template | None:
+def template_from(
+    text: str | None, file: Path | None, may_be_fixed: bool = False
+) -> Template | None:
     if file is None:
-        return None if text is None else Template(text)
+        return None if text is None else Template(text, may_be_fixed)
     if text is not None:
         raise SetupError("give --template or --template-file, not both")
     # Editors end a file with a newline, which would change what a model writes next.
     # The shell's $(cat FILE) drops them too.
-    return Template(text_of_file("--template-file", file).rstrip("\n"))
+    return Template(text_of_file("--template-file", file).rstrip("\n"), may_be_fixed)
 
 
 def _cell(hole: str, row: Mapping[str, Any]) -> tuple[Any, str]:

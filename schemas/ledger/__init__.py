@@ -23,10 +23,20 @@ if TYPE_CHECKING:
 
 Status = Literal["queued", "running", "done", "unknown"]
 
-VERSION = 8
+VERSION = 9
 # Each may use those before it.
 _MODULES = (
-    *("Events", "Index", "Tenants", "Failures", "Weights", "Queue", "Endings", "Crashes"),
+    *(
+        "Events",
+        "Index",
+        "Tenants",
+        "Failures",
+        "Weights",
+        "Adapters",
+        "Queue",
+        "Endings",
+        "Crashes",
+    ),
     *("Submit", "Jobs", "Listing", "Routing", "Leases", "Upkeep"),
 )
 

@@ -1,5 +1,6 @@
 """The queues and the live workers on one Redis, as the ledger reports them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 
 import msgpack
@@ -30,6 +31,8 @@ class WorkerOverview:
     revision: str | None = None  # Its `--revision`, if it has one.
     quantize: str | None = None  # Its `--quantize`, likewise.
     kind: str = "generate"  # Of the jobs that its model runs.
+    images: bool = False  # Whether it takes them.
+    adapters: Sequence[str] = ()  # The names of its LoRA adapters, up to a thousand.
     tokens_per_second: float = 0  # Generated or embedded, over the last ten seconds or so.
     wait: float | None = None  # Mean seconds in the queue, of the jobs that it started meanwhile.
 

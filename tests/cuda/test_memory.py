@@ -49,9 +49,9 @@ def test_the_measured_step_is_as_large_as_the_limits_and_the_context_allow(
 ):
     sizes, forward = [], model.forward
 
-    def measured(batches, logit_rows):
+    def measured(batches, logit_rows, *rest):
         sizes.append((len(batches[0].tokens), len(logit_rows)))
-        forward(batches, logit_rows)
+        forward(batches, logit_rows, *rest)
 
     monkeypatch.setattr(model, "forward", measured)
     room_for_cache(model, *limits, 0.9)

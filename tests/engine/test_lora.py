@@ -5,13 +5,13 @@ import shutil
 
 import pytest
 import torch
-from peft import IA3Config, LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from peft import IA3Config
+from transformers import AutoModelForImageTextToText, AutoTokenizer
 
+from support.adapters import adapt
 from support.checkpoints import SMOL, random_model, tiny_model
 from support.driving import engine_for, result_of
 from support.families import FAMILIES, random_wrapper
-from support.quantising import write_quantised
 from tests.engine.test_families import assert_matches
 from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.kernels.choose import KernelOptions
@@ -20,19 +20,6 @@ from tokenspool.worker.models.load import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 ALL = {"target_modules": "all-linear"}
-
-
-def adapt(base, folder, kind=AutoModelForCausalLM, vocabulary=None, config=None, **settings):
-    """Write an adapter with random weights for the checkpoint in `base`. Returns PEFT's model."""
-    model = kind.from_pretrained(base, dtype="float32")
-    if vocabulary:
-        model.resize_token_embeddings(vocabulary, mean_resizing=False)
-    peer = get_peft_model(model, config or LoraConfig(**{"r": 4, "lora_alpha": 6} | settings))
-    with torch.no_grad():
-        for parameter in peer.parameters():
-            parameter += parameter.requires_grad * 0.1 * torch.randn_like(parameter)
-    peer.save_pretrained(folder)
-    return peer.eval()
 
 
 def base_in(folder, model_type="llama", **changes):
@@ -116,7 +103,7 @@ def test_an_adapters_own_tokenizer_is_used_and_its_weights_are_in_the_fingerprin
         ({"config": IA3Config()}, "peft_type='IA3'"),
     ],
 )
-def test_what_cannot_be_merged_is_refused_by_name(tmp_path, settings, named):
+def test_what_is_not_plain_lora_is_refused_by_name(tmp_path, settings, named):
     adapt(base_in(tmp_path), tmp_path / "lora", **settings)
     with pytest.raises(SetupError, match=named):
         open_checkpoint(str(tmp_path / "lora"))
@@ -130,7 +117,7 @@ def test_an_alpha_that_was_typed_as_text_is_refused(tmp_path):
         load_model(open_checkpoint(str(tmp_path / "lora")), KernelOptions("cpu"))
 
 
-def test_a_wrong_or_quantised_or_missing_base_is_refused(tmp_path):
+def test_a_wrong_or_missing_base_is_refused(tmp_path):
     adapt(base_in(tmp_path), tmp_path / "lora")
     config = json.loads((path := tmp_path / "lora" / "adapter_config.json").read_bytes())
     shutil.rmtree(tmp_path / "base")
@@ -138,7 +125,6 @@ def test_a_wrong_or_quantised_or_missing_base_is_refused(tmp_path):
         (tmp_path / "base", "the base that .* names cannot be used"),
         (base_in(tmp_path / "narrow", hidden_size=32), "in the adapter, and .* in its base"),
         (base_in(tmp_path / "shallow", num_hidden_layers=1), "which its base does not have"),
-        (write_quantised(tmp_path, "awq"), "is quantised, which is not supported"),
     ]:
         path.write_text(json.dumps(config | {"base_model_name_or_path": str(base)}))
         with pytest.raises(SetupError, match=message):

@@ -166,8 +166,8 @@ class Dispatcher:
         self._bisection.saw(chunks)
         if self._traces:
             self._traces.saw(chunks)
-        for lease_id, crashed in reversed(returned):
-            self._leases.hand_back([lease_id], crashed=crashed)
+        for lease_id, crashed, refusal in reversed(returned):
+            self._leases.hand_back([lease_id], crashed=crashed, refusal=refusal)
             self._bisection.forget(lease_id)
         if self._supervisor.ready != was_ready:
             self._tick_at = 0.0  # Other workers and the health check go by what a renewal says.

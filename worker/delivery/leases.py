@@ -11,7 +11,7 @@ import socket
 import struct
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -140,6 +140,7 @@ class Leases:
             format=answer.get(b"format", FIRST_FORMAT),
             length=answer.get(b"length", 0),
             tenant=answer[b"tenant"].decode() if b"tenant" in answer else None,
+            adapters={name.decode(): own.decode() for name, own in answer.get(b"adapters", ())},
         )
         now, priority = time.monotonic(), assignment.priority
         submitted = now - assignment.queued - assignment.elapsed
@@ -174,13 +175,36 @@ class Leases:
         """Number the chunks and put them in the outbox. A job's last one frees its slot."""
         endings: Counter[tuple[str, int, str]] = Counter()
         put, metrics, now = self._outbox.entries.append, self._metrics, time.monotonic()
-        for lease_id, payload, ids, reason, prompt_tokens, length, generated, fault in chunks:
+        for (
+            lease_id,
+            payload,
+            ids,
+            reason,
+            prompt_tokens,
+            length,
+            generated,
+            fault,
+            adapter,
+        ) in chunks:
             if (lease := self.held.get(lease_id)) is None:
                 continue  # The engine made it before it heard that the job was dropped.
             lease.seq += 1
             tokens = struct.pack(f"<{len(ids)}I", *ids)
             ending = (reason, generated, *fault) if reason else False
-            put((lease.id, lease_id, lease.seq, payload, tokens, ending, length, prompt_tokens))
+            adapter = adapter if lease.seq == 1 else ()
+            put(
+                (
+                    lease.id,
+                    lease_id,
+                    lease.seq,
+                    payload,
+                    tokens,
+                    ending,
+                    length,
+                    prompt_tokens,
+                    adapter,
+                )
+            )
             if lease.seq == 1 and not fault:
                 metrics.first_token.observe(lease.priority, now - lease.submitted, 1)
             elif ids and lease.last_chunk:
@@ -204,11 +228,13 @@ class Leases:
             self.held_at[lease.priority] -= 1
         return lease
 
-    def hand_back(self, lease_ids: Iterable[str], *, crashed: bool = False) -> None:
+    def hand_back(
+        self, lease_ids: Iterable[str], *, crashed: bool = False, refusal: Sequence[str] = ()
+    ) -> None:
         """Give up jobs, by way of the outbox. Only a crash can cost them an attempt."""
         for lease_id in reversed(list(lease_ids)):  # Each goes to the front of its queue.
             if lease := self.drop(lease_id):
-                self._outbox.returns.append(Return(lease.id, lease_id, crashed))
+                self._outbox.returns.append(Return(lease.id, lease_id, crashed, refusal))
 
     def decline(self, ids: list[str]) -> None:
         """Put jobs that were popped back at the front of their queue, by way of the outbox."""

@@ -7,6 +7,7 @@ to send, and the ledger takes everything a second time without harm.
 
 import itertools
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from redis import Redis
@@ -17,15 +18,17 @@ _ENTRY_BYTES = 32  # What an entry takes besides its id, its chunk and its token
 
 
 # A job's id and lease id, the chunk's number, the chunk, its token ids, its ending, the job's
-# length and its prompt's. The ending is false but for a last chunk, which has its finish reason,
-# its count of tokens and any fault. A named tuple would cost more to make and to pack.
-Entry = tuple[str, str, int, bytes, bytes, bool | tuple[object, ...], int, int]
+# length and its prompt's, and with the first chunk any adapter. The ending is false but for a last
+# chunk, which has its finish reason, its count of tokens and any fault. A named tuple would cost
+# more to make and to pack.
+Entry = tuple[str, str, int, bytes, bytes, bool | tuple[object, ...], int, int, Sequence[str]]
 
 
 class Return(NamedTuple):
     id: str
     lease_id: str  # Empty for a job that was popped and never claimed.
     crashed: bool
+    refusal: Sequence[str] = ()  # As in `Returned`.
 
 
 class Outbox:
@@ -61,7 +64,7 @@ class Outbox:
         entries, large = self.entries, self._large
         room = CALL_BYTES
         while entries:
-            id, lease_id, _, chunk, tokens, _, _, _ = entry = entries.popleft()
+            id, lease_id, _, chunk, tokens, _, _, _, _ = entry = entries.popleft()
             if len(chunk) > CALL_BYTES or lease_id in large:
                 large.setdefault(lease_id, []).append(entry)
                 continue

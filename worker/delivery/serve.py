@@ -9,6 +9,7 @@ from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.settings import EngineSettings
 from tokenspool.schemas.submission import is_name
 from tokenspool.worker.delivery.inbox import Inbox
+from tokenspool.worker.process.copies import folder_for_copies
 from tokenspool.worker.process.handle import ENGINE_COMMAND, EngineProcess
 from tokenspool.worker.process.logs import start_logging
 from tokenspool.worker.settings import WorkerSettings
@@ -31,10 +32,12 @@ def serve(
     for stop in (signal.SIGTERM, signal.SIGINT):
         signal.signal(stop, lambda *_: inbox.signal())
 
-    engine = EngineProcess(
-        engine_command, model, name, engine_settings, settings.log_level, settings.step_timeout
-    )
-    with contextlib.closing(engine):
+    with contextlib.ExitStack() as stack:
+        copies = stack.enter_context(folder_for_copies()) if engine_settings.has_adapters else None
+        how = engine_settings, settings.log_level, settings.step_timeout, copies
+        engine = stack.enter_context(
+            contextlib.closing(EngineProcess(engine_command, model, name, *how))
+        )
         # Imported while the engine imports torch.
         from tokenspool.worker.delivery.connection import connect
         from tokenspool.worker.delivery.dispatcher import Dispatcher

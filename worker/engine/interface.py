@@ -5,9 +5,11 @@
 
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
+from pathlib import Path
 from socket import socket
 from typing import NamedTuple, Protocol, Self
 
+from tokenspool.schemas.errors import InvalidJob
 from tokenspool.worker.handoff import NORMAL, Load
 from tokenspool.worker.tokens import Mask, without
 
@@ -58,6 +60,49 @@ class Sampling(NamedTuple):
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
 
+class Adapter(NamedTuple):
+    """One version of a LoRA adapter."""
+
+    name: str
+    fingerprint: str
+    files: "AdapterFiles | None" = None  # They are kept for as long as anything refers to them.
+
+
+class AdapterFiles(Protocol):
+    folder: Path
+    size: int
+
+
+class NoSuchAdapter(InvalidJob):
+    """This worker lacks the adapter, or the job's version of it. Another may have that."""
+
+    def __init__(self, name: str, fingerprint: str | None) -> None:
+        if fingerprint is None:
+            super().__init__(f'"adapter": no worker of this model has one named {name!r}')
+        else:
+            began = f"the job began with version {fingerprint} of the adapter {name!r}"
+            super().__init__(f"{began}, which no worker has", "model_changed")
+
+
+class Image(NamedTuple):
+    """An image file that has been found sound."""
+
+    data: bytes
+    digest: bytes
+    placeholder: str  # The text that stands for it in a prompt.
+    grid: tuple[int, int] | None = None  # With M-RoPE, how many of its tokens lie down and across.
+    whole: bool = False  # Its tokens all see each other, so one step must take them together.
+    positions: Sequence[int] = ()  # Of the prompt's tokens that its embeddings replace.
+
+
+class Vision(Protocol):
+    marker: str  # What the chat template writes for an image.
+    token: str  # A placeholder has it once for each token that an embedding replaces.
+
+    def read(self, data: bytes) -> Image:
+        """Any thread may call this. A ValueError has a message that goes on from "the image"."""
+
+
 class Request(NamedTuple):
     """What to do with one list of tokens."""
 
@@ -70,6 +115,8 @@ class Request(NamedTuple):
     resumed: Sequence[int] = ()  # Tokens that earlier workers generated. They count as output.
     priority: int = NORMAL
     cache_salt: str = ""  # It shares prefixes and drafts only with requests that have the same.
+    adapter: Adapter | None = None
+    images: Sequence[Image] = ()
     watched: bool = False  # Report it after every token, so that its reader can end it there.
     streamed: bool = True  # Otherwise nobody waits for each token, so they may come in bunches.
 
@@ -85,6 +132,13 @@ class Request(NamedTuple):
     ranks: bool = False
     prompt_ranks: bool = False
     count_cached: bool = False
+
+    @property
+    def scope(self) -> str:
+        """Requests share what is cached only if this is equal. No salt starts with a newline."""
+        return (
+            f"\n{self.adapter.fingerprint}\n{self.cache_salt}" if self.adapter else self.cache_salt
+        )
 
     @property
     def max_length(self) -> int:
@@ -138,7 +192,7 @@ class Capabilities(NamedTuple):
     """What an engine cannot do. A job that asks for such a thing fails with `unsupported`."""
 
     name: str
-    # By job field, or by a value of `include`: why no job may ask for it.
+    # By job field, by a value of `include`, or as "images": why no job may ask for it.
     lacks: Mapping[str, str] = {}
     max_biases: int | None = None  # The most entries of `logit_bias`.
 
@@ -149,6 +203,16 @@ class Capabilities(NamedTuple):
 
 class Engine(Protocol):
     capabilities: Capabilities
+
+    @property
+    def adapters(self) -> Sequence[str] | None:
+        """Their names, which may change at any time. None if it will never have any."""
+
+    def find_adapter(self, name: str, fingerprint: str | None) -> Adapter:
+        """The given version, or else the latest. Raises InvalidJob, such as `NoSuchAdapter`.
+
+        This may take a while, so it is called from another thread than all the rest.
+        """
 
     @property
     def idle(self) -> bool:

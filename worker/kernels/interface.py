@@ -25,6 +25,7 @@ from tokenspool.worker.kernels.layers import (
     States,
     Weight,
 )
+from tokenspool.worker.kernels.lora import RANK_STEP, Factors, padded
 from tokenspool.worker.kernels.quantised import Format, Matrix, Quantised
 from tokenspool.worker.kernels.ragged import Ints
 from tokenspool.worker.kernels.slots import SETTINGS, SKIP
@@ -61,6 +62,13 @@ class Batch:
     work: Tensor  # what `plan_attention` gave for this step
     decoding: bool  # A promise that no sequence has more than one row.
     states: StateRows | None = None  # For a model with recurrent layers.
+    # [tokens] the last position that each sees, if not its own. It lies within the step, and never
+    # falls from one row of a sequence to the next.
+    last_seen: Tensor | None = None
+
+    @property
+    def horizons(self) -> Tensor:
+        return self.positions if self.last_seen is None else self.last_seen
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,6 +169,16 @@ class Kernels(Protocol):
         Experts' matrices and biases have one more axis in front, and are for `grouped_linear`.
         """
 
+    def pack_factors(self, a: Tensor, b: Tensor) -> Factors:
+        """Lay out an adapter's A [rank, inputs] and B [outputs, rank]. Any thread may call this."""
+        a, b = padded(a, RANK_STEP, 1), padded(b, 1, RANK_STEP)
+        # Copies, so that each is aligned and none keeps a file mapped.
+        a, b = (
+            each.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+            for each in (a, b)
+        )
+        return Factors(a, b, b.shape[-1])
+
     def quantise(self, matrix: Tensor, format: Format) -> Quantised:
         """For `pack`, so that the matmul is in integers. Only the C kernels do this."""
         raise SetupError(f"the {self.name} back end cannot quantise")
@@ -183,13 +201,30 @@ class Kernels(Protocol):
 
     def embed(self, tokens: Tensor, weight: Weight, out: Tensor) -> None: ...
 
-    def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        """The matmul, and then the weight's gate if it has one. For logits, `out` is float32."""
+    def linear(
+        self, x: Tensor, weight: Weight, out: Tensor, adapters: Tensor | None = None
+    ) -> None:
+        """The matmul, and then the weight's gate if it has one. For logits, `out` is float32.
+
+        With `adapters`, the updates of `add_lora` come between the two.
+        """
+
+    def add_lora(
+        self, x: Tensor, weight: Weight, adapters: Tensor, routes: Routes | None, out: Tensor
+    ) -> None:
+        """Add each row's update from its adapter, times the weight's scale, to ungated outputs.
+
+        `adapters` [tokens] int32 has each token's slot in the table of `weight.lora`. The rows are
+        those of `linear`, or with `routes` those of `grouped_linear`. For an embedding, `x` is the
+        token ids. A row whose slot has nothing for this weight keeps its bits.
+        """
 
     def route(self, scores: Tensor, routing: Routing, out: Routes) -> None:
         """Choose experts by float32 `scores` [rows, experts]. A row with NaN gets NaN shares."""
 
-    def grouped_linear(self, x: Tensor, weight: Weight, routes: Routes, out: Tensor) -> None:
+    def grouped_linear(
+        self, x: Tensor, weight: Weight, routes: Routes, out: Tensor, adapters: Tensor | None = None
+    ) -> None:
         """At each place of `out`, the matmul with the matrix of that place's expert.
 
         A gated matmul comes first, so its `x` has a row for each token. The other's has one for
@@ -226,12 +261,18 @@ class Kernels(Protocol):
         """Rotate Q in place in `qkv` [tokens, qkv_size], and write the rotated K and V to pages."""
 
     def plan_attention(
-        self, attentions: Sequence[Attention], positions: Ints, lengths: Ints, decoding: bool
+        self,
+        attentions: Sequence[Attention],
+        positions: Ints,
+        lengths: Ints,
+        decoding: bool,
+        sees_ahead: bool = False,
     ) -> Ints:
         """On the host, share out the attention of spans that start at `positions`.
 
         The plan is data, so one captured step can follow a new one each time. A back end that
-        shares out its work as it runs gives an empty one.
+        shares out its work as it runs gives an empty one. With `sees_ahead`, there is a
+        `last_seen`.
         """
         return np.empty(0, np.int32)
 
@@ -242,7 +283,7 @@ class Kernels(Protocol):
     def attend(
         self, qkv: Tensor, attention: Attention, cache: Cache, batch: Batch, out: Tensor
     ) -> None:
-        """Attention of each Q over the cache, up to its own position.
+        """Attention of each Q over the cache, up to its own position or its `last_seen`.
 
         Nothing stored at a later position may reach a row, not even a NaN times zero: the row's
         page may be shared with another job.

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tokenspool.worker.kernels.lora import Lora
 from tokenspool.worker.kernels.quantised import Matrix, kind_of
 
 # The convolution before a recurrence sees this many positions, its own included.
@@ -38,6 +39,7 @@ class Activation(IntEnum):
     GELU = 0  # The exact one, with the error function.
     TANH = 1
     RELU = 2
+    GELU_TANH = 3  # The approximation that `GELU` above is for a gate.
 
 
 class LayerNorm(NamedTuple):
@@ -65,6 +67,7 @@ class Weight:
     gate: Gate | None = None  # With one, `matrix` has twice `outputs` rows: gate, and then up.
     scale: float = 1.0  # Multiplies the results of an embedding, or of a matmul with no gate.
     shared_outputs: int = 0  # If ranks share the layer, how many it has; `outputs` are this rank's.
+    lora: Lora | None = None  # Only if the worker has adapters.
 
     @property
     def all_outputs(self) -> int:
@@ -129,6 +132,8 @@ class Attention:
     sinks: Tensor | None = field(default=None, compare=False, repr=False)
     # If ranks share the layer, how many it has; `kv_heads` are this rank's.
     shared_kv_heads: int = field(default=0, repr=False)
+    # Otherwise a row holds only Q, and the layer reads the keys and values of an earlier one.
+    stores: bool = field(default=True, repr=False)
 
     @property
     def group(self) -> int:
@@ -137,7 +142,7 @@ class Attention:
 
     @property
     def qkv_size(self) -> int:
-        return (self.heads + 2 * self.kv_heads) * self.head_size
+        return (self.heads + 2 * self.kv_heads * self.stores) * self.head_size
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,18 +156,31 @@ class Rotation:
     k_norm: Tensor | None = None
     eps: float = 0.0
     q_scales: Tensor | None = None  # [context] float32: multiplies Q at each position
+    v_normed: bool = False  # Each V head goes through an RMSNorm that has no weight.
 
     @property
     def kind(self) -> Hashable:
         """Two rotations of one kind run the same code."""
-        return self.table.shape[1], self.q_norm is None, self.q_scales is None
+        return self.table.shape[1], self.q_norm is None, self.q_scales is None, self.v_normed
 
 
 class Cache(NamedTuple):
-    """One layer's pages, in order, each as its back end likes. What is unwritten may be NaN."""
+    """One layer's pages, in order, each as its back end likes. What is unwritten may be NaN.
+
+    There may be a gap between two pages, in which another layer has its own.
+    """
 
     keys: Tensor
     values: Tensor
+
+    def part(self, index: int, like: "Cache") -> "Cache":
+        """A cache in the same memory, whose smaller pages are the `index`-th part of these."""
+        shapes = (each.shape[1:] for each in like)
+        parts = (
+            whole.flatten(1).narrow(1, index * shape.numel(), shape.numel()).unflatten(1, shape)
+            for whole, shape in zip(self, shapes, strict=True)
+        )
+        return Cache(*parts)
 
 
 @dataclass(frozen=True, slots=True)

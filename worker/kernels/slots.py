@@ -10,6 +10,8 @@ import numpy as np
 
 # Rows that only pad a step to a captured size belong to this slot. It is never handed out.
 PADDING_SLOT = 0
+# In the table of adapters, the slot of jobs that name none. It is empty unless the model is one.
+BASE_SLOT = 0
 # In place of a token that the host has not seen yet: the one that its slot sampled last.
 LAST_SAMPLED = -1
 # In place of a temperature, or of a number of alternatives: this row wants no sample, or no score.

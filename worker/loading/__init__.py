@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from pathlib import Path
 from typing import Any
 
 from transformers.utils import logging as transformers_logging
@@ -16,8 +17,13 @@ from tokenspool.worker.text.text_engine import TextEngine
 
 
 def load_text_engine(
-    model: str, name: str, settings: EngineSettings, step_timeout: float = 120
+    model: str,
+    name: str,
+    settings: EngineSettings,
+    step_timeout: float = 120,
+    copies: Path | None = None,
 ) -> JobEngine:
+    """With adapters, `copies` is the folder for our own copies of them."""
     transformers_logging.set_verbosity_warning()  # It may know of a fault in the model's files.
     if not sys.stderr.isatty():
         transformers_logging.disable_progress_bar()
@@ -27,7 +33,7 @@ def load_text_engine(
             from tokenspool.worker.text.replies.response_template import read_response_template
 
             replies = read_response_template(settings.response_template)
-        loaded = _load(model, name, settings, replies, step_timeout)
+        loaded = _load(model, name, settings, replies, step_timeout, copies)
     except SetupError:
         raise
     except Exception as error:  # Damaged files, too little memory: each library has its own error.
@@ -42,12 +48,19 @@ def load_text_engine(
 
 
 def _load(
-    model: str, name: str, settings: EngineSettings, replies: dict[str, Any] | None, timeout: float
+    model: str,
+    name: str,
+    settings: EngineSettings,
+    replies: dict[str, Any] | None,
+    timeout: float,
+    copies: Path | None,
 ) -> JobEngine:
     """Each loader is imported only if it is chosen: some need torch, and the others aiohttp."""
     weights = WEIGHT_FILES if settings.engine == "native" else ()
     folder = folder_of(model, settings.revision, settings.trust_remote_code, weights)
     if modules := read_modules(folder):
+        if settings.has_adapters or settings.base_model:
+            raise SetupError(f"adapters are for models that generate, and {model!r} does not")
         from tokenspool.worker.loading.pooling import load_pooling
 
         return load_pooling(model, name, modules, settings, timeout)
@@ -55,7 +68,7 @@ def _load(
     if settings.engine == "native":
         from tokenspool.worker.loading.native import load_native
 
-        engine, planner, profile = load_native(model, folder, settings, replies)
+        engine, planner, profile = load_native(model, folder, settings, replies, copies)
     else:
         from tokenspool.worker.loading.remote import load_remote
 

@@ -21,11 +21,13 @@ from torch import distributed
 
 from tokenspool.schemas.errors import SetupError, first_line
 from tokenspool.schemas.settings import EngineSettings
+from tokenspool.worker.engine.native.adapters.pool import SLOTS
 from tokenspool.worker.engine.native.device.capture import start_runner
 from tokenspool.worker.engine.native.limits import choose_limits
 from tokenspool.worker.engine.native.step import Limits
 from tokenspool.worker.kernels.choose import KernelOptions
 from tokenspool.worker.lifetime import die_with_parent
+from tokenspool.worker.loading.adapters import adapter_memory
 from tokenspool.worker.models.files.checkpoint import Checkpoint, open_checkpoint
 from tokenspool.worker.models.interface import Model
 from tokenspool.worker.models.load import load_model
@@ -42,13 +44,17 @@ CONNECTION_ADVICE = (
 
 def load_rank(checkpoint: Checkpoint, settings: EngineSettings, index: int) -> Model:
     options = KernelOptions(**settings.model_dump(include={*KernelOptions._fields}))
-    return load_model(checkpoint, options, settings.context, Ranks(settings.tensor_parallel, index))
+    ranks = Ranks(settings.tensor_parallel, index)
+    return load_model(checkpoint, options, settings.context, ranks, SLOTS * settings.has_adapters)
 
 
-def limits_for(model: Model, settings: EngineSettings) -> Limits:
+def limits_for(
+    model: Model, settings: EngineSettings, overrun: int = 0, for_tower: int = 0
+) -> Limits:
     """With several ranks, all must call this together, and all get the same limits."""
     sizes = settings.max_jobs, settings.step_tokens, settings.kv_tokens
-    return choose_limits(model, *sizes, settings.memory_fraction)
+    set_aside = for_tower + adapter_memory(settings, model.kernels.device)
+    return choose_limits(model, *sizes, settings.memory_fraction, overrun, set_aside)
 
 
 class TensorParallelWorkers:
@@ -115,7 +121,9 @@ def _end_with(process: "subprocess.Popen[bytes]", index: int) -> None:
 def _run_worker(pipe: Connection) -> None:
     name, settings, index = pipe.recv()
     try:
-        checkpoint = open_checkpoint(name, settings.revision, settings.trust_remote_code)
+        checkpoint = open_checkpoint(
+            name, settings.revision, settings.trust_remote_code, settings.base_model
+        )
         model = load_rank(checkpoint, settings, index)
     except Exception as error:  # Too little memory on this device, most likely.
         pipe.send(f"{type(error).__name__}: {first_line(error)}")
@@ -134,6 +142,12 @@ def _run_worker(pipe: Connection) -> None:
                 wait = runner.sample(step, masks).wait
             case "not_finite", pages:
                 runner.not_finite(pages)
+            case "begin_loading", (slot, folder):
+                runner.begin_loading(slot, folder)
+            case "finish_loading", slot:
+                runner.finish_loading(slot)
+            case "unload", slot:
+                runner.unload(slot)
 
 
 if __name__ == "__main__":

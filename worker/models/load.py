@@ -9,9 +9,11 @@ from tokenspool.worker.kernels.check.trials import pass_trials
 from tokenspool.worker.kernels.choose import KernelOptions, choose_device, choose_kernels
 from tokenspool.worker.kernels.interface import Kernels
 from tokenspool.worker.kernels.quantised import Format
+from tokenspool.worker.kernels.slots import BASE_SLOT
+from tokenspool.worker.models.adapters import Adapters
 from tokenspool.worker.models.families import build_decoder, family_of
 from tokenspool.worker.models.files.checkpoint import Checkpoint
-from tokenspool.worker.models.files.lora import Merged
+from tokenspool.worker.models.files.lora import Replaced
 from tokenspool.worker.models.interface import Model
 from tokenspool.worker.models.ranks import ALONE, Ranks
 from tokenspool.worker.models.schemes import scheme_of
@@ -20,7 +22,7 @@ from tokenspool.worker.models.trials import trials_of
 from tokenspool.worker.resources import usable_cores
 
 # The activations of these families overflow float16, and give NaN or nonsense.
-OVERFLOWING = ("gemma2", "gemma3", "glm4", "plamo2")
+OVERFLOWING = ("gemma2", "gemma3", "gemma4", "gemma4_unified", "glm4", "plamo2")
 FORMATS: dict[str | None, Format] = {"int8": Format.INT8, "int4": Format.LEVELS4}
 
 
@@ -29,10 +31,17 @@ def load_model(
     options: KernelOptions = KernelOptions(),  # noqa: B008
     context: int | None = None,
     ranks: Ranks = ALONE,
+    adapter_slots: int = 0,
 ) -> Model:
-    """Load and check a model. With several `ranks`, rank i loads its share on the i-th device."""
+    """Load and check a model. With several `ranks`, rank i loads its share on the i-th device.
+
+    It has room for `adapter_slots` adapters, to be loaded later.
+    """
+    if adapter_slots and checkpoint.lora:
+        raise SetupError("--model is an adapter; to serve several, give their base as --model")
     native = family_of(checkpoint.config) is not None
     needs = {"--exact": options.exact, "--tensor-parallel": ranks.size > 1}
+    needs["serving adapters"] = adapter_slots > 0
     needs["--quantize"] = options.quantize is not None
     needs["a quantised checkpoint"] = quantised = scheme_of(checkpoint.config) is not None
     if quantised and options.quantize:
@@ -46,14 +55,18 @@ def load_model(
         model = transformers_backend.TransformersModel(checkpoint, kernels, context)
         return checked(model, options.exact)
     tensors: Mapping[str, torch.Tensor] = Tensors(checkpoint.shards, kernels.device)
-    if checkpoint.lora:
-        tensors = Merged(tensors, checkpoint.lora, checkpoint.tied)
+    adapters = Adapters(checkpoint, kernels, 1 + adapter_slots) if adapter_slots else None
+    if lora := checkpoint.lora:
+        tensors = Replaced(tensors, lora, checkpoint.tied)
+        adapters = Adapters(checkpoint, kernels, 1, lora.most_rank)
     # torch's idle threads would spin on the cores that ours need: from now on if ours quantise, and
     # otherwise once torch has packed the weights.
     if options.quantize:
         torch.set_num_threads(1)
     format = FORMATS.get(options.quantize)
-    decoder = build_decoder(checkpoint.config, tensors, kernels, context, ranks, format)
+    decoder = build_decoder(checkpoint.config, tensors, kernels, context, ranks, format, adapters)
+    if lora and adapters:
+        adapters.table.put(BASE_SLOT, adapters.pack(lora))
     if kernels.name == "c":
         torch.set_num_threads(1)
     return checked(decoder, options.exact)

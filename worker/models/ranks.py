@@ -34,12 +34,11 @@ class Ranks:
         first = self.index * count // self.size
         return slice(first, first + max(count // self.size, 1))
 
-    def outputs(self, tensor: Tensor, axis: int, halves: int = 1) -> Tensor:
-        """This rank's outputs: of both `halves` if gated. The last ranks may repeat the last."""
-        count, device = tensor.shape[axis] // halves, tensor.device
+    def outputs(self, count: int, halves: int = 1) -> Tensor:
+        """Which of `count` outputs this rank has, in each of `halves`. The last may be repeated."""
         each = -(-count // self.size)
-        own = (self.index * each + torch.arange(each, device=device)).clamp(max=count - 1)
-        return tensor.index_select(axis, torch.cat([own + half * count for half in range(halves)]))
+        own = (self.index * each + torch.arange(each)).clamp(max=count - 1)
+        return torch.cat([own + half * count for half in range(halves)])
 
     def gather(self, own: Tensor, buffer: Tensor, out: Tensor) -> None:
         """Put all ranks' columns side by side. `buffer` has room for them one below the other."""

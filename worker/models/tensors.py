@@ -20,7 +20,8 @@ _HARMLESS_NAMES = (
     # Heads that read the model's output: a critic from training, or a multi-token predictor.
     r"(v_head|value_head|mtp)\.",
     # The encoders of what is not text.
-    r"(visual|vision_tower|vision_model|audio_tower|multi_modal_projector)\.",
+    r"(visual|vision_tower|vision_model|audio_tower|multi_modal_projector|connector)\.",
+    r"(embed_vision|vision_embedder|embed_audio)\.",
     # For quantising activations and the KV cache, which stay in the model's dtype here.
     r"(input|output|activation|q|k|v|kv)_(scale|zero_point)$",
     r"weight_shape$",  # A packed weight's shape, which follows from the configuration.
@@ -29,19 +30,30 @@ _HARMLESS = re.compile(rf"(^|\.)({'|'.join(_HARMLESS_NAMES)})")
 _MAPPED_BYTES = 2**25  # What has been read of a shard stays in memory until the shard is closed.
 _PLAIN = torch.float64, torch.float32, torch.float16, torch.bfloat16
 # What a multimodal checkpoint puts before the names of its text model, and what it stands for.
-_PREFIXES = ("model.language_model.", "model."), ("language_model.", "")
+_PREFIXES = {
+    "model.language_model.": "model.",
+    "model.text_model.": "model.",
+    "language_model.": "",
+}
 
 
 def is_harmless(name: str) -> bool:
     return bool(_HARMLESS.search(name))
 
 
+def text_name(name: str) -> str:
+    """What a text-only model would call this tensor or module."""
+    for longer, plain in _PREFIXES.items():
+        name = plain + name.removeprefix(longer) if name.startswith(longer) else name
+    return name
+
+
 def stored_name(names: Container[str], name: str) -> str | None:
     """A model saved without its head has no prefix, and a multimodal one has a longer one."""
-    for longer, plain in _PREFIXES:
-        name = plain + name.removeprefix(longer) if name.startswith(longer) else name
+    name = text_name(name)
     bare = name.removeprefix("model.")
-    spellings = name, bare, f"model.language_model.{bare}", f"language_model.{name}"
+    nested = f"model.language_model.{bare}", f"model.text_model.{bare}", f"language_model.{name}"
+    spellings = name, bare, *nested
     return next((each for each in spellings if each in names), None)
 
 
@@ -93,6 +105,10 @@ class Stored:
 
     def has(self, name: str) -> bool:
         return stored_name(self._tensors, name) is not None
+
+    def ignore(self, prefix: str) -> None:
+        """These tensors are harmless in this model."""
+        self.unused -= {name for name in self.unused if text_name(name).startswith(prefix)}
 
     def peek(self, name: str) -> torch.Tensor:
         """Unchecked, and not counted as read."""

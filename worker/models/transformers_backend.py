@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
-from transformers.pytorch_utils import Conv1D
 
 from tokenspool.schemas.errors import SetupError, first_line
 from tokenspool.worker.kernels.interface import Batch, Kernels
@@ -18,9 +17,12 @@ from tokenspool.worker.kernels.layers import Attention, Cache, Recurrence
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
 from tokenspool.worker.kernels.reference.backend import ReferenceKernels
 from tokenspool.worker.kernels.synthetic import batch_of
+from tokenspool.worker.models.adapters import Adapters
 from tokenspool.worker.models.cache_layout import Place, cache_layout
 from tokenspool.worker.models.files.checkpoint import LAYER_KINDS, Checkpoint, context_of, window_of
-from tokenspool.worker.models.files.lora import Merged
+from tokenspool.worker.models.files.lora import Replaced
+from tokenspool.worker.models.hooked_lora import HookedLora, Updates, applying
+from tokenspool.worker.models.interface import ImageRows
 from tokenspool.worker.models.ranks import ALONE
 from tokenspool.worker.models.tensors import refuse_unused
 
@@ -32,7 +34,7 @@ class PagedStep:
     batches: Sequence[Batch]
     kernels: Kernels
     attentions: list[Attention]
-    caches: list[Cache]
+    caches: list[Cache]  # For each layer, as `places` are.
     places: list[Place]
     calls: int = 0
 
@@ -42,13 +44,14 @@ class PagedStep:
             self.attentions.append(attention)
             self.caches.append(self.kernels.new_cache(attention, 1))
             self.places.append(Place(table=0, cache=self.calls))
-        table, cache = self.places[self.calls]
         self.calls += 1
-        return self.caches[cache], self.batches[table]
+        return self.caches[self.calls - 1], self.batches[self.places[self.calls - 1].table]
 
 
 class TransformersModel:
     capturable = False
+    adapters: Adapters | None = None
+    adapter_slots: Tensor
 
     def __init__(
         self, checkpoint: Checkpoint, kernels: Kernels, context: int | None = None
@@ -60,6 +63,8 @@ class TransformersModel:
         self.recurrences: list[Recurrence] = []
         self.caches: list[Cache] = []
         self._places: list[Place] = []
+        self._layer_caches: list[Cache] = []
+        self._updates: Updates = {}
         config = checkpoint.config.get_text_config()
         name = (checkpoint.config.architectures or [config.model_type])[0]
         try:
@@ -70,25 +75,39 @@ class TransformersModel:
             raise
         except Exception as error:  # A foreign architecture can fail in any way.
             raise SetupError(f"{name} is not supported: {first_line(error)}") from error
+        if lora := checkpoint.lora:
+            self._updates = HookedLora(self._model).read(lora, lora.of_decoder())
         self.kernels, self.context = kernels, context_of(config, context)
         self.layout = cache_layout(self.attentions, self.context)
         self._places = self.layout.places
 
     def reserve(self, pages: int, tokens: int, logit_rows: int, states: int = 1) -> None:
         self.caches = [self.kernels.new_cache(each, pages) for each in self.layout.caches]
+        self._layer_caches = [
+            self.layout.cache_of(layer, each, self.caches, self.kernels)
+            for layer, each in enumerate(self.attentions)
+        ]
 
-    def forward(self, batches: Sequence[Batch], logit_rows: Tensor) -> None:
-        # Some models scale or cap their logits after the head, so the model picks the rows.
-        output = self._model(
-            input_ids=batches[0].tokens[None].long(),
-            position_ids=batches[0].positions[None].long(),
-            logits_to_keep=logit_rows.long(),
-            use_cache=False,
-            paged_step=PagedStep(batches, self.kernels, self.attentions, self.caches, self._places),
-        )
+    def forward(
+        self,
+        batches: Sequence[Batch],
+        logit_rows: Tensor,
+        rope_positions: Tensor | None = None,
+        images: ImageRows | None = None,
+    ) -> None:
+        layers = self.attentions, self._layer_caches, self._places
+        with applying(self._updates):
+            # Some models scale or cap their logits after the head, so the model picks the rows.
+            output = self._model(
+                input_ids=batches[0].tokens[None].long(),
+                position_ids=batches[0].positions[None].long(),
+                logits_to_keep=logit_rows.long(),
+                use_cache=False,
+                paged_step=PagedStep(batches, self.kernels, *layers),
+            )
         self._logits: Tensor = output.logits[0].float().contiguous()
 
-    def logits(self, logit_rows: Tensor) -> Tensor:
+    def logits(self, logit_rows: Tensor, images: ImageRows | None = None) -> Tensor:
         return self._logits
 
     @torch.inference_mode()
@@ -143,10 +162,8 @@ def _load(checkpoint: Checkpoint, kernels: Kernels) -> Any:
         raise ValueError(f"the checkpoint has no tensor named {min(report['missing_keys'])}")
     refuse_unused(report["unexpected_keys"])
     if checkpoint.lora:
-        modules = model.named_modules()
-        transposed = {f"{name}.weight" for name, each in modules if isinstance(each, Conv1D)}
-        merged = Merged(model.state_dict(), checkpoint.lora, checkpoint.tied, transposed)
-        changed = {name: merged[name].to(kernels.dtype) for name in merged.changed}
+        replaced = Replaced(model.state_dict(), checkpoint.lora, checkpoint.tied)
+        changed = {name: replaced[name].to(kernels.dtype) for name in replaced.changed}
         model.load_state_dict(changed, strict=False, assign=True)
     return model.to(kernels.device).eval()
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tokenspool.worker.kernels.interface import Kernels
 from tokenspool.worker.kernels.layers import Routes, Routing, Weight
+from tokenspool.worker.kernels.slots import BASE_SLOT
 from tokenspool.worker.models.ranks import Ranks
 
 
@@ -23,6 +24,8 @@ class Workspace:
         self.kernels, self.ranks, self.tokens = kernels, ranks, tokens
         self._matrices: dict[tuple[str, int, int], Tensor] = {}
         self._routes: dict[Routing, Routes] = {}
+        # Each token's slot in the table of adapters.
+        self.adapters = torch.full([tokens], BASE_SLOT, dtype=torch.int32, device=kernels.device)
 
     def matrix(
         self, name: str, tokens: int, columns: int, each: int = 1, dtype: torch.dtype | None = None
@@ -35,11 +38,21 @@ class Workspace:
             )
         return self._matrices[key][: tokens * each]
 
+    def multiply(
+        self, x: Tensor, weight: Weight, out: Tensor, routes: Routes | None = None
+    ) -> None:
+        """A matmul, or with `routes` those of the experts, with each token's adapter."""
+        adapters = self.adapters if weight.lora else None
+        if routes is None:
+            self.kernels.linear(x, weight, out, adapters)
+        else:
+            self.kernels.grouped_linear(x, weight, routes, out, adapters)
+
     def linear(self, name: str, x: Tensor, *weights: Weight) -> Tensor:
         """The matmuls with several weights are put side by side."""
         out = self.matrix(name, len(x), sum(each.outputs for each in weights))
         if len(weights) == 1:
-            self.kernels.linear(x, weights[0], out)
+            self.multiply(x, weights[0], out)
         else:
             parts = [self.linear(f"{name} {at}", x, each) for at, each in enumerate(weights)]
             self.kernels.in_order(partial(torch.cat, parts, 1, out=out))
@@ -71,13 +84,15 @@ class Workspace:
 
     def embed(self, tokens: Tensor, weight: Weight, out: Tensor) -> None:
         kernels, ranks = self.kernels, self.ranks
-        if not weight.shared_outputs:
+        if weight.shared_outputs:
+            rows = self.matrix("own tokens", len(tokens), 1, dtype=tokens.dtype)[:, 0]
+            kernels.in_order(partial(ranks.own_rows, tokens, weight, rows))
+            kernels.embed(rows, weight, out)
+            kernels.in_order(partial(ranks.gather_rows, tokens, weight, out))
+        else:
             kernels.embed(tokens, weight, out)
-            return
-        rows = self.matrix("own tokens", len(tokens), 1, dtype=tokens.dtype)[:, 0]
-        kernels.in_order(partial(ranks.own_rows, tokens, weight, rows))
-        kernels.embed(rows, weight, out)
-        kernels.in_order(partial(ranks.gather_rows, tokens, weight, out))
+        if weight.lora:
+            kernels.add_lora(tokens, weight, self.adapters, None, out)
 
     def _gather(self, name: str, own: Tensor, out: Tensor, each: int = 1) -> None:
         shape = len(own) // each, own.shape[1], each * self.ranks.size

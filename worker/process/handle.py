@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.settings import EngineSettings
@@ -33,9 +34,11 @@ class EngineProcess:
         settings: EngineSettings,
         log_level: str,
         step_timeout: int,
+        copies: Path | None = None,
     ) -> None:
         self._command = command
-        self._load_order = ("load", model, name, settings.model_dump(), log_level, step_timeout)
+        rest = log_level, step_timeout, copies and str(copies)
+        self._load_order = ("load", model, name, settings.model_dump(), *rest)
         self._spawn()
 
     def _spawn(self) -> None:
@@ -76,6 +79,8 @@ class EngineProcess:
                     self.load = Load(*load)
                 case ["ready", profile, load]:
                     self.profile, self.load = Profile(*profile), Load(*load)
+                case ["adapters", names] if self.profile:
+                    self.profile = self.profile._replace(adapters=names)
                 case ["failed", cause]:
                     raise SetupError(cause)
         return chunks, returned

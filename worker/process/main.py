@@ -10,6 +10,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from types import SimpleNamespace
 
 from tokenspool.schemas.errors import SetupError
@@ -22,17 +23,21 @@ from tokenspool.worker.process.pipe import Pipe
 _PULSE = 0.5  # Seconds of silence after which a step is reported, to show that it ended.
 
 
-def run_engine(load_text_engine: Callable[[str, str, EngineSettings, int], JobEngine]) -> None:
+Loader = Callable[[str, str, EngineSettings, int, Path | None], JobEngine]
+
+
+def run_engine(load_text_engine: Loader) -> None:
     _live_with_the_worker()
     pipe = Pipe(socket.socket(fileno=sys.stdin.fileno()))
     with contextlib.suppress(EOFError):
         while not (orders := pipe.receive(wait=True)):
             pass
-        _, model, name, settings, log_level, step_timeout = orders[0]
+        _, model, name, settings, log_level, step_timeout, copies = orders[0]
         start_logging(log_level)
         pipe.receive(wait=False)  # Raises if the worker died before the kernel knew to tell us.
         try:
-            engine = load_text_engine(model, name, EngineSettings(**settings), step_timeout)
+            folder = Path(copies) if copies else None
+            engine = load_text_engine(model, name, EngineSettings(**settings), step_timeout, folder)
         except SetupError as error:
             pipe.put("failed", str(error))
             pipe.flush(wait=True)
@@ -55,7 +60,7 @@ def _live_with_the_worker() -> None:
 
 
 def _run(engine: JobEngine, pipe: Pipe) -> None:
-    reported_at, starved = 0.0, False
+    reported_at, starved, adapters = 0.0, False, engine.profile.adapters
     while True:
         engine.wait(pipe.socket)
         orders = pipe.receive(wait=False)
@@ -67,6 +72,9 @@ def _run(engine: JobEngine, pipe: Pipe) -> None:
         chunks = [] if engine.idle else engine.step()
         returned, now = engine.take_returned(), time.monotonic()
         news = orders or chunks or returned or engine.idle or engine.starved != starved
+        if engine.profile.adapters is not adapters:
+            pipe.put("adapters", adapters := engine.profile.adapters)
+            pipe.flush(wait=True)
         # Each report wakes the worker, which takes a core from the next step.
         if news or now - reported_at > _PULSE:
             pipe.put("step", chunks, returned, engine.load())
@@ -74,7 +82,9 @@ def _run(engine: JobEngine, pipe: Pipe) -> None:
             reported_at, starved = now, engine.starved
 
 
-def _load_text_engine(model: str, name: str, settings: EngineSettings, timeout: int) -> JobEngine:
+def _load_text_engine(
+    model: str, name: str, settings: EngineSettings, timeout: int, copies: Path | None
+) -> JobEngine:
     gc.disable()  # Until the model is loaded. The imports make many objects, and no garbage.
     if settings.engine != "native":
         # transformers would spend seconds on importing torch, or advise installing it.
@@ -84,7 +94,7 @@ def _load_text_engine(model: str, name: str, settings: EngineSettings, timeout: 
         _spare_transformers_its_layers()
     from tokenspool.worker.loading import load_text_engine
 
-    return load_text_engine(model, name, settings, timeout)
+    return load_text_engine(model, name, settings, timeout, copies)
 
 
 def _spare_transformers_its_layers() -> None:

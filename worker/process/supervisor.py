@@ -53,6 +53,8 @@ class Supervisor:
             counter.inc(getattr(engine.load, name) - getattr(before, name))
         if self.profile and engine.load.max_jobs not in (0, self.profile.max_jobs):
             self.profile = self.profile._replace(max_jobs=engine.load.max_jobs)
+        if self.profile and engine.profile and engine.profile.adapters is not self.profile.adapters:
+            self.profile = self.profile._replace(adapters=engine.profile.adapters)
         return chunks, returned
 
     def _follow_start(self, chunks: list[EncodedChunk]) -> None:

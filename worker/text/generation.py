@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tokenspool.schemas.codec import encode_chunk
@@ -46,7 +46,11 @@ class Generation:
         self.opened = assignment.first_token is not None  # The first chunk has been made.
         self.streamed = not assignment.interval  # Otherwise nobody reads it as it runs.
         self.deadline = received - assignment.elapsed + (job.time_limit or math.inf)
-        self._assignment, self._plan, self._pieces, self._model = assignment, plan, pieces, model
+        self._assignment, self._plan, self._pieces = assignment, plan, pieces
+        self._adapter = plan.adapter[:2] if plan.adapter else ()
+        self._model: dict[str, Any] = {**model}
+        if adapter := plan.adapter:
+            self._model["adapter"] = {"name": adapter.name, "fingerprint": adapter.fingerprint}
         self._submitted = received - assignment.elapsed - assignment.queued
         self._first_token, self._arrays = assignment.first_token, arrays_wanted(job)
         self._texts, self._skipped = pieces.texts(job.skip_special_tokens), plan.skipped_in_stops
@@ -189,13 +193,20 @@ class Generation:
         return tokens, {key: value for key, value in chunk.items() if value != []}
 
     def _seal(
-        self, chunk: dict[str, Any], tokens: list[int], finish_reason: str | None, *ending: Any
+        self,
+        chunk: dict[str, Any],
+        tokens: list[int],
+        finish_reason: str | None,
+        generated: int = 0,
+        fault: Sequence[str] = (),
     ) -> EncodedChunk:
         if "token_counts" in self._plan.job.include:
             chunk["token_counts"] = [len(tokens)]
         lengths = len(self._plan.prompt.ids), self._request.max_length if self._request else 0
         payload = encode_chunk(chunk)
-        return EncodedChunk(self.lease_id, payload, tokens, finish_reason, *lengths, *ending)
+        return EncodedChunk(
+            self.lease_id, payload, tokens, finish_reason, *lengths, generated, fault, self._adapter
+        )
 
     def _opening(self) -> dict[str, Any]:
         self.opened, self._first_token = True, time.monotonic() - self._submitted

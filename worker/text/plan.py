@@ -9,12 +9,17 @@ from typing import Any, TypeVar
 from tokenspool.schemas.errors import InvalidJob, SetupError
 from tokenspool.schemas.formats import FIRST_FORMAT, FORMAT
 from tokenspool.schemas.job import MODEL_DEFAULT_FIELDS, Job, parse_job
-from tokenspool.worker.engine.interface import Request, Sampling, Score
+from tokenspool.worker.engine.interface import Adapter, Request, Sampling, Score, Vision
 from tokenspool.worker.handoff import Assignment
 from tokenspool.worker.text.constraints.matcher import ConstraintCompiler, Matcher
 from tokenspool.worker.text.constraints.validation import Validators, validators_for
 from tokenspool.worker.text.pieces import Pieces
-from tokenspool.worker.text.prompts.encoder import Prompt, PromptEncoder, adds_special_tokens
+from tokenspool.worker.text.prompts.encoder import (
+    Prompt,
+    PromptEncoder,
+    Rendered,
+    adds_special_tokens,
+)
 from tokenspool.worker.text.replies.reader import ReplyReader
 from tokenspool.worker.text.replies.reply import Reply
 
@@ -41,6 +46,11 @@ class Plan:
     # first: the others can use its pages, but it cannot use theirs.
     requests: list[Request] = field(default_factory=list)
     scores_prompt: bool = False  # Whether the first request does.
+    adapter: Adapter | None = None
+
+    def use(self, adapter: Adapter) -> None:
+        self.adapter = adapter
+        self.requests = [each._replace(adapter=adapter) for each in self.requests]
 
     def prompt_scores(self, scores: list[list[Score]]) -> list[Score | None]:
         """From `prompt_from` on, given each request's. Position 0 has no score."""
@@ -68,6 +78,7 @@ class Planner:
         context: int,
         response_template: dict[str, Any] | None = None,
         generation_config: Mapping[str, Any] = {},
+        vision: Vision | None = None,
     ) -> None:
         self._defaults = _sampling_defaults(generation_config)
         self.pieces = Pieces(tokenizer.backend_tokenizer, vocabulary)
@@ -77,7 +88,9 @@ class Planner:
         self._eos_ids, self._context = frozenset(eos_ids), context
         by_format = {FIRST_FORMAT: getattr(tokenizer, "unmended", tokenizer), FORMAT: tokenizer}
         self._encoders = {
-            format: PromptEncoder(each, format, eos_ids, vocabulary, context, self.pieces.longest)
+            format: PromptEncoder(
+                each, format, eos_ids, vocabulary, context, self.pieces.longest, vision
+            )
             for format, each in by_format.items()
         }
         self._compile = ConstraintCompiler(tokenizer, eos_ids, vocabulary)
@@ -91,11 +104,13 @@ class Planner:
         Once `cancelled` is set, any long piece of work ends with a `CancelledError`.
         """
         encoders = self._encoders
-        texts = [_caught(encoders[each.format].text_of, job, each.submitted) for job, each in jobs]
+        texts = [_caught(encoders[each.format].render, job, each.submitted) for job, each in jobs]
         groups: dict[tuple[int, bool], dict[int, str]] = {}
         for index, (job, assignment) in enumerate(jobs):
-            if isinstance(text := texts[index], str):
-                groups.setdefault((assignment.format, adds_special_tokens(job)), {})[index] = text
+            if isinstance(own := texts[index], Rendered) and own.text is not None:
+                groups.setdefault((assignment.format, adds_special_tokens(job)), {})[index] = (
+                    own.text
+                )
         ids: dict[int, list[int]] = {}
         for (format, special), alike in groups.items():
             found = _caught(encoders[format].tokenize, [*alike.values()], special)
@@ -112,7 +127,7 @@ class Planner:
         self,
         job: Job,
         assignment: Assignment,
-        text: str | None,
+        rendered: Rendered,
         ids: list[int] | None,
         cancelled: Event,
     ) -> Plan:
@@ -120,7 +135,7 @@ class Planner:
         if self._defaults and format != FIRST_FORMAT:
             left_out = self._defaults.keys() - job.model_fields_set
             job = job.model_copy(update={name: self._defaults[name] for name in left_out})
-        prompt = self._encoders[format](job, text, ids, cancelled, assignment.length)
+        prompt = self._encoders[format](job, rendered, ids, cancelled, assignment.length)
         ids = prompt.ids
         seed = assignment.seed if job.seed is None else job.seed
         eos_ids = NO_IDS if job.ignore_eos else self._eos_ids
@@ -184,6 +199,8 @@ class Planner:
         for prefix, lasts in last_tokens.items():
             with_prefix = [*ids[: prompt.shared], *prefix]
             plan.requests.append(_scoring(job, assignment, with_prefix, prompt.shared, lasts))
+        if prompt.images:
+            plan.requests = [each._replace(images=prompt.images) for each in plan.requests]
         if "cached_tokens" in job.include and plan.requests and assignment.first_token is None:
             plan.requests[0] = plan.requests[0]._replace(count_cached=True)
         return plan

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from socket import socket
 from threading import Event
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from tokenspool.schemas.codec import decode_job
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.job import Job
 from tokenspool.schemas.pooling import wrong_kind
-from tokenspool.worker.engine.interface import Engine, Fault
+from tokenspool.worker.engine.interface import Engine, Fault, NoSuchAdapter
 from tokenspool.worker.handoff import (
     BYTES_PER_TOKEN,
     Assignment,
@@ -34,6 +34,8 @@ CHUNK_INTERVAL = 0.025
 JOBS_AT_FULL_RATE = 256
 # More text than this is tokenized beside the batch, so as not to stall it.
 INLINE_BYTES = 32 * 1024
+# The names of an engine's adapters are looked at this often, and so many of them are announced.
+LISTING_SECONDS, MOST_LISTED = 0.5, 1000
 
 
 class Arrival(NamedTuple):
@@ -46,7 +48,7 @@ class Planning(NamedTuple):
     """A job that is being planned in another thread, beside the batch."""
 
     arrival: Arrival
-    plans: Future[list[Plan | Exception]]
+    plan: Future[Plan | Exception]
     cancelled: Event
 
 
@@ -56,6 +58,8 @@ class TextEngine:
         self._planner = planner
         self._model = {"name": name, "fingerprint": profile.fingerprint, "dtype": profile.dtype}
         self._beside = background_threads(4, "planner")
+        # Adapters and images have threads of their own, since a slow disk may hold those up.
+        self._readers = ThreadPoolExecutor(4, "reader")
         self._arrived: dict[str, Arrival] = {}  # To be planned at the next step,
         self._planning: dict[str, Planning] = {}  # or beside.
         self._generations: dict[str, Generation] = {}
@@ -65,6 +69,8 @@ class TextEngine:
         self._urgent = False  # Somebody may be waiting to read a chunk that is due.
         self._next_chunks = 0.0
         self._started = 0
+        self._next_listing = 0.0
+        self._list_adapters()
 
     @property
     def idle(self) -> bool:
@@ -88,10 +94,11 @@ class TextEngine:
         text_bytes = len(assignment.payload) * (1 + len(job.candidates or ()))
         # A reply with tools may need a grammar, and one that is taken over is read from its start.
         replying = job.tools or (assignment.token_ids and (job.wants_reasoning or job.messages))
-        if replying or job.constraint or job.bad_words or text_bytes > INLINE_BYTES:
-            cancelled = Event()
-            plans = self._beside.submit(self._planner, [(job, assignment)], cancelled)
-            self._planning[assignment.lease_id] = Planning(arrival, plans, cancelled)
+        reading = job.adapter or job.has_images
+        if reading or replying or job.constraint or job.bad_words or text_bytes > INLINE_BYTES:
+            cancelled, threads = Event(), self._readers if reading else self._beside
+            plan = threads.submit(self._plan_beside, job, assignment, cancelled)
+            self._planning[assignment.lease_id] = Planning(arrival, plan, cancelled)
         else:
             self._arrived[assignment.lease_id] = arrival
 
@@ -100,7 +107,7 @@ class TextEngine:
         self._urgent &= bool(self._due)
         self._arrived.pop(lease_id, None)
         if planning := self._planning.pop(lease_id, None):
-            planning.plans.cancel()
+            planning.plan.cancel()
             planning.cancelled.set()
         if lease_id in self._generations:
             self._retire(self._generations[lease_id])
@@ -111,7 +118,8 @@ class TextEngine:
             self.engine.wait(orders, 0)
         else:
             until_chunks = max(self._next_chunks - time.monotonic(), 0)
-            self.engine.wait(orders, None if self.idle else until_chunks)
+            self.engine.wait(orders, self._longest_sleep if self.idle else until_chunks)
+        self._list_adapters()
 
     def step(self) -> list[EncodedChunk]:
         self._admit_arrivals()
@@ -157,6 +165,26 @@ class TextEngine:
             started=self._started,
         )
 
+    def _list_adapters(self) -> None:
+        if (now := time.monotonic()) >= self._next_listing:
+            names, self._next_listing = self.engine.adapters, now + LISTING_SECONDS
+            self._longest_sleep = None if names is None else LISTING_SECONDS
+            if (listed := tuple(names or ())[:MOST_LISTED]) != self.profile.adapters:
+                self.profile = self.profile._replace(adapters=listed)
+
+    def _plan_beside(self, job: Job, assignment: Assignment, cancelled: Event) -> Plan | Exception:
+        try:
+            name = job.adapter
+            adapter = (
+                self.engine.find_adapter(name, assignment.adapters.get(name)) if name else None
+            )
+        except Exception as error:  # Like any other fault in planning, it costs this job alone.
+            return error
+        [plan] = self._planner([(job, assignment)], cancelled)
+        if adapter and isinstance(plan, Plan):
+            plan.use(adapter)
+        return plan
+
     def _worth_gathering(self) -> int:
         """Chunks that nobody streams may wait for this many, since many cost less to send than few.
 
@@ -172,10 +200,10 @@ class TextEngine:
             for arrival, plan in zip(arrivals, plans, strict=True):
                 self._admit(arrival, plan)
         if self._planning and self.engine.idle and not self._due:
-            wait([each.plans for each in self._planning.values()], CHUNK_INTERVAL, FIRST_COMPLETED)
-        for lease_id in [id for id, each in self._planning.items() if each.plans.done()]:
+            wait([each.plan for each in self._planning.values()], CHUNK_INTERVAL, FIRST_COMPLETED)
+        for lease_id in [id for id, each in self._planning.items() if each.plan.done()]:
             arrival, planned, _ = self._planning.pop(lease_id)
-            self._admit(arrival, planned.result()[0])
+            self._admit(arrival, planned.result())
 
     def _admit(self, arrival: Arrival, plan: Plan | Exception) -> None:
         _, assignment, received = arrival
@@ -193,6 +221,9 @@ class TextEngine:
             self._end(generation)
 
     def _fail(self, assignment: Assignment, error: Exception) -> None:
+        if isinstance(error, NoSuchAdapter):
+            self._returned.append(Returned(assignment.lease_id, False, (error.code, str(error))))
+            return
         if isinstance(error, InvalidJob):
             fault = Fault(error.code, str(error))
         else:  # A tokenizer's or a compiler's own fault costs this job alone.

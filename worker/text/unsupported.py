@@ -17,4 +17,4 @@ def refuse_unsupported(job: Job, capabilities: Capabilities) -> None:
 def _asks_for(job: Job, name: str) -> bool:
     if field := Job.__pydantic_fields__.get(name):
         return bool(getattr(job, name) != field.default)
-    return name in job.include
+    return job.has_images if name == "images" else name in job.include

@@ -15,11 +15,12 @@ from tokenspool.producer.client.affinity import with_affinity
 from tokenspool.producer.client.wire.bulk import Bulk
 from tokenspool.producer.gateway.batches.headroom import STORAGE_SHARE, Headroom
 from tokenspool.producer.gateway.batches.lines import Line, read_lines
-from tokenspool.producer.gateway.batches.records import BatchRecord
+from tokenspool.producer.gateway.batches.records import BatchRecord, stored_form
 from tokenspool.producer.gateway.batches.store import PART_BYTES, LineAnswer, Store
 from tokenspool.producer.openai.batch_lines import read_batch_line
 from tokenspool.producer.openai.errors import printable
 from tokenspool.producer.openai.request import Translation
+from tokenspool.producer.openai.targets import Target, target_of
 from tokenspool.schemas import ledger
 from tokenspool.schemas.chunk import Result, fold, refused
 from tokenspool.schemas.codec import encode_job
@@ -48,6 +49,7 @@ class _Work(NamedTuple):
 
     line: Line
     request: Translation[Any]
+    sent: Translation[Any]  # The same, with an adapter moved from the model's name to the jobs.
     payloads: dict[str, bytes]  # By job id.
 
 
@@ -90,15 +92,19 @@ class Feed:
     async def _validate(self, file: IO[bytes]) -> bool:
         """A bad line costs only itself, but a batch with no good line fails as a whole."""
         batch, served = self._batch, await self._served_models()
-        served = [model for model in served if model in (batch.allowed_models or served)]
+
+        def find(model: str) -> Target | None:
+            target = target_of(model, served)
+            return target if target and target.is_among(batch.allowed_models or None) else None
+
         total, models, errors = 0, set[str](), list[dict[str, Any]]()
-        with closing(read_lines(file, batch.endpoint, served)) as lines:
+        with closing(read_lines(file, batch.endpoint, find)) as lines:
             for total, line in enumerate(lines, 1):
                 if total > batch.max_lines:
                     limit = f"{batch.max_lines:,} requests (--max-batch-lines)"
                     raise ApiError(f"the file has over {limit}; split it", "too_many_lines")
-                if line.model:
-                    models.add(line.model)
+                if line.target:
+                    models.add(stored_form(line.target))
                 elif line.fault and len(errors) < ERRORS_SHOWN:
                     errors.append(error_entry(line.fault, line.number))
                 if total % _LINES_PER_TURN == 0:
@@ -124,7 +130,7 @@ class Feed:
         batch, answered = self._batch, await self._store.answered(self._batch.id)
         # Every feed starts lines in order, so only this many unanswered ones can have jobs already.
         may_have_jobs = batch.window
-        with closing(read_lines(file, batch.endpoint, batch.models)) as lines:
+        with closing(read_lines(file, batch.endpoint, batch.targets.get)) as lines:
             for line in lines:
                 if line.position % _LINES_PER_TURN == 0:
                     await asyncio.sleep(0)
@@ -153,11 +159,13 @@ class Feed:
         # The pin keeps all its lines on the same weights.
         options: SubmitOptions = {"pin": batch.id, "tenant": batch.tenant}
         request = read_batch_line(line.row, None, defaults, options, batch.format)
+        assert line.target
+        sent = request.sent_to(line.target)
         payloads = {
             f"{batch.id}-{line.number}-{index}": encode_job(job, batch.format)
-            for index, job in enumerate(request.jobs)
+            for index, job in enumerate(sent.jobs)
         }
-        return _Work(line, request, payloads)
+        return _Work(line, request, sent, payloads)
 
     async def _wait_for_headroom(self) -> None:
         while self._window_jobs >= await self._headroom.lines():
@@ -190,13 +198,11 @@ class Feed:
         self._window_bytes += sign * sum(map(len, payloads.values()))
 
     async def _answer(self, work: _Work) -> None:
-        line, request, payloads = work
+        line, request, sent, payloads = work
         async with asyncio.TaskGroup() as jobs:
             tasks = [
                 jobs.create_task(
-                    self._stop_job(id)
-                    if self._batch.ending
-                    else self._run_job(request, id, payload)
+                    self._stop_job(id) if self._batch.ending else self._run_job(sent, id, payload)
                 )
                 for id, payload in payloads.items()
             ]

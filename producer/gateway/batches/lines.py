@@ -3,7 +3,7 @@
 import io
 import json
 import sqlite3
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from typing import IO, Any, NamedTuple, TextIO
 
@@ -12,6 +12,7 @@ from tokenspool.producer.gateway.transport import MAX_BODY_BYTES, strict_json
 from tokenspool.producer.openai.batch_lines import answer_line, error_line
 from tokenspool.producer.openai.request import Translation
 from tokenspool.producer.openai.scheduling import ModelBody
+from tokenspool.producer.openai.targets import Target
 from tokenspool.producer.run.readers.json_records import PADDING, parse_line
 from tokenspool.producer.run.readers.record import bounded_lines, encoding_fault
 from tokenspool.schemas.chunk import Result
@@ -19,12 +20,14 @@ from tokenspool.schemas.errors import ApiError, InvalidJob
 
 _SHAPE = 'each line must be one JSON object with "custom_id", "method", "url" and "body"'
 
+FindTarget = Callable[[str], Target | None]  # For a line's `model`, if the batch may use that.
+
 
 class Line(NamedTuple):
     position: int  # Among the lines that are not blank, from 0.
     number: int  # As an editor counts.
     row: dict[str, Any]
-    model: str | None
+    target: Target | None
     fault: InvalidJob | None  # Why it cannot run.
 
     def answer(self, request: Translation[Any], results: Sequence[Result]) -> LineAnswer:
@@ -52,7 +55,7 @@ def _detail(usage: dict[str, Any], group: str, name: str) -> int:
     return int((usage.get(group) or {}).get(name) or 0)
 
 
-def read_lines(file: IO[bytes], endpoint: str, models: Collection[str]) -> Generator[Line]:
+def read_lines(file: IO[bytes], endpoint: str, find: FindTarget) -> Generator[Line]:
     """From the start of the file. The lines and their faults are the same at every reading."""
     file.seek(0)
     encoding = json.detect_encoding(file.read(4))
@@ -65,10 +68,10 @@ def read_lines(file: IO[bytes], endpoint: str, models: Collection[str]) -> Gener
                 try:
                     row = _row(line, encoding)
                     custom_ids.add(row["custom_id"], number)
-                    model, fault = _model(row, endpoint, models), None
+                    target, fault = _target(row, endpoint, find), None
                 except InvalidJob as error:
-                    model, fault = None, error
-                yield Line(position, number, row, model, fault)
+                    target, fault = None, error
+                yield Line(position, number, row, target, fault)
     finally:
         text.detach()  # Or it would close the file.
 
@@ -92,14 +95,14 @@ def _row(line: str | None, encoding: str) -> dict[str, Any]:
     return row
 
 
-def _model(row: dict[str, Any], endpoint: str, models: Collection[str]) -> str:
+def _target(row: dict[str, Any], endpoint: str, find: FindTarget) -> Target:
     if (url := row.get("url")) not in (endpoint, endpoint.removeprefix("/v1")):
         message = f'"url" must be the batch\'s endpoint, {endpoint}, got {url!r:.60}'
         raise ApiError(message, field="url")
     model = ModelBody.read(row.get("body")).model
-    if model not in models:
+    if not (target := find(model)):
         raise ApiError(f'no worker serves the "model" {model!r:.200}', "model_not_found", "model")
-    return model
+    return target
 
 
 class _CustomIds:

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Json
 
+from tokenspool.producer.openai.targets import Target
+
 Ending = Literal["cancelled", "expired"]
 _FINAL_STATUSES = ("completed", "failed", "expired", "cancelled")
 
@@ -74,8 +76,13 @@ class BatchRecord(BaseModel):
     reasoning_tokens: int = 0
 
     @property
+    def targets(self) -> dict[str, Target]:
+        """`models`, by the names that the lines give them."""
+        return {each.replace("\n", ":"): Target(*each.split("\n")) for each in self.models}
+
+    @property
     def model(self) -> str | None:
-        return self.models[0] if len(self.models) == 1 else None
+        return next(iter(self.targets)) if len(self.models) == 1 else None
 
     def as_openai(self) -> dict[str, Any]:
         same = {"id", "endpoint", "completion_window", "metadata", "status"}
@@ -109,3 +116,8 @@ class BatchRecord(BaseModel):
                 "total_tokens": self.input_tokens + self.output_tokens,
             },
         }
+
+
+def stored_form(target: Target) -> str:
+    """An item of a batch's `models`. A name may hold a colon, but no newline."""
+    return "\n".join(filter(None, target))

@@ -1,5 +1,6 @@
 // The form: what it sends, its two buttons, and what it shows again after a reload.
 
+import { chosenImages, showImages } from "./images.js";
 import { chooseModel, hasChatTemplate, requireModels, watchModels } from "./models.js";
 import { showChunk } from "./reply.js";
 import { Run } from "./run.js";
@@ -23,10 +24,12 @@ function onEnd(failure) {
 
 function request() {
   const prompt = $("prompt").value;
-  const chat = { messages: [{ role: "user", content: prompt }] };
+  const images = chosenImages().map((url) => ({ type: "image_url", image_url: { url } }));
+  const content = images.length ? [...images, { type: "text", text: prompt }] : prompt;
+  const chat = { messages: [{ role: "user", content }] };
   return {
     model: $("model").value,
-    ...($("mode").value === "chat" ? chat : { prompt }),
+    ...($("mode").value === "chat" || images.length ? chat : { prompt }),
     // A worker that is too old to say whether it has a template does not know this field either.
     ...(hasChatTemplate() ? { reasoning: true } : {}),
     temperature: $("temperature").valueAsNumber,
@@ -39,7 +42,10 @@ function request() {
 
 function fillIn({ model, prompt, messages, temperature, max_tokens }) {
   chooseModel(model, messages ? "chat" : "text");
-  $("prompt").value = prompt ?? messages[0].content;
+  const content = prompt ?? messages[0].content;
+  const parts = Array.isArray(content) ? content : [{ text: content }];
+  $("prompt").value = parts.at(-1).text;
+  showImages(parts.slice(0, -1).map(({ image_url }) => image_url.url));
   $("temperature").value = temperature;
   $("max-tokens").value = max_tokens;
 }

@@ -1,6 +1,7 @@
 // The list of models, and whether the prompt goes to the chosen one as a chat or as text.
 
 import { Refusal, call, pause } from "./gateway.js";
+import { offerImages } from "./images.js";
 import { setStatus } from "./status.js";
 
 const $ = (id) => document.getElementById(id);
@@ -8,8 +9,12 @@ let queues = [];
 let modeChosenFor = null;  // The model for which the user has chosen how to send.
 let watches = 0;  // Only the latest watch may speak.
 
+// A model's own name, and then those of its adapters.
+export const namesOf = ({ model, adapters }) => [model, ...(adapters ?? []).map((name) => `${model}:${name}`)];
+const chosenQueue = () => queues.find((queue) => namesOf(queue).includes($("model").value));
+
 // True, false, or null if no worker says.
-export const hasChatTemplate = () => queues.find(({ model }) => model === $("model").value)?.chat_template;
+export const hasChatTemplate = () => chosenQueue()?.chat_template;
 
 export function chooseModel(model, mode) {
   $("model").replaceChildren(new Option(model, model));
@@ -18,6 +23,7 @@ export function chooseModel(model, mode) {
 }
 
 function suggestMode() {
+  offerImages(Boolean(chosenQueue()?.images));
   if (modeChosenFor === "") modeChosenFor = $("model").value;  // Chosen before there was a model.
   if (modeChosenFor !== $("model").value) $("mode").value = hasChatTemplate() === false ? "text" : "chat";
 }
@@ -26,7 +32,7 @@ async function loadModels() {
   queues = (await call("GET", "queues")).queues.filter(({ kind }) => (kind ?? "generate") === "generate");
   if (!queues.length) throw new Refusal("No worker serves a model yet.", "model_not_found", true);
   const chosen = $("model").value;
-  $("model").replaceChildren(...queues.map(({ model }) => new Option(model, model, false, model === chosen)));
+  $("model").replaceChildren(...queues.flatMap(namesOf).map((model) => new Option(model, model, false, model === chosen)));
   suggestMode();
 }
 

@@ -3,6 +3,7 @@
 
 import { jobEvents } from "./events.js";
 import { Refusal, call, pause } from "./gateway.js";
+import { namesOf } from "./models.js";
 import { clearReply, showChunk } from "./reply.js";
 import { setStatus } from "./status.js";
 import { storedReply, storedRun } from "./storage.js";
@@ -125,7 +126,7 @@ export class Run {
       if (stopping || status === "done") return;
       const { queues } = await call("GET", "queues", LOOK);
       if (!this.#connected || heardAt !== this.#heardAt) return;
-      if (!queues.some((queue) => queue.model === model && queue.workers)) {
+      if (!queues.some((queue) => namesOf(queue).includes(model) && queue.workers)) {
         this.#report(`Waiting for a worker: none serves ${model} just now.`);
       } else {
         this.#report(status === "queued" ? "Waiting in the queue…" : "Waiting for the next token…");

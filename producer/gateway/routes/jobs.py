@@ -60,8 +60,9 @@ def job_routes(queue: QueueClient) -> APIRouter:
         options: dict[str, Any] = {**access.options(body.take_options())}
         options["notify"] = body.notify and access.scoped(body.notify, "notify")
         job, id = await asyncio.to_thread(parse_any_job, body.rest, large=True), body.id or new_id()
-        await queue.require(body.model, access)
-        await queue.client.submit(job, id=access.scoped(id, "id"), model=body.model, **options)
+        target = await queue.require(body.model, access)
+        job = target.applied_to(job)
+        await queue.client.submit(job, id=access.scoped(id, "id"), model=target.model, **options)
         path = f"/jobs/{quote(id, safe='')}"
         token = access.token(events := f"{path}/events")
         response = json_response(

@@ -17,6 +17,8 @@ from tokenspool.producer.openai.completions import CompletionRequest, Completion
 from tokenspool.producer.openai.decisions import DecisionsRequest
 from tokenspool.producer.openai.embeddings import EmbeddingsRequest, EmbeddingsResponse
 from tokenspool.producer.openai.rerank import RerankRequest
+from tokenspool.producer.openai.targets import Target
+from tokenspool.schemas.errors import ApiError
 
 _FRAMING = Framing(event, end=format_sse_event(data_str="[DONE]"))
 
@@ -27,13 +29,19 @@ def openai_routes(queue: QueueClient, defaults: Mapping[str, Any] = {}) -> APIRo
 
     @router.get("/models")
     async def list_models(http: Request) -> Response:
-        names, contexts = await queue.models(access_of(http)), await queue.contexts()
-        return json_response({"object": "list", "data": [_model(each, contexts) for each in names]})
+        targets, contexts = await queue.targets(access_of(http)), await queue.contexts()
+        return json_response(
+            {"object": "list", "data": [_model(each, contexts) for each in targets]}
+        )
 
     @router.get("/models/{name:path}")
     async def get_model(name: str, http: Request) -> Response:
-        await queue.require(unquote(name), access_of(http))
-        return json_response(_model(unquote(name), await queue.contexts()))
+        target = await queue.require(unquote(name), access_of(http))
+        if target.adapter and target not in await queue.targets():
+            raise ApiError(
+                f"no worker lists the adapter {target.adapter!r}", "model_not_found", "model"
+            )
+        return json_response(_model(target, await queue.contexts()))
 
     @router.post("/chat/completions")
     async def create_chat_completion(http: Request) -> Response:
@@ -72,6 +80,7 @@ def openai_routes(queue: QueueClient, defaults: Mapping[str, Any] = {}) -> APIRo
     return router
 
 
-def _model(name: str, contexts: Mapping[str, int]) -> dict[str, Any]:
-    model = {"id": name, "object": "model", "created": 0, "owned_by": "tokenspool"}
-    return model | {"max_model_len": contexts.get(name)}
+def _model(target: Target, contexts: Mapping[str, int]) -> dict[str, Any]:
+    model = {"id": str(target), "object": "model", "created": 0, "owned_by": "tokenspool"}
+    parent = {"parent": target.model} if target.adapter else {}  # As in vLLM.
+    return model | {"max_model_len": contexts.get(target.model)} | parent

@@ -13,6 +13,7 @@ from tokenspool.producer.gateway.access import Access, access_of
 from tokenspool.producer.gateway.metrics import MEDIA_TYPE, GatewayMetrics
 from tokenspool.producer.gateway.queue_client import QueueClient
 from tokenspool.producer.gateway.transport import json_response
+from tokenspool.producer.openai.targets import Target
 from tokenspool.schemas.errors import TokenspoolError
 from tokenspool.schemas.ledger.overview import ModelOverview
 
@@ -61,6 +62,7 @@ def queue_routes(queue: QueueClient, metrics: GatewayMetrics) -> APIRouter:
 
 
 def _described(queue: ModelOverview, access: Access) -> dict[str, Any]:
+    adapters = {name for each in queue.workers for name in each.adapters}
     said = [each.chat_template for each in queue.workers]
     return {
         "model": queue.model,
@@ -69,4 +71,6 @@ def _described(queue: ModelOverview, access: Access) -> dict[str, Any]:
         "queued": sum(queue.queued.values()) + queue.resuming if access.admin else None,
         "running": queue.running if access.admin else None,
         "chat_template": all(said) if said else None,
+        "images": any(each.images for each in queue.workers),
+        "adapters": sorted(each for each in adapters if access.may_use(Target(queue.model, each))),
     }

@@ -68,8 +68,8 @@ def response_routes(
         if body.store:
             await store_for(http).check_room()
         if body.background:
-            await queue.require(request.model, access_of(http))
-            await background.start(request, builder.opening, input)
+            target = await queue.require(request.model, access_of(http))
+            await background.start(request.sent_to(target), builder.opening, input)
             opening = builder.opening
             return _stream(background, opening, -1) if body.stream else json_response(opening)
 

@@ -68,10 +68,11 @@ def token_routes(queue: QueueClient) -> APIRouter:
     async def tokenize(http: Request) -> Response:
         body = await read(http, TokenizeRequest)
         [result] = await results_of(http, queue, await asyncio.to_thread(body.translate))
+        target = await queue.require(body.model, access_of(http))
         strings = [piece.decode(errors="backslashreplace") for piece in result.prompt_pieces or ()]
         tokenized = {
             "count": result.prompt_tokens,
-            "max_model_len": (await queue.contexts()).get(body.model),
+            "max_model_len": (await queue.contexts()).get(target.model),
             "tokens": result.prompt_token_ids or [],
             "token_strs": strings if body.return_token_strs else None,
         }

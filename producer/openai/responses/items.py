@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenspool.producer.openai.responses.tools import qualified
 from tokenspool.schemas.chunk import ToolCall
+from tokenspool.schemas.content import Part, text_part, url_part
 from tokenspool.schemas.errors import InvalidJob
 
 Item = dict[str, Any]
@@ -66,7 +67,7 @@ def _item(given: object, index: int) -> Item:
         case "message", {"role": "assistant", "content": content}:
             return message("assistant", [*map(output_text, texts(content))])
         case "message", {"role": "user" | "system" | "developer" as role, "content": content}:
-            return message(role, [{"type": "input_text", "text": each} for each in texts(content)])
+            return message(role, _input_parts(content, index))
         case "message", _:
             complaint = 'needs a "content", and a "role" of user, assistant, system or developer'
         case "reasoning", _:
@@ -78,8 +79,10 @@ def _item(given: object, index: int) -> Item:
         case "function_call", _:
             complaint = 'needs a "call_id", a "name" and "arguments", each a string'
         case "function_call_output" as type, {"call_id": str(id), "output": output}:
-            text = "\n".join(texts(output))
-            return {"type": type, "call_id": id, "output": text, "status": "completed"}
+            parts = _input_parts(output, index)
+            only_text = all("text" in each for each in parts)
+            output = "\n".join(each["text"] for each in parts) if only_text else parts
+            return {"type": type, "call_id": id, "output": output, "status": "completed"}
         case "function_call_output", _:
             complaint = 'needs a "call_id" and an "output"'
         case "item_reference", {"id": str(id)}:
@@ -87,6 +90,27 @@ def _item(given: object, index: int) -> Item:
         case _:
             complaint = f"must be of the type {_TYPES}, got {given.get('type')!r:.60}"
     raise InvalidJob.about("input", complaint, index)
+
+
+def _input_parts(content: object, index: int) -> list[Item]:
+    parts: list[Item] = []
+    for part in content if isinstance(content, list) else [None]:
+        match part:
+            case {"type": "input_image", "image_url": str(url)}:
+                parts.append({"type": "input_image", "image_url": url, "detail": "auto"})
+            case {"type": "input_image"}:
+                complaint = 'has an input_image without an "image_url"; send it as a data: URL'
+                raise InvalidJob.about("input", complaint, index)
+            case _:
+                texts = texts_in([part] if isinstance(content, list) else content, "input", index)
+                parts += ({"type": "input_text", "text": each} for each in texts)
+    return parts
+
+
+def _chat_content(content: str | list[Item]) -> str | list[Part]:
+    if isinstance(content, str):
+        return content
+    return [text_part(p["text"]) if "text" in p else url_part(p["image_url"]) for p in content]
 
 
 def texts_in(content: object, field: str, index: int | None = None) -> list[str]:
@@ -101,7 +125,7 @@ def texts_in(content: object, field: str, index: int | None = None) -> list[str]
             case {"type": "input_json", "data": data}:
                 texts.append(json.dumps(data, ensure_ascii=False))
             case {"type": str(type)} if not type.endswith("text"):
-                complaint = f"has a part of type {type:.64}; only text is read"
+                complaint = f"has a part of type {type:.64}; that is not read here"
                 raise InvalidJob.about(field, complaint, index)
             case _:
                 raise InvalidJob.about(field, "needs text, or a list of parts with text", index)
@@ -122,14 +146,14 @@ def as_messages(items: list[Item]) -> list[dict[str, Any]]:
         return messages[-1]
 
     for item in items:
-        text = "\n".join(part["text"] for part in item.get("content", ()))
+        text = "\n".join(part["text"] for part in item.get("content", ()) if "text" in part)
         match item:
             case {"type": "reasoning"} if text:
                 turn(unless_it_has="content").setdefault("reasoning_content", []).append(text)
             case {"type": "message", "role": "assistant"}:
                 turn(unless_it_has="content").setdefault("content", []).append(text)
             case {"type": "message", "role": role}:
-                messages.append({"role": role, "content": text})
+                messages.append({"role": role, "content": _chat_content(item["content"])})
             # A call that was cut off is no part of the conversation, unless it has had an answer.
             case {"type": "function_call", "call_id": id, "status": status} if (
                 status == "completed" or id in answered
@@ -144,7 +168,8 @@ def as_messages(items: list[Item]) -> list[dict[str, Any]]:
                         f"has an output for {id!r:.80}, which no earlier call has as call_id"
                     )
                     raise InvalidJob.about("input", complaint)
-                messages.append({"role": "tool", "tool_call_id": id, "content": item["output"]})
+                content = _chat_content(item["output"])
+                messages.append({"role": "tool", "tool_call_id": id, "content": content})
             case {"type": "item_reference"}:
                 complaint = "refers to a stored item, which only a request to /v1/responses can"
                 raise InvalidJob.about("input", complaint)

@@ -117,6 +117,8 @@ class TableFile:
                 "dtype": "dtype",
             }.items()
         }
+        if adapters := sorted(self._journal.adapters.items()):
+            facts["adapters"] = "\n".join(f"{name} {own}" for (_, name), own in adapters)
         return {key: value for key, value in facts.items() if value}
 
     def _results(self) -> Iterator[dict[str, Any]]:

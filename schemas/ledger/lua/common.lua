@@ -22,7 +22,7 @@
 --   deadlines:<model>       zset     the queued jobs that have EXPIRES, by deadline
 --   leases:<model>          zset     the jobs that a worker holds, by the end of their lease
 --   parked:<model>          hash     jobs that need another worker -> the weights that they need
---   pin:<name>              hash     a model -> the fingerprint on which jobs with this PIN run
+--   pin:<name>              hash     a model -> the fingerprint on which jobs with this PIN run, and their adapters'
 --   caller:<name>           set      the unfinished jobs with this CALLER (see jobs.lua)
 --   callers                 zset     the callers that have a LEASE, by its end
 --   unread                  zset     finished jobs kept for a consumer group (see endings.lua)
@@ -51,6 +51,7 @@
 --   only in format 1        usage, which means what `include: ["usage"]` does
 --   while it waits          lane (its queue), popped, offered
 --   from its first claim    priority, started, seed, weights, seq, first_chunk, length, prompt_tokens
+--   with an adapter         adapter (its name and fingerprint), refusers, refusal (see adapters.lua)
 --   while it is held        owner (the lease id), worker, strike_limit (the most attempts, if alone)
 --   after a crash           losses, lost_at, crowd (its bisection size), strikes (attempts used)
 --   all that stays at the end   format, model, digest, state, seq, losses, tenant, notify, notice
@@ -59,7 +60,7 @@
 -- Times are milliseconds on Redis's clock. Chunks are opaque here, and so are jobs but for the
 -- names of their fields.
 
-local VERSION = 8
+local VERSION = 9
 local FORMAT = 2 -- Of a record and of its job. formats.py says what a job of format 1 means.
 
 local DEFAULT_LEASE = 5000

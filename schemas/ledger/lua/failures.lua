@@ -10,6 +10,7 @@ local MAX_MESSAGE_BYTES = 1024
 local OF_ONE_RUN = {
   'lane', 'popped', 'offered', 'deadline', 'caller', 'owner', 'worker', 'strike_limit', 'started',
   'seed', 'weights', 'first_chunk', 'length', 'prompt_tokens', 'lost_at', 'crowd', 'strikes',
+  'adapter', 'refusers', 'refusal',
 }
 
 local function keep_for(name, retention)

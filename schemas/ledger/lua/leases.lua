@@ -40,14 +40,14 @@ local function claim_one(request, now, id, lease_id, seed)
   call('ZADD', key('leases', job.model), now + lease_time(request), id)
   if job.affinity and request.name then Routing.note_affinity(job, request.name) end
 
-  local payload, drawn, submitted, started, first_chunk, size, interval, trace, usage, length =
+  local payload, drawn, submitted, started, first_chunk, size, interval, trace, usage, length, adapter =
     unpack(call('HMGET', job.record, 'payload', 'seed', 'submitted', 'started', 'first_chunk',
-      'crowd', 'interval', 'trace', 'usage', 'length'))
+      'crowd', 'interval', 'trace', 'usage', 'length', 'adapter'))
   local answer = {
     format = job.format, length = tonumber(length),
     payload = payload, seed = drawn, seq = job.seq, interval = tonumber(interval),
     trace = trace or nil, usage = usage or nil, priority = job.priority or nil,
-    tenant = job.tenant or nil,
+    tenant = job.tenant or nil, adapters = Adapters.needed(job, adapter),
     tokens = job.seq > 0 and call('GET', key('tokens', id)) or '',
     submitted = tonumber(submitted), queued = started - submitted, elapsed = now - started,
     first_chunk = first_chunk and first_chunk - submitted or nil,
@@ -112,11 +112,13 @@ end
 
 -- Answers whether the sender may go on. `length` is the most tokens that the job may come to hold.
 -- Only a last chunk has an `ending`: its finish reason, its count of tokens, and any error.
-local function publish_one(now, id, lease_id, seq, chunk, tokens, ending, length, prompt_tokens)
+-- Only a first one has an `adapter`.
+local function publish_one(now, id, lease_id, seq, chunk, tokens, ending, length, prompt_tokens, adapter)
   local job = Leases.held(id, lease_id)
   if not job then return false end
   if seq <= job.seq then return true end
-  if seq > job.seq + 1 then -- Redis has lost chunks that the worker no longer has.
+  local has_gap = seq > job.seq + 1 -- Redis has lost chunks that the worker no longer has.
+  if has_gap or (adapter and adapter[1] and not Adapters.begin_with(job, adapter)) then
     Queue.hand_over(job)
     return false
   end
@@ -176,13 +178,44 @@ function Leases.isolate(request)
   return job and true or false
 end
 
+-- Ends a parked job unless one of these workers may yet take it.
+function Leases.fail_if_unserved(job, weights, workers, now)
+  for _, worker in ipairs(workers) do
+    if worker.model == job.model and Weights.has_weights(worker, weights)
+      and not Weights.has_refused(worker, job.id) then
+      return
+    end
+  end
+  local refusal = Adapters.refusal_of(job)
+  if refusal then return Endings.fail(job, now, unpack(refusal)) end
+  local who = job.seq > 0 and 'the job' or 'the request or batch of this job'
+  local message = who .. ' started on ' .. weights .. ', which no worker has'
+  local dtype = weights:match(' in (%w+)$')
+  if dtype then message = message .. '; such jobs need those weights and --dtype ' .. dtype end
+  Endings.fail(job, now, 'model_changed', message)
+end
+
+local function pass_on(job, refusal, now)
+  local weights = Weights.weights_needed(job, { weights = call('HGET', job.record, 'weights') })
+  Adapters.note_refusal(job, refusal)
+  Queue.park(job, weights or Weights.ANY)
+  known.workers = known.workers or live_workers()
+  Leases.fail_if_unserved(find(job.id), weights or Weights.ANY, known.workers, now)
+end
+
 -- Also takes jobs that the sender popped and never claimed.
 function Leases.hand_back(request, now)
   local lost = {}
-  local function take_back(id, lease_id, crashed)
+  local function take_back(id, lease_id, crashed, refusal)
     local job = find(id)
     if job and job.lease_id == lease_id then
-      if crashed then lost[#lost + 1] = job else Queue.hand_over(job) end
+      if refusal and refusal[1] then
+        pass_on(job, refusal, now)
+      elseif crashed then
+        lost[#lost + 1] = job
+      else
+        Queue.hand_over(job)
+      end
     elseif job and job.queue then
       Queue.put_back(job)
     end

@@ -183,6 +183,12 @@ local function end_lease(job)
   call('HDEL', job.record, 'owner', 'worker', 'strike_limit')
 end
 
+-- It waits on no list, for a worker that has these weights to ask for it.
+function Queue.park(job, weights)
+  end_lease(job)
+  call('HSET', key('parked', job.model), job.id, weights)
+end
+
 function Queue.hand_over(job)
   Events.about_job('retried', job.id)
   end_lease(job)

@@ -21,9 +21,10 @@ local function limits_of(tenant)
   return known[tag]
 end
 
-local function contains(list, wanted)
+-- A model is named by its own name, or as BASE:NAME for one of its adapters.
+local function names_model(list, model)
   for _, item in ipairs(list) do
-    if item == wanted then return true end
+    if item == model or item:sub(1, #model + 1) == model .. ':' then return true end
   end
 end
 
@@ -37,7 +38,7 @@ function Tenants.refusal(tenant, model, priority)
   local limits = limits_of(tenant)
   if not limits then return nil end
   local who = 'the tenant ' .. tenant
-  if limits.models and not contains(limits.models, model) then
+  if limits.models and not names_model(limits.models, model) then
     return 'FORBIDDEN ' .. who .. ' may not use this model'
   end
   if RANKS[priority] > RANKS[limits.priority] then

@@ -82,21 +82,12 @@ local function reap_parked(model, now)
   local parked = call('HGETALL', key('parked', model))
   if #parked == 0 then return end
   local workers = live_workers()
-  local function is_served(weights)
-    for _, worker in ipairs(workers) do
-      if worker.model == model and Weights.has_weights(worker, weights) then return true end
-    end
-  end
   for index = 1, #parked, 2 do
     local job, weights = Endings.contained(parked[index], find, parked[index]), parked[index + 1]
     if not job then
       call('HDEL', key('parked', model), parked[index])
-    elseif not is_served(weights) then
-      local who = job.seq > 0 and 'the job' or 'the request or batch of this job'
-      local message = who .. ' started on ' .. weights .. ', which no worker has'
-      local dtype = weights:match(' in (%w+)$')
-      if dtype then message = message .. '; such jobs need those weights and --dtype ' .. dtype end
-      Endings.fail(job, now, 'model_changed', message)
+    else
+      Leases.fail_if_unserved(job, weights, workers, now)
     end
   end
 end

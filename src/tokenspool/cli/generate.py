@@ -14,6 +14,7 @@ from tokenspool.producer.client.async_client import new_id
 from tokenspool.producer.client.sync_client import Client
 from tokenspool.producer.local.choice import redis_for, required
 from tokenspool.producer.run.fields import as_chat
+from tokenspool.producer.run.image_cells import ImageColumn, with_images
 from tokenspool.producer.run.judging import judged
 from tokenspool.producer.run.rows import output_of
 from tokenspool.producer.terminal import no_worker, tell
@@ -40,6 +41,9 @@ def generate(
     redis: RedisOption = None,
     chat: ChatOption = False,
     system: SystemOption = None,
+    image: Annotated[
+        list[str] | None, typer.Option(help="An image file to show. Repeatable.")
+    ] = None,
     as_json: JsonOption = False,
     *,
     fields: dict[str, Any],
@@ -47,7 +51,11 @@ def generate(
 ) -> None:
     """Stream one job to the terminal. Asking for more than text, as --logprobs does, gives JSON."""
     fields = {**fields, "prompt": sys.stdin.read() if prompt == "-" else prompt}
-    job = parse_job(as_chat(fields, system) if chat or system is not None else fields)
+    if chat or system is not None or image:
+        fields = as_chat(fields, system)
+    if image:
+        fields = with_images(fields, ImageColumn("--image").read({"--image": image}))
+    job = parse_job(fields)
     as_json = as_json or any(getattr(job, name) for name in _DATA_FIELDS)
     model = required(model)
     with (

@@ -13,6 +13,7 @@ from tokenspool.cli.flags import settings_flags, submit_flags
 from tokenspool.cli.job_flags import job_flags, refuse_typed_newline
 from tokenspool.cli.options import ChatOption, ModelOption, RedisOption, SystemOption
 from tokenspool.producer.client.wire.bulk import DEFAULT_WINDOW
+from tokenspool.producer.run.image_cells import ImageColumn
 from tokenspool.producer.run.job_builder import JobBuilder
 from tokenspool.producer.run.progress import Progress
 from tokenspool.producer.run.readers.record import Input
@@ -48,6 +49,10 @@ def run(
         str | None, typer.Option(help="Build each prompt from columns: 'Is this spam? {text}'.")
     ] = None,
     template_file: Annotated[Path | None, typer.Option(help="Read --template from a file.")] = None,
+    image_column: Annotated[
+        str | None,
+        typer.Option(help="Show each row's image: a path from the input file, or bytes."),
+    ] = None,
     parse_json: Annotated[
         bool, typer.Option("--parse-json", help="Add each row's JSON as `parsed`, as a table does.")
     ] = False,
@@ -77,8 +82,9 @@ def run(
 ) -> None:
     """Run a file of jobs, and write one result per row. Job fields are the rows' defaults."""
     refuse_typed_newline("--template", template, "use --template-file")
-    filler = template_from(template, template_file)
-    builder = JobBuilder(model or None, fields, submit_options, filler, chat, system, n)
+    filler = template_from(template, template_file, bool(image_column))
+    images = ImageColumn(image_column, jobs) if image_column else None
+    builder = JobBuilder(model or None, fields, submit_options, filler, chat, system, n, images)
     output = None if str(output) == "-" else output
     options = Options(output, redis, settings, window, retry_failed, parse_json, prefix)
     with open_source(jobs, Spelling(encoding, delimiter, not no_quotes)) as source:

@@ -70,7 +70,9 @@ class Scheduler:
 
     def schedule(self, drafts: dict[Sequence, Draft] | None = None) -> Scheduled | None:
         """Choose the next step, which counts as computed at once. If it fails, call `isolate`."""
-        step = StepBuilder(self._limits.step_tokens, self._limits.logit_rows, self._vocabulary)
+        limits = self._limits
+        budgets = limits.step_tokens - limits.overrun, limits.logit_rows - limits.overrun
+        step = StepBuilder(*budgets, self._vocabulary)
         self._preempted.clear()
         self.starved = False
         if states := self.pool.states:
@@ -161,7 +163,8 @@ class Scheduler:
 
     def _add_prompts(self, step: StepBuilder) -> None:
         begun = sorted(self._prefilling, key=priorities.priority_of, reverse=True)
-        withheld = step.tokens - ceil(self._limits.step_tokens * priorities.YIELDING_SHARE)
+        budget = self._limits.step_tokens - self._limits.overrun
+        withheld = step.tokens - ceil(budget * priorities.YIELDING_SHARE)
         admitting = True
         while step.room and (sequence := self._next_prompt(begun, admitting)):
             if withheld > 0 and self.policy.must_yield(sequence.priority):
@@ -207,6 +210,8 @@ class Scheduler:
         request, length = sequence.request, len(sequence.tokens)
         within_rows = max(sequence.first_logit_row, sequence.computed) + step.logit_rows
         end = min(length, sequence.computed + step.tokens, within_rows)
+        if sequence.layout:
+            end = sequence.layout.end_of_span(end)
         fits = end <= self.pool.room_of(sequence)
         if not (fits or self._make_room(sequence, sequence.computed, end, step)):
             return

@@ -4,8 +4,9 @@ import hashlib
 from array import array
 
 from tokenspool.worker.engine.interface import Fault, Request, Score
+from tokenspool.worker.engine.native.images.layout import Layout
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
-from tokenspool.worker.kernels.slots import PADDING_SLOT
+from tokenspool.worker.kernels.slots import BASE_SLOT, PADDING_SLOT
 
 
 class Sequence:
@@ -13,6 +14,7 @@ class Sequence:
 
     __slots__ = (
         "_hashes",
+        "adapter_slot",
         "alone_until",
         "cached",
         "check_at",
@@ -20,6 +22,7 @@ class Sequence:
         "fault",
         "finished",
         "generates",
+        "layout",
         "offered",
         "page_to_copy",
         "pages",
@@ -44,6 +47,8 @@ class Sequence:
         self.priority = request.priority
         self.generates = request.max_tokens > 0  # Otherwise it only scores.
         self.slot = PADDING_SLOT  # It has one of its own only while it runs.
+        self.adapter_slot = BASE_SLOT
+        self.layout = Layout(request.images) if request.images else None
         # Tokens whose K and V are in `pages`. While it decodes, the scheduler has a later count.
         self.computed = 0
         self.alone_until = 0  # After a failed step, it runs alone up to here.
@@ -54,7 +59,7 @@ class Sequence:
         # A cached page that starts with the same tokens as this sequence's first uncached one.
         # Copying it, at admission, saves computing those tokens.
         self.page_to_copy: int | None = None
-        salt = request.cache_salt.encode()
+        salt = request.scope.encode()
         # Of another length than a page's hash, so that no salt can pass for a prefix.
         self._hashes = [hashlib.sha512(salt).digest() if salt else b""]
 
@@ -77,8 +82,15 @@ class Sequence:
                 return unscored - 1
         return len(self.tokens) - 1
 
+    def contents(self, start: int, end: int) -> list[object]:
+        """These tokens, but with each image's digest in place of its first, which tells nothing."""
+        if not self.layout:
+            return [*self.tokens[start:end]]
+        digests = self.layout.digests
+        return [digests.get(at, token) for at, token in enumerate(self.tokens[start:end], start)]
+
     def hashes(self, pages: int) -> list[bytes]:
-        """Item i is the hash of the salt and the tokens before page i, up to i = `pages` or more.
+        """Item i is the hash of the scope and of all before page i, up to i = `pages` or more.
 
         It is cryptographic, because a collision would give one job another's context.
         """
@@ -87,5 +99,8 @@ class Sequence:
             unhashed = self.tokens[(len(hashes) - 1) * PAGE_TOKENS : pages * PAGE_TOKENS]
             data = array("i", unhashed).tobytes()
             for start in range(0, len(data), size):
-                hashes.append(hashlib.sha256(hashes[-1] + data[start : start + size]).digest())
+                page = data[start : start + size]
+                if self.layout:
+                    page += self.layout.digests_in(len(hashes) - 1)
+                hashes.append(hashlib.sha256(hashes[-1] + page).digest())
         return hashes

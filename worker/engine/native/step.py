@@ -30,6 +30,9 @@ class Limits:
     logit_rows: int
     pages: int  # For each page table. With sliding windows, the tables pool them.
     states: int = 0  # For a model with recurrent layers.
+    # Of `step_tokens` and of `logit_rows`, so many are kept for finishing an image whose tokens
+    # have to be in one step.
+    overrun: int = 0
 
     @property
     def sampling_slots(self) -> range:
@@ -89,6 +92,15 @@ class StateMoves(NamedTuple):
     targets: Ints  # [rows]
 
 
+class StepImages(NamedTuple):
+    """`ImageRows`, on the host."""
+
+    rows: npt.NDArray[np.int64]
+    embeddings: Floats
+    grid: Ints | None
+    last_seen: Ints  # For every row of the step, as in `Batch`.
+
+
 @dataclass(frozen=True, slots=True)
 class Step:
     """A span is a run of one sequence's tokens. The step's rows are its spans, end to end."""
@@ -111,6 +123,9 @@ class Step:
     new_pages: Cells | None  # A column is an index into `Sequence.pages`.
     page_copies: Ints | None  # [2, copies] from which page, and to which, before anything runs
     states: StateMoves | None
+    adapters: Ints  # [spans] each one's slot in the table of adapters
+    rope_positions: Ints | None  # [rows], if any sequence has images
+    images: StepImages | None
 
     @property
     def logit_rows(self) -> int:

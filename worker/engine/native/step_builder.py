@@ -1,11 +1,13 @@
 """The spans that the scheduler chooses, gathered into a `Step`."""
 
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tokenspool.worker.engine.native.cache.states import StatePool
+from tokenspool.worker.engine.native.images.layout import place_images
 from tokenspool.worker.engine.native.sequence import Sequence
 from tokenspool.worker.engine.native.slot_settings import admissions_of, masks_of
 from tokenspool.worker.engine.native.step import Cells, Step, Targets
@@ -14,6 +16,7 @@ from tokenspool.worker.kernels.ragged import Ints, first_of_each, places_within
 from tokenspool.worker.kernels.slots import LAST_SAMPLED, NO_DRAFT
 
 NO_COLUMNS = np.empty((5, 0), np.int32)
+_adapter_of = attrgetter("adapter_slot")
 
 
 class Draft(NamedTuple):
@@ -66,7 +69,7 @@ class StepBuilder:
     @property
     def room(self) -> int:
         """How many more rows fit in the step, if each needs logits."""
-        return min(self.tokens, self.logit_rows)
+        return max(min(self.tokens, self.logit_rows), 0)
 
     def admit(self, sequence: Sequence) -> None:
         if sequence.request.max_tokens:
@@ -148,6 +151,10 @@ class StepBuilder:
 
     def build(self, states: StatePool | None = None) -> Scheduled:
         spans = _joined(self._decodes, self._spans)
+        layouts = {at: each.layout for at, each in enumerate(self.sequences) if each.layout}
+        rope_positions, images = (
+            place_images(layouts, spans[1], spans[2]) if layouts else (None, None)
+        )
         step = Step(
             slots=spans[0],
             positions=spans[1],
@@ -162,6 +169,9 @@ class StepBuilder:
             new_pages=Cells(*np.array(self._pages, np.int32)) if self._pages[0] else None,
             page_copies=np.array(self._copies, np.int32).T if self._copies else None,
             states=states.plan(self.sequences, spans[1], spans[2]) if states else None,
+            adapters=np.fromiter(map(_adapter_of, self.sequences), np.int32),
+            rope_positions=rope_positions,
+            images=images,
         )
         counts = self._prompt_tokens, len(self._decode_tokens) - self._decodes.shape[1]
         return Scheduled(step, self.sequences, self._sampling, self._scoring, *counts)

@@ -9,14 +9,22 @@ import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Container, Coroutine
+from collections.abc import Container, Coroutine, Sequence
 from contextlib import suppress
 from operator import attrgetter
 from socket import socket
 from typing import Any
 
 from tokenspool.schemas.errors import SetupError
-from tokenspool.worker.engine.interface import Fault, Interruption, Progress, Request, RequestId
+from tokenspool.worker.engine.interface import (
+    Adapter,
+    Fault,
+    Interruption,
+    NoSuchAdapter,
+    Progress,
+    Request,
+    RequestId,
+)
 from tokenspool.worker.engine.remote.link import RETRY_SECONDS, Checked, Link
 from tokenspool.worker.engine.remote.sequence import RemoteSequence
 from tokenspool.worker.engine.remote.server import Outage, Refused, ServerFailed, ServerFull
@@ -60,6 +68,18 @@ class RemoteEngine:
         self._description, self.capabilities = checked.description, checked.capabilities
         known = min(filter(None, (checked.description.slots, self._max_jobs)), default=None)
         self._slots = Slots(known, checked.tells_load)
+
+    @property
+    def adapters(self) -> Sequence[str]:
+        return sorted(self._link.server.adapters)
+
+    def find_adapter(self, name: str, fingerprint: str | None) -> Adapter:
+        if name not in self._link.server.adapters:  # It may have been loaded just now.
+            with suppress(Outage, SetupError):  # That is for `_watch_health` to judge.
+                asyncio.run_coroutine_threadsafe(self._link.describe(), self._loop).result()
+        if not (found := self._link.server.adapters.get(name)) or fingerprint not in (None, found):
+            raise NoSuchAdapter(name, fingerprint)
+        return Adapter(name, found)
 
     @property
     def idle(self) -> bool:

@@ -7,7 +7,7 @@ ask for what is missing in another way.
 
 import json
 import random
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from pathlib import PureWindowsPath
 from typing import Any
@@ -18,6 +18,7 @@ from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.engine.interface import Capabilities, Score
 from tokenspool.worker.engine.remote.http import Answer, Http, Logprob, TokenId, Tokens
 from tokenspool.worker.engine.remote.server import (
+    NO_IMAGES,
     Completion,
     Description,
     Distribution,
@@ -128,6 +129,10 @@ class LlamaCpp:
         self._withheld = {id for id, piece in enumerate(expected.pieces) if _ends_midway(piece)}
         self._last_ordinary = max(expected.words)
 
+    @property
+    def adapters(self) -> Mapping[str, str]:
+        return {}
+
     async def describe(self) -> Description:
         """A GGUF file may have any name, so only its shape can tell it from another model."""
         properties = await self._http.json("/props", Properties)
@@ -148,6 +153,7 @@ class LlamaCpp:
             "logprobs_mode": "it cannot tell the distribution that every token was sampled from",
             "cache_salt": "any request may reuse what its slots have cached",
         }
+        lacks |= {"adapter": "it has no names for adapters", "images": NO_IMAGES}
         return Capabilities("llama.cpp", lacks)
 
     async def load(self) -> ServerLoad | None:

@@ -83,16 +83,20 @@ class RemoteSequence:
             else:
                 await self._generate(server, *self._completion(server))
 
+    @property
+    def _scoring(self) -> Scoring:
+        request = self.request
+        whose = self.priority, request.scope, request.adapter and request.adapter.name
+        return Scoring(request.prompt_top, request.prompt_ranks, *whose)
+
     async def _count_cached(self, server: Server) -> None:
         """Ask for one token first: vLLM tells the count only at the end, and chunk 0 needs it."""
-        prompt, salt = self.request.prompt, self.request.cache_salt
-        completion = Completion(prompt, 1, priority=self.priority, cache_salt=salt)
-        async for output in server.complete(completion):
+        async for output in server.complete(self._scoring.one_token(self.request.prompt)):
             self.cached = output.cached
 
     async def _score(self, server: Server) -> None:
         request, scores = self.request, self._prompt_scores
-        how = Scoring(request.prompt_top, request.prompt_ranks, self.priority, request.cache_salt)
+        how = self._scoring
         start = (request.score_from or 0) + len(scores)
         if start < len(request.prompt):
             async with aclosing(server.score_prompt(request.prompt, start, how)) as parts:
@@ -173,7 +177,8 @@ class RemoteSequence:
         needs_each = request.streamed or request.watched or request.constraint or stale_after
         completion = Completion(
             prompt=request.prompt + self.output,
-            cache_salt=request.cache_salt,
+            cache_salt=request.scope,
+            adapter=request.adapter and request.adapter.name,
             max_tokens=request.max_tokens - generated,
             sampling=sampling._replace(seed=self._seed()),
             stop_ids=request.stop_ids,

@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 from tokenspool.worker.engine.interface import IMPOSSIBLE, Capabilities, Sampling, Score
 from tokenspool.worker.handoff import NORMAL
 
+NO_IMAGES = "it is sent only token ids; use --engine native"
+
 
 class Outage(Exception):
     """The server is down or slow. The message says what it did, and never quotes a job."""
@@ -79,6 +81,7 @@ class Completion(NamedTuple):
     bunch: int = 1  # How many tokens it may gather before it sends them.
     priority: int = NORMAL
     cache_salt: str = ""
+    adapter: str | None = None  # Its name on the server.
 
 
 class Output(NamedTuple):
@@ -96,9 +99,12 @@ class Scoring(NamedTuple):
     ranks: bool
     priority: int
     cache_salt: str = ""
+    adapter: str | None = None
 
     def one_token(self, prompt: list[int]) -> Completion:
-        return Completion(prompt, 1, priority=self.priority, cache_salt=self.cache_salt)
+        return Completion(
+            prompt, 1, priority=self.priority, cache_salt=self.cache_salt, adapter=self.adapter
+        )
 
 
 class Server(Protocol):
@@ -106,6 +112,10 @@ class Server(Protocol):
 
     max_allowed: int  # The longest `allowed` that a completion may have.
     penalises_prompt: bool  # Whether its presence and frequency penalties count the prompt too.
+
+    @property
+    def adapters(self) -> Mapping[str, str]:
+        """Their fingerprints by name, as of the last `describe`."""
 
     async def describe(self) -> Description:
         """Raises SetupError if it has another model."""

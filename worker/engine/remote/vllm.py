@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
@@ -14,6 +14,7 @@ from tokenspool.schemas.errors import SetupError
 from tokenspool.worker.engine.interface import Capabilities, Sampling, Score
 from tokenspool.worker.engine.remote.http import Answer, Http, Logprob, TokenId, Tokens
 from tokenspool.worker.engine.remote.server import (
+    NO_IMAGES,
     Completion,
     Description,
     Distribution,
@@ -47,7 +48,8 @@ TokenKey = Annotated[TokenId, BeforeValidator(lambda key: int(key.removeprefix("
 class Model(Answer):
     id: str
     root: str | None = None  # The name or the folder that it was loaded from.
-    max_model_len: int | None = Field(default=None, ge=2)  # A LoRA adapter has none.
+    max_model_len: int | None = Field(default=None, ge=2)  # A LoRA adapter has none,
+    parent: str | None = None  # and names its base here.
 
 
 class Models(Answer):
@@ -116,6 +118,7 @@ class Vllm:
     def __init__(self, http: Http, expected: Expected) -> None:
         self._http, self._expected = http, expected
         self.served_name = ""
+        self.adapters: Mapping[str, str] = {}
 
     async def describe(self) -> Description:
         models = (await self._http.json("/v1/models", Models)).data
@@ -124,6 +127,8 @@ class Vllm:
             source = _short_name(model.root or model.id)
             if model.max_model_len and wanted & {source, _short_name(model.id)}:
                 self.served_name = model.id
+                bases = {each.id for each in models if each.root == model.root}
+                self.adapters = {each.id: _version(each) for each in models if each.parent in bases}
                 return Description(source, model.max_model_len, None)
         if not any(model.max_model_len for model in models):
             raise Misdirected("tells no max_model_len in /v1/models, as vLLM would; check --engine")
@@ -134,7 +139,10 @@ class Vllm:
         )
 
     async def capabilities(self) -> Capabilities:
-        lacks = {"logprobs_mode": "it reports one kind of logprobs for all requests"}
+        lacks = {
+            "logprobs_mode": "it reports one kind of logprobs for all requests",
+            "images": NO_IMAGES,
+        }
         cached = (await self._ask(Completion(self._expected.sample[1], 1)))[1]
         if not await self._has_raw_logprobs():
             scores = "logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs"
@@ -205,7 +213,8 @@ class Vllm:
                 if unranked is not None:
                     break
         if unranked is not None:
-            how = Scoring(top or 0, True, completion.priority, completion.cache_salt)
+            whose = completion.priority, completion.cache_salt, completion.adapter
+            how = Scoring(top or 0, True, *whose)
             yield Output([unranked], await self._score_all([*tokens, unranked], len(tokens), how))
 
     async def score_next(self, prompt: list[int], tokens: list[int], how: Scoring) -> list[Score]:
@@ -282,7 +291,7 @@ class Vllm:
         """Every sampling field is given, or the model's generation_config.json would fill it."""
         sampling, salt = completion.sampling, completion.cache_salt.encode()
         return {
-            "model": self.served_name,
+            "model": completion.adapter or self.served_name,
             "prompt": completion.prompt,
             "max_tokens": completion.max_tokens,
             "min_tokens": completion.min_tokens,
@@ -306,6 +315,11 @@ class Vllm:
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
         }
+
+
+def _version(adapter: Model) -> str:
+    """All that vLLM tells of an adapter's weights is where it read them."""
+    return hashlib.sha256(repr((adapter.id, adapter.root)).encode()).hexdigest()[:32]
 
 
 def _biases(sampling: Sampling, banned: Sequence[int]) -> dict[int, float]:

@@ -31,9 +31,16 @@ class LayerCheck(Comparison):
         self._close(f"RMSNorm of size {size}", *results)
 
     def attention(
-        self, attention: Attention, rotation: Rotation | None = None, context: int | None = None
+        self,
+        attention: Attention,
+        rotation: Rotation | None = None,
+        context: int | None = None,
+        host: Attention | None = None,
     ) -> None:
-        """A mixed step and a decode step, ending before, on and after the edges of pages."""
+        """A mixed step and a decode step, ending before, on and after the edges of pages.
+
+        `host` is the layer with larger pages in whose cache this one has a part, if there is one.
+        """
         self._kernels.tune(attention)
         # A GPU splits contexts only at sizes that would keep a CPU waiting.
         gpu = self._device.type == "cuda"
@@ -47,7 +54,8 @@ class LayerCheck(Comparison):
         per_sequence = pages_for(max(long, 33))
         order = torch.randperm(4 * per_sequence, device=self._device)
         pages = order.view(4, -1).tolist()
-        qkvs = [self._random(span.stop, attention.qkv_size) for span in decode]
+        storing = replace(attention, stores=True)
+        qkvs = [self._random(span.stop, storing.qkv_size) for span in decode]
         if rotation is not None:
             angles = self._random(max(long, 33), rotation.table.shape[1] // 2, scale=3)
             rotation = replace(rotation, table=torch.cat([angles.cos(), angles.sin()], dim=1))
@@ -59,13 +67,17 @@ class LayerCheck(Comparison):
         attention = replace(attention, scale=min(attention.scale, attention.head_size**-0.5))
 
         def run(each: Kernels) -> list[Tensor]:
-            cache, outs = each.new_cache(attention, len(order)), []
+            cache, outs = each.new_cache(host or attention, len(order)), []
             for half in cache:
                 half.fill_(math.nan)
+            cache = cache.part(0, each.new_cache(attention, 1))
             for spans in steps:
                 batch = batch_of(each, [attention], spans, cycle(pages))
                 rows = [own[span.start : span.stop] for span, own in zip(spans, cycle(qkvs))]
                 qkv = torch.cat(rows).to(each.activations)
+                if not attention.stores:
+                    each.rotate_and_store(qkv.clone(), storing, rotation, cache, batch)
+                    qkv = qkv[:, : attention.qkv_size].contiguous()
                 each.rotate_and_store(qkv, attention, rotation, cache, batch)
                 if spans is not stored:
                     width = attention.heads * attention.head_size

@@ -34,6 +34,7 @@ from tokenspool.worker.kernels.layers import (
     States,
     Weight,
 )
+from tokenspool.worker.kernels.lora import Factors
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
 from tokenspool.worker.kernels.quantised import Format, Matrix, Quantised
 
@@ -41,7 +42,7 @@ Argument = Tensor | int | float | None
 
 KERNELS = (
     *("look_up", "gather", "embed", "linear", "add_rms_norm", "rotate_and_store", "attend"),
-    *("route", "grouped_linear", "mix_experts", "sigmoid_gate", "recur"),
+    *("route", "grouped_linear", "mix_experts", "sigmoid_gate", "recur", "add_lora"),
     *("process_logits", "sample", "record_samples", "score"),
     *("attend_whole", "add_layer_norm", "activate", "pool"),
     *("add_column_squares", "quantise", "embed_bytes"),
@@ -65,6 +66,7 @@ class CKernels(Kernels):
         self._arena = Arena()
         self._packer = Packer(self._arena, dtype, self._lanes, group, strip)
         self._recording: Recording | None = None
+        self._updates = torch.empty(0)  # Room for what adapters add before a gate.
 
     def _start(self, threads: int, target: Sequence[str]) -> list[int]:
         """Load the kernels, and return their `CONSTANTS`."""
@@ -77,6 +79,9 @@ class CKernels(Kernels):
 
     def pack(self, matrix: Matrix, bias: Tensor | None, gate: Gate | None = None) -> Weight:
         return self._packer.pack(matrix, bias, gate)
+
+    def pack_factors(self, a: Tensor, b: Tensor) -> Factors:
+        return self._packer.pack_factors(a, b)
 
     def quantise(self, matrix: Tensor, format: Format) -> Quantised:
         return quantised(matrix, format, self._call)
@@ -102,15 +107,47 @@ class CKernels(Kernels):
         else:
             self._call("embed_bytes", tokens, *_stored_fields(weight.matrix), *rest)
 
-    def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        self._call("linear", *_matmul_fields(x, weight, out), None)
+    def linear(
+        self, x: Tensor, weight: Weight, out: Tensor, adapters: Tensor | None = None
+    ) -> None:
+        self._multiply(x, weight, None, out, adapters)
+
+    def add_lora(
+        self, x: Tensor, weight: Weight, adapters: Tensor, routes: Routes | None, out: Tensor
+    ) -> None:
+        self._call("add_lora", *_lora_fields(x, weight, adapters, routes, out, written=None))
 
     def route(self, scores: Tensor, routing: Routing, out: Routes) -> None:
         self._call("route", *out, scores, len(scores), *routing)
 
-    def grouped_linear(self, x: Tensor, weight: Weight, routes: Routes, out: Tensor) -> None:
-        groups = routes.rows if weight.gate else None, routes.starts, weight.matrix.shape[0]
-        self._call("grouped_linear", *_matmul_fields(x, weight, out), *groups)
+    def grouped_linear(
+        self, x: Tensor, weight: Weight, routes: Routes, out: Tensor, adapters: Tensor | None = None
+    ) -> None:
+        self._multiply(x, weight, routes, out, adapters)
+
+    def _multiply(
+        self, x: Tensor, weight: Weight, routes: Routes | None, out: Tensor, adapters: Tensor | None
+    ) -> None:
+        """The matmul applies a gate itself, so for a gated one the adapters have to go first."""
+        updates = updated = None
+        if adapters is not None and weight.gate:
+            updates, updated = self._room_for_updates(len(out), 2 * weight.outputs)
+            self._call("add_lora", *_lora_fields(x, weight, adapters, routes, updates, updated))
+        fields = *_matmul_fields(x, weight, out), updates, updated
+        if routes is None:
+            self._call("linear", *fields, None)
+        else:
+            sources = routes.rows if weight.gate else None
+            self._call("grouped_linear", *fields, sources, routes.starts, weight.matrix.shape[0])
+        if adapters is not None and not weight.gate:
+            self.add_lora(x, weight, adapters, routes, out)
+
+    def _room_for_updates(self, rows: int, columns: int) -> tuple[Tensor, Tensor]:
+        """And for a mark on each row. Recordings keep older buffers alive, so it grows in leaps."""
+        size = rows * columns
+        if size + rows > len(self._updates):
+            self._updates = torch.empty(4 * (size + rows))
+        return self._updates[:size].view(rows, columns), self._updates[size:].view(torch.int32)
 
     def mix_experts(self, x: Tensor, routes: Routes, shared: Tensor | None, out: Tensor) -> None:
         self._call("mix_experts", *routes, x, shared, out, *out.shape, routes.places.shape[1])
@@ -141,18 +178,25 @@ class CKernels(Kernels):
         cache: Cache,
         batch: Batch,
     ) -> None:
-        how: tuple[Argument, ...] = (None, None, None, None, 0, 0.0)
+        how: tuple[Argument, ...] = (None, None, None, None, 0, 0.0, False)
         if rotation is not None:
             tensors = rotation.table, rotation.q_norm, rotation.k_norm, rotation.q_scales
-            how = (*tensors, rotation.table.shape[1], float(rotation.eps))
-        rows = (qkv, batch.positions, batch.locations, qkv.shape[0], attention.heads)
+            how = (*tensors, rotation.table.shape[1], float(rotation.eps), rotation.v_normed)
+        rows = (
+            qkv,
+            batch.positions,
+            batch.locations,
+            qkv.shape[0],
+            attention.heads,
+            attention.stores,
+        )
         self._call("rotate_and_store", *_cache_fields(cache, attention), *rows, *how)
 
     def attend(
         self, qkv: Tensor, attention: Attention, cache: Cache, batch: Batch, out: Tensor
     ) -> None:
-        where = (batch.positions, batch.starts, batch.page_starts, batch.pages)
-        sizes = (batch.page_starts.shape[0], attention.heads, attention.window)
+        where = (batch.positions, batch.horizons, batch.starts, batch.page_starts, batch.pages)
+        sizes = (batch.page_starts.shape[0], attention.heads, attention.qkv_size, attention.window)
         scores = (float(attention.scale), float(attention.soft_cap), attention.sinks)
         self._call("attend", *_cache_fields(cache, attention), qkv, out, *where, *sizes, *scores)
 
@@ -247,6 +291,23 @@ def _matmul_fields(x: Tensor, weight: Weight, out: Tensor) -> tuple[Argument, ..
     return (x, *_stored_fields(weight.matrix), weight.bias, out, *sizes, *factors)
 
 
+def _lora_fields(
+    x: Tensor,
+    weight: Weight,
+    adapters: Tensor,
+    routes: Routes | None,
+    out: Tensor,
+    written: Tensor | None,
+) -> tuple[Argument, ...]:
+    lora = weight.lora
+    assert lora
+    rows = (x, None) if x.ndim == 2 else (None, x)
+    table = lora.entries, lora.table.entries.shape[1], lora.projections, lora.device_edges
+    places = (routes.rows, routes.starts, bool(weight.gate)) if routes else (None, None, False)
+    inputs = x.shape[1] if x.ndim == 2 else weight.all_outputs
+    return (*rows, adapters, *table, *places, out, written, len(out), inputs, float(weight.scale))
+
+
 def _stored_fields(matrix: Matrix) -> tuple[Argument, ...]:
     if isinstance(matrix, Tensor):
         return matrix, 0, 0, None, None, None, None
@@ -255,7 +316,8 @@ def _stored_fields(matrix: Matrix) -> tuple[Argument, ...]:
 
 
 def _cache_fields(cache: Cache, attention: Attention) -> tuple[Argument, ...]:
-    return (*cache, attention.kv_heads, attention.head_size, cache.values.shape[-1])
+    sizes = attention.kv_heads, attention.head_size, cache.values.shape[-1]
+    return (*cache, *sizes, cache.keys.stride(0))
 
 
 def _slot_fields(logits: Tensor, rows: SampleRows, tables: SlotTables) -> tuple[Argument, ...]:

@@ -5,7 +5,7 @@
 #define TASK_ROWS 8
 
 // As in layers.py.
-enum Activation { GELU, TANH, RELU };
+enum Activation { GELU, TANH, RELU, GELU_TANH };
 enum Reduction { MEAN, MAXIMUM, SUM_OVER_ROOT, MEAN_BY_POSITION };
 
 typedef struct {
@@ -46,6 +46,16 @@ INLINE vec gelu(vec x) {
     return x * choose(x > 0, 1 - tail, tail);
 }
 
+INLINE vec activated(vec x, int64_t activation) {
+    const float slope = 2 * M_2_SQRTPI * M_SQRT1_2;  // As in `GELU` of layers.py.
+    switch (activation) {
+        case GELU: return gelu(x);
+        case TANH: return 2 / over_sigmoid(2 * x) - 1;
+        case RELU: return choose(x < 0, splat(0), x);
+        default: return x / over_sigmoid(x * (slope + 0.044715f * slope * x * x));
+    }
+}
+
 typedef struct {
     float *x;
     int64_t rows, size, activation;
@@ -55,12 +65,8 @@ static void activate_rows(const void *args, int64_t task) {
     const Activate call = *(const Activate *)args;
     float *x = call.x + task * TASK_ROWS * call.size;
     int64_t count = MIN(TASK_ROWS, call.rows - task * TASK_ROWS) * call.size;
-    if (call.activation == GELU)
-        for (int64_t i = 0; i < count; i += LANES)
-            store_some(x + i, count - i, gelu(load_some(x + i, count - i, 0)));
-    else
-        for (int64_t i = 0; i < count; i++)
-            x[i] = call.activation == TANH ? tanhf(x[i]) : x[i] < 0 ? 0 : x[i];
+    for (int64_t i = 0; i < count; i += LANES)
+        store_some(x + i, count - i, activated(load_some(x + i, count - i, 0), call.activation));
 }
 
 void activate(const Activate *call) {

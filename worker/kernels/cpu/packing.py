@@ -1,4 +1,4 @@
-"""Weights in the panels of linear.c, quantised.h and lookup.h, in memory of their own."""
+"""Weights in the panels of linear.c, quantised.h, lookup.h and lora.c."""
 
 import contextlib
 import math
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenspool.worker.kernels.layers import Gate, Weight
+from tokenspool.worker.kernels.lora import RANK_STEP, Factors, padded, padded_rank
 from tokenspool.worker.kernels.quantised import (
     BLOCK,
     INTEGER_FORMATS,
@@ -74,6 +75,18 @@ class Packer:
         if bias is not None:
             bias = _pad(bias.float(), -1, self._group).contiguous()
         return Weight(matrix, bias, outputs, gate)
+
+    def pack_factors(self, a: Tensor, b: Tensor) -> Factors:
+        """Not in the arena, which never gives memory back."""
+        per_word = 4 // self._dtype.itemsize
+
+        def panels(matrix: Tensor) -> Tensor:
+            words = matrix.unflatten(-1, (-1, per_word)).unflatten(-3, (-1, self._lanes))
+            words = words.transpose(-3, -2)
+            return torch.empty(words.shape, dtype=self._dtype).copy_(words)
+
+        both = padded(a, RANK_STEP, per_word), padded(b, self._lanes, RANK_STEP)
+        return Factors(panels(both[0]), panels(both[1]), padded_rank(b.shape[-1]))
 
     def _in_blocks(self, matrix: Quantised) -> Quantised:
         """With a scale for each block, and bytes made unsigned."""

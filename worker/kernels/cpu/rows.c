@@ -81,10 +81,11 @@ typedef struct {
     Cache cache;
     float *qkv;
     const int32_t *positions, *locations;
-    int64_t rows, heads;
+    int64_t rows, heads, stores;
     const float *table, *q_norm, *k_norm, *q_scales;
     int64_t turned;  // The width of the table.
     double eps;
+    int64_t v_normed;
 } Store;
 
 static void rotate(float *restrict head, const float *restrict angles, int64_t half) {
@@ -98,17 +99,19 @@ static void rotate(float *restrict head, const float *restrict angles, int64_t h
 static void store_row(const Store *call, int64_t row) {
     const Cache cache = call->cache;
     int64_t size = cache.head_size, position = call->positions[row];
-    float *q = call->qkv + row * (call->heads + 2 * cache.kv_heads) * size;
-    const float *k = q + call->heads * size, *v = k + cache.kv_heads * size;
+    int64_t kv_heads = call->stores ? cache.kv_heads : 0;
+    float *q = call->qkv + row * (call->heads + 2 * kv_heads) * size;
+    float *k = q + call->heads * size, *v = k + kv_heads * size;
 
-    for (int64_t head = 0; call->table && head < call->heads + cache.kv_heads; head++) {
+    for (int64_t head = 0; call->table && head < call->heads + kv_heads; head++) {
         const float *norm_weight = head < call->heads ? call->q_norm : call->k_norm;
         if (norm_weight) rms_norm(q + head * size, norm_weight, call->eps, size, q + head * size);
         rotate(q + head * size, call->table + position * call->turned, call->turned / 2);
     }
     if (call->q_scales)
         for (int64_t i = 0; i < call->heads * size; i++) q[i] *= call->q_scales[position];
-    for (int64_t head = 0; head < cache.kv_heads; head++) {
+    for (int64_t head = 0; head < kv_heads; head++) {
+        if (call->v_normed) rms_norm(v + head * size, NULL, call->eps, size, v + head * size);
         stored key[cache.padded_size], value[cache.padded_size];
         for (int64_t i = 0; i < size; i++) key[i] = narrow(k[head * size + i]);
         for (int64_t i = 0; i < size; i++) value[i] = narrow(v[head * size + i]);

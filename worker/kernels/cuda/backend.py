@@ -18,6 +18,7 @@ from tokenspool.worker.kernels.cuda.linear.grouped import grouped_matmul
 from tokenspool.worker.kernels.cuda.linear.matmul import matmul
 from tokenspool.worker.kernels.cuda.linear.quantised import decoded, order_of
 from tokenspool.worker.kernels.cuda.linear.tiles import CUBLAS, Tiling, Way, row_step, row_steps
+from tokenspool.worker.kernels.cuda.lora import add_lora
 from tokenspool.worker.kernels.cuda.recurrence import recur
 from tokenspool.worker.kernels.cuda.routing import mix_experts, route
 from tokenspool.worker.kernels.cuda.rows import (
@@ -52,6 +53,7 @@ class TritonKernels(MixedKernels):
     mix_experts = staticmethod(mix_experts)
     apply_gate = staticmethod(apply_gate)
     sigmoid_gate = staticmethod(sigmoid_gate)
+    add_lora = staticmethod(add_lora)
     recur = staticmethod(recur)
     attend_whole = staticmethod(attend_whole)
     add_layer_norm = staticmethod(add_layer_norm)
@@ -103,10 +105,15 @@ class TritonKernels(MixedKernels):
         self._multiply(x, weight, routes, out, self._way(weight, rows))
 
     def plan_attention(
-        self, attentions: Sequence[Attention], positions: Ints, lengths: Ints, decoding: bool
+        self,
+        attentions: Sequence[Attention],
+        positions: Ints,
+        lengths: Ints,
+        decoding: bool,
+        sees_ahead: bool = False,
     ) -> Ints:
         tiles = {each: self._tile(each, decoding) for each in set(attentions)}
-        return plan(tiles, positions, lengths, self.exact, self.tiling.processors)
+        return plan(tiles, positions, lengths, self.exact, self.tiling.processors, sees_ahead)
 
     def attend(  # type: ignore[override]
         self, qkv: Tensor, attention: Attention, cache: Cache, batch: Batch, out: Tensor

@@ -3,12 +3,15 @@
 import triton.language as tl
 from torch import Tensor
 
+from tokenspool.worker.kernels import layers
 from tokenspool.worker.kernels.cuda.jit import INFINITY, blocks, jit, power_of_two
 from tokenspool.worker.kernels.layers import Activation, LayerNorm, Reduction
 
 ACTIVATED_AT_ONCE, POOLED_ROWS, POOLED_COLUMNS = 1024, 16, 128
 
 GELU, TANH = tl.constexpr(int(Activation.GELU)), tl.constexpr(int(Activation.TANH))
+GELU_TANH = tl.constexpr(int(Activation.GELU_TANH))
+SLOPE, CUBIC = tl.constexpr(layers.GELU.slope), tl.constexpr(layers.GELU.cubic)
 MAX, SUM_OVER_ROOT = tl.constexpr(int(Reduction.MAX)), tl.constexpr(int(Reduction.SUM_OVER_ROOT))
 MEAN_BY_POSITION = tl.constexpr(int(Reduction.MEAN_BY_POSITION))
 
@@ -59,6 +62,8 @@ def _activate(x: tl.tensor, KIND: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.co
         values *= 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
     elif KIND == TANH:  # Which Triton's interpreter lacks.
         values = 1 - 2 / (tl.exp(2 * values) + 1)
+    elif KIND == GELU_TANH:
+        values /= 1 + tl.exp(-values * (SLOPE + CUBIC * values * values))
     else:
         values = tl.where(values < 0, 0.0, values)
     tl.store(at, values, inside)

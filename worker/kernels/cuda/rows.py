@@ -47,13 +47,14 @@ def sigmoid_gate(x: Tensor, gates: Tensor) -> None:
 def rotate_and_store(
     qkv: Tensor, attention: Attention, rotation: Rotation | None, cache: Cache, batch: Batch
 ) -> None:
-    how: tuple[Tensor | float | None, ...] = (None, None, None, None, 0.0, 0)
+    how: tuple[Tensor | float | None, ...] = (None, None, None, None, 0.0, 0, False)
     if rotation is not None:
         tensors = rotation.table, rotation.q_norm, rotation.k_norm, rotation.q_scales
-        how = (*tensors, rotation.eps, rotation.table.shape[1])
+        how = (*tensors, rotation.eps, rotation.table.shape[1], rotation.v_normed)
     shape = attention.heads, attention.kv_heads, attention.head_size
     _rotate_and_store[qkv.shape[0],](
-        qkv, *cache, batch.positions, batch.locations, *how, *shape, *map(power_of_two, shape)
+        *(qkv, *cache, batch.positions, batch.locations, *how, attention.stores),
+        *(cache.keys.stride(0), *shape, *map(power_of_two, shape)),
     )
 
 
@@ -148,6 +149,9 @@ def _rotate_and_store(
     q_scales: tl.tensor,
     eps: tl.float32,
     TURNED: tl.constexpr,
+    V_NORMED: tl.constexpr,
+    STORES: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -156,29 +160,32 @@ def _rotate_and_store(
     WIDTH: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    row = qkv + token * ((HEADS + 2 * KV_HEADS) * SIZE)
-    location = tl.load(locations + token).to(tl.int64)
-    head, column = tl.arange(0, KV_ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    inside = (head < KV_HEADS) & (column < SIZE)
-    v = tl.load(row + (HEADS + KV_HEADS + head) * SIZE + column, inside, 0.0).to(tl.float32)
-    if table is None:
-        k = tl.load(row + (HEADS + head) * SIZE + column, inside, 0.0).to(tl.float32)
-    else:
+    row = qkv + token * ((HEADS + (2 * KV_HEADS if STORES else 0)) * SIZE)
+    column = tl.arange(0, WIDTH)[None, :]
+    if table is not None:
         position = tl.load(positions + token).to(tl.int64)
-        angles, k_heads = table + position * TURNED, row + HEADS * SIZE
-        k = _rotated(k_heads, angles, k_norm, eps, TURNED, KV_HEADS, SIZE, KV_ROWS, WIDTH)
+        angles = table + position * TURNED
         q = _rotated(row, angles, q_norm, eps, TURNED, HEADS, SIZE, Q_ROWS, WIDTH)
         if q_scales is not None:
             q *= tl.load(q_scales + position)
         q_head = tl.arange(0, Q_ROWS)[:, None]
         tl.debug_barrier()  # Q is overwritten, and each thread has read other threads' columns.
         tl.store(row + q_head * SIZE + column, q, (q_head < HEADS) & (column < SIZE))
-
-    # A bad value's fault moves to its key. The reference says why.
-    sound = tl.abs(v) < INFINITY
-    at = (((location // PAGE) * KV_HEADS + head) * PAGE + location % PAGE) * SIZE + column
-    tl.store(keys + at, tl.where(sound, k, float("nan")), inside)
-    tl.store(values + at, tl.where(sound, v, 0.0), inside)
+    if STORES:
+        head, k_heads = tl.arange(0, KV_ROWS)[:, None], row + HEADS * SIZE
+        inside = (head < KV_HEADS) & (column < SIZE)
+        v = tl.load(k_heads + (KV_HEADS + head) * SIZE + column, inside, 0.0).to(tl.float32)
+        if V_NORMED:
+            v *= tl.rsqrt(tl.sum(v * v, 1, keep_dims=True) / SIZE + eps)
+        if table is None:
+            k = tl.load(k_heads + head * SIZE + column, inside, 0.0).to(tl.float32)
+        else:
+            k = _rotated(k_heads, angles, k_norm, eps, TURNED, KV_HEADS, SIZE, KV_ROWS, WIDTH)
+        # A bad value's fault moves to its key. The reference says why.
+        sound, location = tl.abs(v) < INFINITY, tl.load(locations + token).to(tl.int64)
+        at = location // PAGE * PAGE_STRIDE + (head * PAGE + location % PAGE) * SIZE + column
+        tl.store(keys + at, tl.where(sound, k, float("nan")), inside)
+        tl.store(values + at, tl.where(sound, v, 0.0), inside)
 
 
 @jit()

@@ -33,6 +33,7 @@ FALLBACKS: dict[Operation, Fallback] = {
     "experts": Fallback(
         ("grouped_multiply",), "launches for each expert, unless in bfloat16", capturable=False
     ),
+    "lora": Fallback(("add_lora",), "launches for each adapter in every matmul", capturable=False),
     "penalties": Fallback(
         ("process_logits", "record_samples"), "launches for each job", capturable=False
     ),

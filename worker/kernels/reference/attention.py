@@ -53,12 +53,12 @@ def attend(
     for blocks in _blocks(attention, batch):
         rows = batch.starts.new_tensor([[*each.rows] for each in blocks])
         sequences = batch.starts.new_tensor([[each.sequence] for each in blocks])
-        at = batch.positions[rows]  # [n, queries]
+        at, last_seen = batch.positions[rows], batch.horizons[rows]  # [n, queries]
         # The keys of all blocks end together. Those before a block's oldest repeat that one, since
         # earlier pages may have been given back.
-        key = at[:, -1:] + torch.arange(1 - blocks[0].keys, 1, device=at.device)  # [n, keys]
+        key = last_seen[:, -1:] + torch.arange(1 - blocks[0].keys, 1, device=at.device)  # [n, keys]
         first_seen = (at + 1 - attention.window).clamp(min=0) if attention.window else 0 * at
-        seen = (first_seen[..., None] <= key[:, None]) & (key[:, None] <= at[..., None])
+        seen = (first_seen[..., None] <= key[:, None]) & (key[:, None] <= last_seen[..., None])
         key = key.maximum(first_seen[:, :1])
         page = batch.pages[batch.page_starts[sequences] + key // PAGE_TOKENS]
         k, v = (half[page, :, key % PAGE_TOKENS].transpose(1, 2) for half in cache)
@@ -68,11 +68,12 @@ def attend(
 
 def _blocks(attention: Attention, batch: Batch) -> Iterator[list[Block]]:
     """What to compute in each call: one block of a prompt, or single rows, the longest first."""
-    positions, singles = batch.positions.tolist(), []
+    positions, horizons, singles = batch.positions.tolist(), batch.horizons.tolist(), []
 
     def block(sequence: int, rows: range) -> Block:
-        keys = positions[rows[-1]] + 1
-        return Block(min(keys, (attention.window or keys) + len(rows) - 1), sequence, rows)
+        end = horizons[rows[-1]] + 1
+        first_seen = max(positions[rows[0]] + 1 - attention.window, 0) if attention.window else 0
+        return Block(end - first_seen, sequence, rows)
 
     for sequence, (start, end) in enumerate(pairwise(batch.starts.tolist())):
         if end - start == 1:

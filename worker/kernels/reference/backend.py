@@ -33,6 +33,7 @@ from tokenspool.worker.kernels.quantised import (
 )
 from tokenspool.worker.kernels.reference import attention as reference_attention
 from tokenspool.worker.kernels.reference import encoding as reference_encoding
+from tokenspool.worker.kernels.reference import lora as reference_lora
 from tokenspool.worker.kernels.reference import recurrence as reference_recurrence
 from tokenspool.worker.kernels.reference import sampling as reference_sampling
 from tokenspool.worker.kernels.slots import LAST_SAMPLED
@@ -50,6 +51,7 @@ class ReferenceKernels(Kernels):
     add_layer_norm = staticmethod(reference_encoding.add_layer_norm)
     activate = staticmethod(reference_encoding.activate)
     pool = staticmethod(reference_encoding.pool)
+    add_lora = staticmethod(reference_lora.add_lora)
     recur = staticmethod(reference_recurrence.recur)
     process_logits = staticmethod(reference_sampling.process_logits)
     sample = staticmethod(reference_sampling.sample)
@@ -81,15 +83,23 @@ class ReferenceKernels(Kernels):
         rows = dequantised(rearranged(weight.matrix, lambda each: each.index_select(0, tokens)))
         out.copy_(rows if weight.scale == 1 else rows.float() * weight.scale)
 
-    def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
+    def linear(
+        self, x: Tensor, weight: Weight, out: Tensor, adapters: Tensor | None = None
+    ) -> None:
         both = out.new_empty(len(out), 2 * weight.outputs) if weight.gate else out
         self.multiply(x, weight, both)
+        if adapters is not None:
+            self.add_lora(x, weight, adapters, None, both)
         if weight.gate:
             self.apply_gate(both, weight.gate, out)
 
-    def grouped_linear(self, x: Tensor, weight: Weight, routes: Routes, out: Tensor) -> None:
+    def grouped_linear(
+        self, x: Tensor, weight: Weight, routes: Routes, out: Tensor, adapters: Tensor | None = None
+    ) -> None:
         both = out.new_empty(len(out), 2 * weight.outputs) if weight.gate else out
         self.grouped_multiply(x, weight, routes, both)
+        if adapters is not None:
+            self.add_lora(x, weight, adapters, routes, both)
         if weight.gate:
             self.apply_gate(both, weight.gate, out)
 
@@ -159,7 +169,11 @@ class ReferenceKernels(Kernels):
                 turned.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
             if rotation.q_scales is not None:
                 q *= rotation.q_scales[batch.positions, None, None]
+            if rotation.v_normed:
+                v.copy_(functional.rms_norm(v, v.shape[-1:], eps=rotation.eps))
             qkv.copy_(heads.flatten(1))
+        if not attention.stores:
+            return
         # Attention's mask hides a bad key from earlier rows, but not a bad value: 0 * NaN is NaN.
         # So the fault moves to the key, where it still reaches every row that may see it.
         sound = v.isfinite()

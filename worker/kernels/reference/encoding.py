@@ -1,6 +1,7 @@
 """An encoder's own kernels, in plain PyTorch."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -13,6 +14,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.GELU: functional.gelu,
     Activation.TANH: torch.tanh,
     Activation.RELU: torch.relu,
+    Activation.GELU_TANH: partial(functional.gelu, approximate="tanh"),
 }
 
 

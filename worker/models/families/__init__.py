@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tokenspool.worker.kernels.interface import Kernels
 from tokenspool.worker.kernels.quantised import Format
+from tokenspool.worker.models.adapters import Adapters
 from tokenspool.worker.models.decoder import Decoder
 from tokenspool.worker.models.family import Family
 from tokenspool.worker.models.files.checkpoint import context_of
@@ -46,10 +47,13 @@ def build_decoder(
     context: int | None = None,
     ranks: Ranks = ALONE,
     quantize: Format | None = None,
+    adapters: Adapters | None = None,
 ) -> Decoder:
     family = family_of(config)
     assert family
     stored, context = Stored(tensors), context_of(config.get_text_config(), context)
-    decoder = family.build(Reader(config, stored, kernels, context, ranks, quantize))
+    decoder = family.build(Reader(config, stored, kernels, context, ranks, quantize, adapters))
+    if adapters:
+        adapters.finish()
     refuse_unused(stored.unused)
     return decoder

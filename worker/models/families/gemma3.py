@@ -19,15 +19,19 @@ def build(reader: Reader) -> Decoder:
         attention = reader.attention(window_of(config, index), config.query_pre_attn_scalar**-0.5)
         rotation = reader.rotation(prefix, normed=True, layer_type=config.layer_types[index])
         mixer = reader.self_attention(prefix, attention, rotation, config.attention_bias)
+        mixer.sees_whole_images = True
         dense = reader.dense(f"{name}.mlp", config.intermediate_size, gate=GELU)
         first, second, *of_outputs = (
             reader.norm_weight(f"{name}.{each}_layernorm") for each in NORMS
         )
-        return Layer(first, mixer, second, dense, *of_outputs)
+        return Layer(first, mixer, second, dense, of_outputs[0], of_outputs[1])
 
-    # transformers rounds this to the weights' type.
-    scale = torch.tensor(reader.hidden**0.5).to(reader.kernels.dtype).item()
-    return reader.decoder(layer, embedding_scale=scale)
+    return reader.decoder(layer, embedding_scale=embedding_scale(reader, reader.hidden))
+
+
+def embedding_scale(reader: Reader, width: int) -> float:
+    """transformers rounds it to the weights' type."""
+    return torch.tensor(width**0.5).to(reader.kernels.dtype).item()
 
 
 FAMILY = Family(

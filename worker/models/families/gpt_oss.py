@@ -1,11 +1,13 @@
 """gpt-oss: attention with sinks, and experts with biases and a clamped gate."""
 
+import torch
+
 from tokenspool.worker.kernels.layers import Gate, Routing
-from tokenspool.worker.kernels.quantised import Matrix, rearranged
 from tokenspool.worker.models.blocks import Experts
 from tokenspool.worker.models.decoder import Decoder, Layer
 from tokenspool.worker.models.family import Family
 from tokenspool.worker.models.files.checkpoint import window_of
+from tokenspool.worker.models.linear import Linear
 from tokenspool.worker.models.reader import Reader
 
 
@@ -13,21 +15,19 @@ def build(reader: Reader) -> Decoder:
     config, hidden, inner = reader.config, reader.hidden, reader.config.intermediate_size
     routing = Routing(count := config.num_local_experts, config.num_experts_per_tok)
     gate = Gate(slope=config.swiglu_alpha, limit=config.swiglu_limit, shift=1.0)
-    gates_first = [*range(0, 2 * inner, 2), *range(1, 2 * inner, 2)]  # They are stored in turns.
+    gates_first = torch.arange(2 * inner).view(-1, 2).T.flatten()  # They are stored in turns.
 
-    def stack(name: str, outputs: int, inputs: int) -> Matrix:
+    def stack(name: str, outputs: int, inputs: int) -> Linear:
         """Unless they are quantised, the matrices are stored transposed."""
         quantised = reader.quantised(name, count, outputs, inputs)
-        return quantised or reader.tensor(name, count, inputs, outputs).mT
+        matrix = quantised or reader.tensor(name, count, inputs, outputs).mT
+        return Linear.of(name, matrix, reader.tensor(f"{name}_bias", count, outputs))
 
     def experts(prefix: str) -> Experts:
         router = reader.linear(prefix, hidden, biased=True, router=count)
-        first, second = f"{prefix}.experts.gate_up_proj", f"{prefix}.experts.down_proj"
-        gate_up = rearranged(stack(first, 2 * inner, hidden), lambda each: each[:, gates_first])
-        gate_up_bias = reader.tensor(f"{first}_bias", count, 2 * inner)[:, gates_first]
-        down = stack(second, hidden, inner)
-        down_bias = reader.tensor(f"{second}_bias", count, hidden)
-        return reader.experts(router, routing, (gate_up, gate_up_bias), (down, down_bias), gate)
+        gate_up = stack(f"{prefix}.experts.gate_up_proj", 2 * inner, hidden).select(gates_first)
+        down = stack(f"{prefix}.experts.down_proj", hidden, inner)
+        return reader.experts(router, routing, gate_up, down, gate)
 
     def layer(index: int, name: str) -> Layer:
         prefix = f"{name}.self_attn"

@@ -4,6 +4,7 @@ from tokenspool.worker.kernels.layers import SILU, Routing
 from tokenspool.worker.models.blocks import Dense, Experts, FeedForward
 from tokenspool.worker.models.decoder import Decoder, Layer
 from tokenspool.worker.models.family import Family
+from tokenspool.worker.models.linear import Linear
 from tokenspool.worker.models.reader import Reader
 
 
@@ -14,17 +15,21 @@ def build(reader: Reader) -> Decoder:
 
     def shared(prefix: str) -> Dense:
         inner = config.shared_intermediate_size
-        gate_up = reader.packed(*reader.linear(prefix, hidden, input_linear=2 * inner), SILU)
-        down = reader.block_output(*reader.linear(prefix, inner, output_linear=hidden))
+        gate_up = reader.packed(reader.linear(prefix, hidden, input_linear=2 * inner), SILU)
+        down = reader.block_output(reader.linear(prefix, inner, output_linear=hidden))
         return Dense(gate_up, down)
 
     def experts(prefix: str) -> Experts:
         count, inner = config.num_local_experts, config.intermediate_size
-        router = reader.linear(f"{prefix}.router", hidden, layer=count)
-        gate_up = reader.matrix(f"{prefix}.input_linear.weight", count, 2 * inner, hidden)
-        down = reader.matrix(f"{prefix}.output_linear.weight", count, hidden, inner)
-        routing = Routing(count, config.num_experts_per_tok)
-        return reader.experts(router, routing, (gate_up, None), (down, None))
+
+        def read(stored: str, name: str, *shape: int) -> Linear:
+            """transformers renames these as it loads them, and adapters go by its names."""
+            return Linear.of(f"{prefix}.{name}", reader.matrix(f"{prefix}.{stored}.weight", *shape))
+
+        router = read("router.layer", "router", count, hidden)
+        gate_up = read("input_linear", "experts.gate_up_proj", count, 2 * inner, hidden)
+        down = read("output_linear", "experts.down_proj", count, hidden, inner)
+        return reader.experts(router, Routing(count, config.num_experts_per_tok), gate_up, down)
 
     def feed_forward(name: str) -> FeedForward:
         if kind == "granite":

@@ -1,4 +1,4 @@
-"""Llama and its near copies: SmolLM, Mistral, Qwen2, Qwen3 and the text of Qwen3-VL."""
+"""Llama and its near copies: SmolLM, Mistral, Qwen2, Qwen3 and the text of SmolVLM and Qwen3-VL."""
 
 from tokenspool.worker.models.decoder import Decoder, Layer
 from tokenspool.worker.models.family import Family
@@ -29,7 +29,7 @@ def build(reader: Reader) -> Decoder:
 FAMILY = Family(
     build,
     model_types={"llama", "mistral", "qwen2", "qwen3", "qwen3_vl_text"},
-    wrappers={"mistral3", "qwen3_vl"},
+    wrappers={"mistral3", "qwen3_vl", "idefics3", "smolvlm"},
     settings={
         *("attention_bias", "mlp_bias"),
         *("sliding_window", "use_sliding_window", "max_window_layers"),

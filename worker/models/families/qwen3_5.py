@@ -3,13 +3,15 @@
 import math
 from dataclasses import replace
 
+import torch
 from torch.nn import functional
 
 from tokenspool.worker.kernels.layers import TAPS, Recurrence, Routing
-from tokenspool.worker.kernels.quantised import Matrix, can_join, dequantised, joined, rearranged
+from tokenspool.worker.kernels.quantised import can_join, dequantised
 from tokenspool.worker.models.blocks import DeltaNet, Experts, SelfAttention
 from tokenspool.worker.models.decoder import Decoder, Layer
 from tokenspool.worker.models.family import Family
+from tokenspool.worker.models.linear import Linear
 from tokenspool.worker.models.reader import Reader
 
 
@@ -35,7 +37,9 @@ def _delta_net(reader: Reader, prefix: str) -> DeltaNet:
     values = heads, value_size = config.linear_num_value_heads, config.linear_value_head_dim
     convolved, taps = 2 * math.prod(keys) + math.prod(values), config.linear_conv_kernel_dim
     convolution = reader.floats(f"{prefix}.conv1d.weight", convolved, 1, taps)[:, 0]
-    convolution = dequantised(reader.own_heads(convolution, None, keys, keys, values)[0])
+    convolution = dequantised(
+        reader.own_heads(Linear.of("", convolution), keys, keys, values).matrix
+    )
     own_keys = reader.ranks.heads(keys[0], copied=True)
     recurrence = Recurrence(
         *(own_keys.stop - own_keys.start, own.stop - own.start, keys[1], value_size),
@@ -46,35 +50,32 @@ def _delta_net(reader: Reader, prefix: str) -> DeltaNet:
         norm_weight=reader.floats(f"{prefix}.norm.weight", value_size),
     )
 
-    def projection(name: str, outputs: int) -> Matrix:
-        return reader.matrix(f"{prefix}.in_proj_{name}.weight", outputs, reader.hidden)
+    def projection(name: str, outputs: int) -> Linear:
+        return reader.linear(prefix, reader.hidden, False, **{f"in_proj_{name}": outputs})
 
     large = [projection("qkv", convolved), projection("z", math.prod(values))]
     small = [projection(name, heads) for name in "ba"]
     of_large, of_small = (keys, keys, values, values), [(heads, 1)] * 2
     # Quantised checkpoints mostly leave the small ones plain, and so do we.
-    if can_join(large + small) and not reader.quantize:
-        inputs = [reader.packed_heads(joined(large + small), None, *of_large, *of_small)]
+    if can_join([each.matrix for each in large + small]) and not reader.quantize:
+        inputs = [reader.packed_heads(Linear.joining(large + small), *of_large, *of_small)]
     else:
-        plain = reader.kernels.pack(*reader.own_heads(joined(small), None, *of_small))
-        inputs = [reader.packed_heads(joined(large), None, *of_large), plain]
-    output = reader.block_output(*reader.linear(prefix, heads * value_size, out_proj=reader.hidden))
+        plain = reader.pack(reader.own_heads(Linear.joining(small), *of_small))
+        inputs = [reader.packed_heads(Linear.joining(large), *of_large), plain]
+    output = reader.block_output(reader.linear(prefix, heads * value_size, out_proj=reader.hidden))
     return DeltaNet(inputs, recurrence, output)
 
 
 def _gated_attention(reader: Reader, prefix: str) -> SelfAttention:
     attention, size = reader.attention(), reader.head_size
     q, kv = reader.heads * size, reader.config.num_key_value_heads * size
-    both, _ = reader.linear(prefix, reader.hidden, q_proj=2 * q)
-
-    def half(which: int) -> Matrix:
-        """Each head's queries are followed by its gates."""
-        return rearranged(both, lambda x: x.unflatten(0, (-1, 2, size))[:, which].flatten(0, 1))
-
-    keys_and_values, _ = reader.linear(prefix, reader.hidden, k_proj=kv, v_proj=kv)
-    qkv = reader.qkv(joined([half(0), keys_and_values]), None)
-    gates = reader.packed_heads(half(1), None, (reader.heads, size))
-    output = reader.block_output(*reader.linear(prefix, q, o_proj=reader.hidden))
+    both = reader.linear(prefix, reader.hidden, q_proj=2 * q)
+    # Each head's queries are followed by its gates.
+    of_queries, of_gates = torch.arange(2 * q).view(-1, 2, size).transpose(0, 1).flatten(1)
+    keys_and_values = reader.linear(prefix, reader.hidden, k_proj=kv, v_proj=kv)
+    qkv = reader.qkv(Linear.joining([both.select(of_queries), keys_and_values]))
+    gates = reader.packed_heads(both.select(of_gates), (reader.heads, size))
+    output = reader.block_output(reader.linear(prefix, q, o_proj=reader.hidden))
     return SelfAttention(qkv, reader.rotation(prefix, True), attention, output, gates)
 
 
@@ -83,7 +84,7 @@ def _experts(reader: Reader, prefix: str) -> Experts:
     routing = Routing(config.num_experts, config.num_experts_per_tok)
     experts = reader.mixture(prefix, routing, config.moe_intermediate_size)
     shared = reader.dense(f"{prefix}.shared_expert", config.shared_expert_intermediate_size)
-    gate = reader.kernels.pack(*reader.linear(prefix, reader.hidden, shared_expert_gate=1))
+    gate = reader.pack(reader.linear(prefix, reader.hidden, shared_expert_gate=1))
     return replace(experts, shared=replace(shared, gate=gate))
 
 

@@ -15,7 +15,7 @@ from tokenspool.worker.models.files.description import (
     read_generation_config,
 )
 from tokenspool.worker.models.files.hub import WEIGHT_FILES, folder_of
-from tokenspool.worker.models.files.lora import CONFIG, WEIGHTS, Lora
+from tokenspool.worker.models.files.lora import CONFIG, WEIGHTS, LoraFiles
 from tokenspool.worker.models.schemes import scheme_of
 
 QUANTIZE_VERSION = 1  # Raise it whenever `--quantize` comes to make other weights.
@@ -28,7 +28,7 @@ class Checkpoint:
     config: Any
     shards: list[Path]
     trust_remote_code: bool
-    lora: Lora | None = None
+    lora: LoraFiles | None = None
 
     @property
     def weights_folder(self) -> Path:
@@ -60,24 +60,35 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    model: str, revision: str | None = None, trust_remote_code: bool = False
+    model: str,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    base_model: str | None = None,
 ) -> Checkpoint:
     folder = folder_of(model, revision, trust_remote_code, WEIGHT_FILES)
-    return checkpoint_in(folder, model, trust_remote_code)
+    return checkpoint_in(folder, model, trust_remote_code, base_model)
 
 
-def checkpoint_in(folder: Path, model: str, trust_remote_code: bool) -> Checkpoint:
-    """`model` is its name, for messages."""
+def checkpoint_in(
+    folder: Path, model: str, trust_remote_code: bool, base_model: str | None = None
+) -> Checkpoint:
+    """`model` is its name, for messages. `base_model` replaces the one that an adapter names."""
     if not (folder / CONFIG).exists() or any(folder.glob("model*.safetensors")):
+        if base_model:
+            raise SetupError(f"--base-model is for a LoRA adapter, and {model!r} is not one")
         return _open_weights(model, folder, trust_remote_code)
-    lora = Lora(folder)
+    lora = LoraFiles(folder)
+    if not (name := base_model or lora.base):
+        raise SetupError(f"{folder / CONFIG} names no base_model_name_or_path; give --base-model")
     try:
-        base_folder = folder_of(lora.base, lora.revision, trust_remote_code, WEIGHT_FILES)
-        base = _open_weights(lora.base, base_folder, trust_remote_code)
+        revision = None if base_model else lora.revision
+        base_folder = folder_of(name, revision, trust_remote_code, WEIGHT_FILES)
+        base = _open_weights(name, base_folder, trust_remote_code)
     except SetupError as error:
-        raise SetupError(f"the base that {folder / CONFIG} names cannot be used: {error}") from None
-    if scheme_of(base.config):
-        raise SetupError(f"the adapter's base, {lora.base!r}, is quantised, which is not supported")
+        if base_model:
+            raise
+        cause = f"the base that {folder / CONFIG} names cannot be used: {error}"
+        raise SetupError(f"{cause}; --base-model gives it another") from None
     if vocabulary := lora.vocabulary:
         base.config.get_text_config().vocab_size = vocabulary
     has_tokenizer = (folder / "tokenizer_config.json").exists()

@@ -23,6 +23,7 @@ _OTHER_FILES = (
     *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.model"),
     *("special_tokens_map.json", "added_tokens.json"),
     *("chat_template.json", "additional_chat_templates/*.jinja"),
+    *("preprocessor_config.json", "processor_config.json"),
 )
 
 

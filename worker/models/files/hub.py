@@ -11,7 +11,8 @@ from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 from tokenspool.schemas.errors import SetupError, first_line
 
 SMALL_FILES = "*.json", "*.jinja", "*.model", "*.txt"
-WEIGHT_FILES = "model*.safetensors", "adapter_model.safetensors"
+ADAPTER_FILES = "adapter_config.json", "adapter_model.safetensors"
+WEIGHT_FILES = "model*.safetensors", ADAPTER_FILES[1]
 # The only folders whose files are loaded: chat templates, and sentence-transformers' modules.
 _FOLDER = re.compile(r"^(additional_chat_templates|[0-9]+_\w+)/")
 

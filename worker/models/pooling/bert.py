@@ -89,7 +89,7 @@ class Bert(Encoder):
             return LayerNorm(next(both), next(both), config.layer_norm_eps)
 
         def linear(prefix: str, inputs: int, **outputs: int) -> Weight:
-            return reader.packed(*reader.linear(prefix, inputs, True, **outputs))
+            return reader.packed(reader.linear(prefix, inputs, True, **outputs))
 
         def table(name: str, rows: int) -> Tensor:
             return reader.floats(f"embeddings.{name}_embeddings.weight", rows, hidden)
@@ -187,5 +187,5 @@ def classifier(reader: Reader) -> list[Dense]:
     first = reader.linear("classifier" if is_roberta else "pooler", hidden, True, dense=hidden)
     name = "classifier.out_proj" if is_roberta else "classifier"
     second = reader.tensor(f"{name}.weight", 1, hidden), reader.tensor(f"{name}.bias", 1)
-    pack = reader.kernels.pack
-    return [Dense(hidden, pack(*first), Activation.TANH), Dense(hidden, pack(*second), None)]
+    last = reader.kernels.pack(*second)
+    return [Dense(hidden, reader.pack(first), Activation.TANH), Dense(hidden, last, None)]

@@ -10,6 +10,7 @@ from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.job import Job
 from tokenspool.schemas.json_schema import Schema
 from tokenspool.schemas.tools import Function, Offer
+from tokenspool.worker.text.constraints.gemma_notation import in_gemma_notation
 from tokenspool.worker.text.constraints.grammars import (
     compilable,
     compile_grammar,
@@ -145,6 +146,9 @@ class ReplyGrammar:
             case "xml":
                 call = self._lark.rule(" | ".join(map(self._xml_call, self._schemas)))
                 return Calls("<tool_call>", repeated(call, "\n<tool_call>"))
+            case "gemma":
+                call = any_function("call:NAME", "<tool_call|>")
+                return Calls("<|tool_call>", repeated(call, "<|tool_call>"))
             case "mistral":
                 return Calls("[TOOL_CALLS]", repeated(any_function("NAME[ARGS]"), "[TOOL_CALLS]"))
             case "mistral_array" | "granite_array" as family:
@@ -167,7 +171,8 @@ class ReplyGrammar:
         return f"{call} ({self._lark.literal(separator)} {call})*" if self._offer.parallel else call
 
     def _json(self, schema: Schema) -> str:
-        return (self._apart and in_any_order(self._lark, schema)) or self._lark.json(schema)
+        take_apart = in_gemma_notation if self._syntax.family == "gemma" else in_any_order
+        return (self._apart and take_apart(self._lark, schema)) or self._lark.json(schema)
 
     def _harmony(self, answer: str | None) -> str:
         """One message, which ends the turn."""

@@ -23,7 +23,7 @@ MAX_BYTES = 2**18  # Each value that refers to a definition is compiled with a c
 _OF_THE_ROOT = {"$schema", "x-guidance", *DEFINITIONS}
 
 
-class _TooCostly(Exception):
+class TooCostly(Exception):
     pass
 
 
@@ -31,14 +31,14 @@ def in_any_order(lark: Lark, root: Schema) -> str | None:
     """An expression for the schema's JSON. None if there is no choice to give, or at a cost."""
     if root.get("x-guidance") != LAYOUT or not has_only_plain_references(root):
         return None
-    rules = _Rules(lark, root)
+    rules = JsonRules(lark, root)
     try:
         return rules.value(root, 0) if rules.has_choice(root, 0) else None
-    except _TooCostly:
+    except TooCostly:
         return None
 
 
-class _Rules:
+class JsonRules:
     def __init__(self, lark: Lark, root: Schema) -> None:
         self._lark, self._root, self._bytes = lark, root, 0
 
@@ -47,21 +47,21 @@ class _Rules:
             return False
         self._spend(16)
         rules = self._rules(schema)
-        if members := _members(rules):
+        if members := members_of(rules):
             if len(members) > 1 and members.keys() - rules.get("required", ()):
                 return True
             return any(self.has_choice(each, depth + 1) for each in members.values())
-        return any(self.has_choice(each, depth + 1) for each in _items(rules) or _choices(rules))
+        return any(self.has_choice(each, depth + 1) for each in _items(rules) or choices_of(rules))
 
     def value(self, schema: object, depth: int) -> str:
         if not self.has_choice(schema, depth):
             return self._whole(schema)
         lark, rules = self._lark, self._rules(schema)
-        if members := _members(rules):
+        if members := members_of(rules):
             pairs = {key: self._pair(key, each, depth) for key, each in members.items()}
             inside = lark.unordered(pairs, rules.get("required", ()), '", "')
             return lark.rule(f'"{{" {inside} "}}"')
-        inner = [self.value(each, depth + 1) for each in _items(rules) or _choices(rules)]
+        inner = [self.value(each, depth + 1) for each in _items(rules) or choices_of(rules)]
         if _items(rules):
             return lark.rule(f'"[" ({inner[0]} (", " {inner[0]})*)? "]"')
         return lark.rule(" | ".join(inner))
@@ -85,10 +85,10 @@ class _Rules:
     def _spend(self, size: int) -> None:
         self._bytes += size
         if self._bytes > MAX_BYTES:
-            raise _TooCostly
+            raise TooCostly
 
 
-def _members(rules: Schema) -> dict[str, object]:
+def members_of(rules: Schema) -> dict[str, object]:
     """Of an object that is only a list of them."""
     match {"required": [], **rules}:
         case {
@@ -110,7 +110,7 @@ def _items(rules: Schema) -> list[object]:
     return [rules["items"]] if is_plain and isinstance(rules["items"], dict) else []
 
 
-def _choices(rules: Schema) -> list[object]:
+def choices_of(rules: Schema) -> list[object]:
     match rules:
         case {"anyOf": list(choices), **others} if not others and False not in choices:
             return choices

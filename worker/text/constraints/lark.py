@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from tokenspool.schemas.json_schema import Schema
@@ -36,6 +36,13 @@ class Lark:
     def rule(self, expression: str, options: str = "") -> str:
         self._lines.append(f"r{len(self._lines)}{options}: {expression}")
         return f"r{len(self._lines) - 1}"
+
+    def recursive(self, expression: Callable[[str], str]) -> str:
+        """`expression` is given the rule's own name."""
+        at = len(self._lines)
+        self._lines.append("")
+        self._lines[at] = f"r{at}: {expression(f'r{at}')}"
+        return f"r{at}"
 
     def terminal(self, expression: str) -> str:
         self._lines.append(f"T{len(self._lines)}: {expression}")

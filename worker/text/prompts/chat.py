@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from itertools import product
 from typing import Any
@@ -11,6 +11,7 @@ from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.formats import FIRST_FORMAT, FORMAT
 from tokenspool.schemas.job import Job
 from tokenspool.worker.text.prompts.history import histories
+from tokenspool.worker.text.prompts.images import image_placements
 from tokenspool.worker.text.prompts.messages import Message, arrangements, with_schema_told
 from tokenspool.worker.text.prompts.tool_lists import tool_lists
 from tokenspool.worker.text.replies.effort import effort_variables
@@ -27,6 +28,8 @@ TIME_CODE = re.compile(r"(?<!{)%-?[A-Za-z]")
 MARKER = re.compile(r"Message\d+Here")
 SHAPES_REMEMBERED = 256
 
+Check = Callable[[str], None]  # It raises if a rendered chat lacks something.
+
 
 class ChatTemplate:
     def __init__(self, tokenizer: Any, format: int = FORMAT) -> None:
@@ -37,7 +40,7 @@ class ChatTemplate:
         self._reserved = {*arguments, "messages", "submission_time"} - {"tools", "documents"}
         self._kept_whole: set[object] = set()  # The shapes of chats that lose no message.
 
-    def render(self, job: Job, submitted: float) -> str:
+    def render(self, job: Job, submitted: float, check: Check | None = None) -> str:
         """`submitted` is the time that the template takes for now, in seconds since 1970."""
         assert job.messages is not None
         if not self._tokenizer.chat_template:
@@ -56,15 +59,19 @@ class ChatTemplate:
             if "strftime_now" in template:
                 variables = variables | {"submission_time": _time_codes(template, submitted)}
                 template = SUBMISSION_CLOCK + template
-            return self._first_accepted(job, template, ours | variables)
+            return self._first_accepted(job, template, ours | variables, check)
         except Exception as error:  # A template is a program, and may raise anything.
             raise InvalidJob(f'the chat template refused these "messages": {error}') from None
 
-    def _first_accepted(self, job: Job, template: str, variables: dict[str, Any]) -> str:
+    def _first_accepted(
+        self, job: Job, template: str, variables: dict[str, Any], check: Check | None
+    ) -> str:
         errors = []
         for messages, more in self._attempts(job, template, variables):
             try:
                 text = self._apply(messages, template, more)
+                if check:
+                    check(text)
                 if self._format != FIRST_FORMAT and "content" in template:
                     self._check_nothing_is_dropped(messages, template, more)
             except Exception as error:
@@ -83,8 +90,10 @@ class ChatTemplate:
         tools: list[dict[str, Any]] = [{}]
         if job.tools and "tools" in variables:
             tools = [{"tools": each} for each in tool_lists(job.tools, template, format)]
-        as_sent = format == FIRST_FORMAT
-        for arranged in [job.messages] if as_sent else arrangements(with_schema_told(job)):
+        ways = (
+            way for each in image_placements(with_schema_told(job)) for way in arrangements(each)
+        )
+        for arranged in [job.messages] if format == FIRST_FORMAT else ways:
             for offered, messages in product(tools, histories(arranged, template, format)):
                 for more in effort_variables(effort, template) if effort else [{}]:
                     yield messages, more | variables | offered
@@ -102,13 +111,13 @@ class ChatTemplate:
         what they keep, so this renders the chat again with a marker for each text."""
         # The text beside a call is left to the template, which may take it for thinking.
         shape = [(m["role"], bool(m.get("content")) and "tool_calls" not in m) for m in messages]
-        in_parts = isinstance(messages[0]["content"], list)
-        if (key := (template, "tools" in variables, in_parts, *shape)) in self._kept_whole:
+        in_parts = [isinstance(each["content"], list) for each in messages]
+        if (key := (template, "tools" in variables, *in_parts, *shape)) in self._kept_whole:
             return
         markers = {index: f"Message{index}Here" for index, each in enumerate(shape) if each[1]}
         marked = [*messages]
         for index, marker in markers.items():
-            content = [{"type": "text", "text": marker}] if in_parts else marker
+            content = [{"type": "text", "text": marker}] if in_parts[index] else marker
             marked[index] = messages[index] | {"content": content}
         kept = set(MARKER.findall(self._apply(marked, template, variables)))
         for index, marker in markers.items():

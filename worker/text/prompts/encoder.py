@@ -1,7 +1,8 @@
 """A job's prompt and candidates as token ids."""
 
+from collections.abc import Sequence
 from concurrent.futures import CancelledError
-from functools import cached_property
+from functools import cached_property, partial
 from threading import Event
 from typing import Any, NamedTuple
 
@@ -10,8 +11,10 @@ from transformers import TokenizersBackend
 from tokenspool.schemas.errors import InvalidJob
 from tokenspool.schemas.formats import FIRST_FORMAT
 from tokenspool.schemas.job import Job
+from tokenspool.worker.engine.interface import Image, Vision
 from tokenspool.worker.text.prompts.candidates import Continuation, continuations
 from tokenspool.worker.text.prompts.chat import ChatTemplate
+from tokenspool.worker.text.prompts.images import CUT, ImagePrompts
 
 
 class Prompt(NamedTuple):
@@ -19,6 +22,12 @@ class Prompt(NamedTuple):
     text: str | None  # As sent or rendered. Ids are decoded only for `echo`.
     shared: int = 0  # How many of `ids` come before every candidate.
     candidates: tuple[list[int], ...] = ()
+    images: Sequence[Image] = ()
+
+
+class Rendered(NamedTuple):
+    text: str | None  # What there is to tokenize.
+    images: Sequence[Image] = ()
 
 
 def adds_special_tokens(job: Job) -> bool:
@@ -35,7 +44,15 @@ def _truncated(job: Job, prompt: Prompt, context: int) -> Prompt:
     dropped = max(len(prompt.ids) - kept, 0)
     if prompt.candidates and dropped >= prompt.shared:
         raise InvalidJob.about("truncate_prompt_tokens", 'leaves nothing before the "candidates"')
-    return prompt._replace(ids=prompt.ids[dropped:], shared=max(prompt.shared - dropped, 0))
+    if any(each.positions[0] < dropped <= each.positions[-1] for each in prompt.images):
+        raise InvalidJob.about("truncate_prompt_tokens", "would cut through an image")
+    images = [
+        each._replace(positions=[at - dropped for at in each.positions])
+        for each in prompt.images
+        if each.positions[0] >= dropped
+    ]
+    shared = max(prompt.shared - dropped, 0)
+    return prompt._replace(ids=prompt.ids[dropped:], shared=shared, images=images)
 
 
 class PromptEncoder:
@@ -47,10 +64,12 @@ class PromptEncoder:
         vocabulary: int,
         context: int,
         longest_piece: int,
+        vision: Vision | None = None,
     ) -> None:
         self._tokenizer, self._eos_ids = tokenizer, eos_ids
         self._vocabulary, self._context, self._longest_piece = vocabulary, context, longest_piece
         self._chat, self._format = ChatTemplate(tokenizer, format), format
+        self._images = vision and ImagePrompts(vision, tokenizer, context)
         # transformers' wrapper takes longer than tokenizing a short prompt does, and adds nothing
         # unless a model has changed it, as Code Llama has for infilling.
         self._unwrapped = all(
@@ -59,16 +78,33 @@ class PromptEncoder:
         )
         tokenizer("")  # This turns off any truncation or padding that its files ask for.
 
-    def text_of(self, job: Job, submitted: float) -> str | None:
-        """What there is to tokenize."""
+    def render(self, job: Job, submitted: float) -> Rendered:
         if job.prompt_token_ids is not None:
-            return None
-        text = self._chat.render(job, submitted) if job.prompt is None else job.prompt
+            return Rendered(None)
+        if job.has_images:
+            text, images = self._with_images(job, submitted)
+        else:
+            text, images = (
+                self._chat.render(job, submitted) if job.prompt is None else job.prompt,
+                [],
+            )
         self._check_length(job, text)
-        return text
+        return Rendered(text, images)
+
+    def _with_images(self, job: Job, submitted: float) -> tuple[str, list[Image]]:
+        assert job.messages
+        if not (prompts := self._images):
+            raise InvalidJob.about("messages", "has an image, and this model reads only text")
+        images = prompts.read(job.messages)
+        job = job.model_copy(update={"messages": prompts.for_template(job.messages)})
+        text = self._chat.render(job, submitted, partial(prompts.check_kept, images=len(images)))
+        return prompts.expanded(text, images), images
 
     def tokenize(self, texts: list[str], special: bool) -> list[list[int]]:
         """On a host with cores to spare, the texts are shared among them."""
+        if self._images and any(CUT in each for each in texts):
+            pieces = (self.tokenize(each.split(CUT), special) for each in texts)
+            return [[id for ids in each for id in ids] for each in pieces]
         if self._unwrapped:
             backend = self._tokenizer.backend_tokenizer
             return [e.ids for e in backend.encode_batch_fast(texts, add_special_tokens=special)]
@@ -77,13 +113,13 @@ class PromptEncoder:
         ]
 
     def __call__(
-        self, job: Job, text: str | None, ids: list[int] | None, cancelled: Event, length: int = 0
+        self, job: Job, rendered: Rendered, ids: list[int] | None, cancelled: Event, length: int = 0
     ) -> Prompt:
-        """Given `text_of` the job, and its tokens if they are known already.
+        """Given what `render` made of the job, and its tokens if they are known already.
 
         After a takeover, `length` is the most tokens that its first worker let the job hold.
         """
-        any_length = self._any_length_will_do(job)
+        text, any_length = rendered.text, self._any_length_will_do(job)
         if text is None:
             field, ids = "prompt_token_ids", job.prompt_token_ids or []
         else:
@@ -101,6 +137,9 @@ class PromptEncoder:
         prompt = Prompt(ids, text)
         if job.candidates:
             prompt = self._with_candidates(job, text, ids, cancelled)
+        if text and self._images and rendered.images:
+            images = self._images.placed(ids, [*rendered.images])
+            prompt = prompt._replace(text=text.replace(CUT, ""), images=images)
         if job.truncate_prompt_tokens:
             prompt = _truncated(job, prompt, length or self._context)
         if not any_length:

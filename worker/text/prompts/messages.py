@@ -3,11 +3,10 @@
 import json
 from collections.abc import Iterator
 from itertools import takewhile
-from typing import Any
 
+from tokenspool.schemas.content import Message as Message
+from tokenspool.schemas.content import Part, joined, parts_of, text_part
 from tokenspool.schemas.job import Job
-
-Message = dict[str, Any]
 
 _INSTRUCTING = ("system", "developer")  # The second is OpenAI's newer name for the first.
 _SCHEMA_NOTE = "When you answer without calling a tool, write only JSON that fits this JSON Schema:"
@@ -57,7 +56,7 @@ def _not_empty(message: Message) -> Message:
 
 def _in_parts(message: Message) -> Message:
     """Some templates of multimodal models read a content only if it is a list."""
-    return message | {"content": [{"type": "text", "text": message.get("content") or ""}]}
+    return message | {"content": parts_of(message.get("content")) or [text_part("")]}
 
 
 def _as_system(message: Message) -> Message:
@@ -68,5 +67,5 @@ def _merged(messages: list[Message]) -> list[Message]:
     return [messages[0] | {"role": "system", "content": _joined(messages)}] if messages else []
 
 
-def _joined(messages: list[Message]) -> str:
-    return "\n\n".join(each["content"] for each in messages if each.get("content"))
+def _joined(messages: list[Message]) -> str | list[Part]:
+    return joined([each["content"] for each in messages if each.get("content")])

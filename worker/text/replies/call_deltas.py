@@ -8,14 +8,15 @@ off or malformed are never valid JSON, and no reader can take them for whole.
 from collections.abc import Callable
 from typing import Any
 
-from tokenspool.worker.text.replies import calls
+from tokenspool.worker.text.replies import calls, gemma_calls
 from tokenspool.worker.text.replies.calls import Call, Functions
+from tokenspool.worker.text.replies.gemma_calls import PartialGemma
 from tokenspool.worker.text.replies.partial_json import AFTER_NAME, AT_ONCE, IN_OBJECT, PartialJson
 from tokenspool.worker.text.replies.partial_xml import PartialXml
 from tokenspool.worker.text.replies.scanner import OpenCall
 from tokenspool.worker.text.replies.xml_calls import read_xml
 
-PartialCall = PartialJson | PartialXml
+PartialCall = PartialJson | PartialXml | PartialGemma
 
 
 class CallDeltas:
@@ -81,4 +82,6 @@ def _partial_call(call: OpenCall, functions: Functions) -> PartialCall | None:
             return PartialJson(AFTER_NAME, call.body)
         case calls.read_arguments:
             return PartialJson(AT_ONCE, call.body, call.groups["name"])
+        case gemma_calls.read_gemma:
+            return PartialGemma(call.body)
     return PartialXml(call.body, functions) if call.region.read is read_xml else None

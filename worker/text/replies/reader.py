@@ -70,7 +70,9 @@ class ReplyReader:
         self._template = "".join(templates.values()) if isinstance(templates, dict) else templates
         self._pieces, self._added = pieces, tokenizer.get_added_vocab()
         self._enforcing = self._syntax = built_in_syntax(self._template)
-        if not (response_template or getattr(tokenizer, "response_template", None)):
+        # Gemma's own does not say where its strings end, nor can it read a call as it is written.
+        shipped = self._syntax.family != "gemma" and getattr(tokenizer, "response_template", None)
+        if not (response_template or shipped):
             return
         from tokenspool.worker.text.replies.response_template import template_syntax
 

@@ -6,10 +6,13 @@ import regex
 
 from tokenspool.schemas.tools import FUNCTION_NAME
 from tokenspool.worker.text.replies.calls import InJsonString, read_arguments, read_named
+from tokenspool.worker.text.replies.gemma_calls import QUOTE, InGemmaString, read_gemma
 from tokenspool.worker.text.replies.scanner import Region
 from tokenspool.worker.text.replies.xml_calls import InValue, read_xml
 
-Family = Literal["hermes", "xml", "llama", "mistral", "mistral_array", "granite_array", "harmony"]
+Family = Literal[
+    "hermes", "xml", "llama", "mistral", "mistral_array", "granite_array", "harmony", "gemma"
+]
 
 # Whitespace before a marker goes with it. It is held back until that is known, so it has a bound.
 SPACE = r"\s{0,8}"
@@ -69,6 +72,24 @@ _LLAMA = (
     Region("call", regex.compile(f"{SPACE}(?={LLAMA_CALL})"), ends_with_turn=True, leading=True),
 )
 
+_GEMMA_THINKING = Thinking("<|channel>thought\n", "<channel|>")
+_GEMMA = Syntax(
+    (
+        _GEMMA_THINKING.region,
+        Region(
+            "call",
+            regex.compile(SPACE + r"<\|tool_call>"),
+            regex.compile(r"<tool_call\|>"),
+            in_thinking=True,
+            read=read_gemma,
+            quoted=InGemmaString(),
+        ),
+    ),
+    "gemma",
+    _GEMMA_THINKING,
+    endings=("<|tool_response>",),
+)
+
 # Harmony's reply is a series of messages, each with a header. The prompt starts the first header.
 # The model sometimes names two channels in one header, and then the last one counts.
 _START, _CHANNEL = r"(?:<\|start\|>assistant)?", r"<\|channel\|>"
@@ -113,6 +134,8 @@ def built_in_syntax(chat_template: str) -> Syntax:
     """A template shows how its model writes, since it has to write earlier turns that way."""
     if "<|channel|>analysis<|message|>" in chat_template:
         return _HARMONY
+    if "<|tool_call>" in chat_template and QUOTE in chat_template:
+        return _GEMMA
     syntax = _call_syntax(chat_template)
     if thinking := tags_in(chat_template):
         return syntax._replace(regions=(thinking.region, *syntax.regions), thinking=thinking)

@@ -18,7 +18,7 @@ class PartialPages:
     """Of the pages with one opening, only the latest is kept, so a search is one look-up."""
 
     def __init__(self) -> None:
-        self._by_opening: dict[Opening, tuple[int, list[int]]] = {}  # A page, and its tokens.
+        self._by_opening: dict[Opening, tuple[int, list[object]]] = {}  # A page, and its tokens.
         self._opening_of: dict[int, Opening] = {}
 
     def __contains__(self, page: int) -> bool:
@@ -30,7 +30,7 @@ class PartialPages:
         hashes = sequence.hashes(end // PAGE_TOKENS)
         starts = range(first * PAGE_TOKENS, end - FEWEST_TOKENS + 1, PAGE_TOKENS)
         for index, start in enumerate(starts, first):
-            tokens = sequence.tokens[start : min(start + PAGE_TOKENS, end)]
+            tokens = sequence.contents(start, min(start + PAGE_TOKENS, end))
             opening, page = (hashes[index], *tokens[:FEWEST_TOKENS]), sequence.pages[index]
             if opening in self._by_opening:
                 self.remove(self._by_opening[opening][0])
@@ -43,7 +43,7 @@ class PartialPages:
     def find(self, sequence: Sequence, index: int) -> tuple[int | None, int]:
         """A page that begins as the sequence's page `index` does, and for how many tokens."""
         start = index * PAGE_TOKENS
-        wanted = sequence.tokens[start : min(start + PAGE_TOKENS, sequence.first_logit_row)]
+        wanted = sequence.contents(start, min(start + PAGE_TOKENS, sequence.first_logit_row))
         if found := self._by_opening.get((sequence.hashes(index)[index], *wanted[:FEWEST_TOKENS])):
             return found[0], shared_length(wanted, found[1])
         return None, 0

@@ -14,7 +14,7 @@ from tokenspool.worker.engine.native.device.transfer import upload_into
 from tokenspool.worker.engine.native.step import Limits, Step
 from tokenspool.worker.kernels.interface import Batch, SampleRows, StateRows
 from tokenspool.worker.kernels.ragged import Ints, places_within
-from tokenspool.worker.kernels.slots import SKIP
+from tokenspool.worker.kernels.slots import BASE_SLOT, SKIP
 from tokenspool.worker.models.interface import Model
 
 
@@ -42,39 +42,50 @@ class ForwardInputs:
             slots = np.repeat(slots, lengths)
             positions = np.repeat(positions, lengths) + places_within(lengths)
         work = model.kernels.plan_attention(
-            model.attentions, step.positions, lengths, shape.decoding
+            model.attentions, step.positions, lengths, shape.decoding, step.images is not None
         )
 
         *edges, end = accumulate(self._sizes(shape.rows))
         host = np.zeros(end + len(work), np.int32)
-        host[: 3 * shape.rows].reshape(3, -1)[:, :rows] = slots, step.tokens, positions
-        starts, page_starts = host[edges[2] : edges[3]], host[edges[3] : edges[4]]
+        turned = positions if step.rope_positions is None else step.rope_positions
+        host[: 4 * shape.rows].reshape(4, -1)[:, :rows] = slots, step.tokens, positions, turned
+        starts, page_starts = host[edges[3] : edges[4]], host[edges[4] : edges[5]]
         starts[1 : spans + 1], starts[spans + 1 :] = lengths.cumsum(), rows
         page_starts[:spans] = step.slots * self._page_tables.shape[2]
         if step.states:
-            host[edges[4] :][:spans], host[edges[5] :][:rows] = step.states
+            host[edges[5] :][:spans], host[edges[6] :][:rows] = step.states
         host[end:] = work
         upload_into(self._buffer, host)
+        if model.adapters:  # Padding rows would only waste time on an adapter.
+            adapters = np.full(shape.rows, BASE_SLOT, np.int32)
+            adapters[:rows] = np.repeat(step.adapters, lengths)
+            upload_into(model.adapter_slots, adapters)
 
     def clear(self) -> None:
         """Leave only padding, in any shape."""
         self._buffer.zero_()
 
-    def read(self, shape: ForwardShape) -> tuple[Tensor, list[Batch]]:
-        """Each row's slot, and each page table's batch, which `look_up` has yet to complete."""
+    def read(self, shape: ForwardShape) -> tuple[Tensor, Tensor, list[Batch]]:
+        """Each row's slot and RoPE position, and each page table's batch, less `look_up`'s part."""
         views = self._buffer.tensor_split([*accumulate(self._sizes(shape.rows))])
-        slots, tokens, positions, starts, page_starts, sources, targets, work = views
+        slots, tokens, positions, turned, starts, page_starts, sources, targets, work = views
         rest = work, shape.decoding, StateRows(sources, targets)
-        return slots, [
-            Batch(tokens, positions, own[: shape.rows], starts, page_starts, pages.view(-1), *rest)
-            for own, pages in zip(self._locations, self._page_tables, strict=True)
-        ]
+        return (
+            slots,
+            turned,
+            [
+                Batch(
+                    tokens, positions, own[: shape.rows], starts, page_starts, pages.view(-1), *rest
+                )
+                for own, pages in zip(self._locations, self._page_tables, strict=True)
+            ],
+        )
 
     def _sizes(self, rows: int) -> tuple[int, ...]:
         """The length of each input but the work list, which comes last since its length varies."""
         spans = min(rows, self._page_tables.shape[1])
         states = (spans, rows) if self._model.recurrences else (0, 0)
-        return rows, rows, rows, spans + 1, spans, *states
+        return rows, rows, rows, rows, spans + 1, spans, *states
 
 
 class LogitInputs:

@@ -3,6 +3,8 @@
 A step is two replays. The first runs the layers, and is captured for each number of tokens. The
 second goes from the last attention to the sampled tokens, and is captured for each number of logit
 rows. Between the two, the host has time to compute the masks of constrained jobs.
+
+A step with an image's tokens runs kernel by kernel. It is a long one, so that costs little.
 """
 
 from bisect import bisect_left
@@ -10,25 +12,28 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tokenspool.worker.engine.interface import Fault
 from tokenspool.worker.engine.native.device import slot_writes
+from tokenspool.worker.engine.native.device.adapter_loader import AdapterLoader
 from tokenspool.worker.engine.native.device.inputs import ForwardInputs, ForwardShape, LogitInputs
 from tokenspool.worker.engine.native.device.sampler import PendingOutcome, Sampler
-from tokenspool.worker.engine.native.device.transfer import upload_rows
-from tokenspool.worker.engine.native.step import Limits, Masks, Step
+from tokenspool.worker.engine.native.device.transfer import upload, upload_rows
+from tokenspool.worker.engine.native.step import Limits, Masks, Step, StepImages
 from tokenspool.worker.kernels.interface import SlotTables
 from tokenspool.worker.kernels.paging import pages_for
-from tokenspool.worker.models.interface import Model
+from tokenspool.worker.models.interface import ImageRows, Model
 
 Launch = Callable[[], object]
 
 
 class Runner:
-    """On a GPU, no method but `not_finite` waits for the device."""
+    """On a GPU, no step waits for the device."""
 
     def __init__(self, model: Model, limits: Limits, buckets: list[int] | None = None) -> None:
         """A step is padded to the next of `buckets`. A larger one runs kernel by kernel."""
@@ -53,6 +58,8 @@ class Runner:
         self._inputs = ForwardInputs(model, limits, self._page_tables)
         self._logit_inputs = LogitInputs(limits.logit_rows, kernels.device)
         self._sampler = Sampler(kernels, self._tables, limits.logit_rows)
+        self._adapters = AdapterLoader(model.adapters) if model.adapters else None
+        self._images: ImageRows | None = None  # Those of the step that is under way.
 
         self.replaying = True  # Otherwise steps are padded as ever, but run kernel by kernel.
         self._forward_replays: dict[ForwardShape, Launch] = {}
@@ -76,7 +83,8 @@ class Runner:
         wanted = step.logit_rows
         self._logit_rows = size = wanted and self._padded(wanted, limits.logit_rows)
         self.steps += 1
-        if self.replaying and self.buckets and rows <= self.buckets[-1]:
+        self._replays = self.replaying and not step.images
+        if self._replays and self.buckets and rows <= self.buckets[-1]:
             for capture in (missing := [*self._missing_captures(shape, size)]):
                 capture()
             self.replayed_steps += not missing
@@ -84,10 +92,11 @@ class Runner:
         self._write_slots(step)
         self._inputs.write(step, shape)
         self._sample_tops = self._logit_inputs.write(step, size, self._tops)
-        if self.replaying and (replay := self._forward_replays.get(shape)):
+        self._images = step.images and self._upload_images(step.images)
+        if self._replays and (replay := self._forward_replays.get(shape)):
             replay()
         else:
-            self._run_forward(shape, size)
+            self._run_forward(shape, size, step.images)
 
     def sample(self, step: Step, masks: Masks | None) -> PendingOutcome:
         self._broadcast("sample", masks)
@@ -95,10 +104,10 @@ class Runner:
             upload_rows(self._tables.masks, *masks)
         if not (size := self._logit_rows):
             return self._sampler.finish(step, None, self._sample_tops)
-        if self.replaying and (replay := self._sampling_replays.get(size)):
+        if self._replays and (replay := self._sampling_replays.get(size)):
             replay()
             return self._sampler.finish(step, self._logits[size], self._sample_tops)
-        return self._sampler.finish(step, self._run_sampling(size), self._sample_tops)
+        return self._sampler.finish(step, self._run_sampling(size, self._images), self._sample_tops)
 
     def not_finite(self, pages: list[int]) -> list[int]:
         """Those of `pages` that hold an infinity or a NaN in some layer."""
@@ -107,6 +116,36 @@ class Runner:
         finite = torch.stack([half[pages].isfinite().all(1) for half in halves]).all(0)
         by_rank = self.model.ranks.of_all(finite.tolist())
         return [page for page, *sound in zip(pages, *by_rank, strict=True) if not all(sound)]
+
+    def begin_loading(self, slot: int, folder: Path) -> None:
+        """Read an adapter beside the steps. Once `has_read`, call `finish_loading`."""
+        self._broadcast("begin_loading", (slot, folder))
+        self._loader.begin(slot, folder)
+
+    def has_read(self, slot: int) -> bool:
+        return self._loader.has_read(slot)
+
+    def finish_loading(self, slot: int) -> tuple[int, Fault | None]:
+        """Returns the bytes that the adapter takes on a device, or why some rank cannot load it."""
+        self._broadcast("finish_loading", slot)
+        sizes, faults = zip(*self.model.ranks.of_all(self._loader.finish(slot)), strict=True)
+        return max(sizes), next(filter(None, faults), None)
+
+    def unload(self, slot: int) -> None:
+        self._broadcast("unload", slot)
+        self._loader.unload(slot)
+
+    @property
+    def _loader(self) -> AdapterLoader:
+        assert self._adapters
+        return self._adapters
+
+    def _upload_images(self, images: StepImages) -> ImageRows:
+        device, dtype = self.model.kernels.device, self.model.kernels.activations
+        grid = None if images.grid is None else upload(images.grid, device)
+        return ImageRows(
+            upload(images.rows, device), upload(images.embeddings, device).to(dtype), grid
+        )
 
     def _broadcast(self, call: str, argument: object) -> None:
         for worker in self.tp_workers:
@@ -147,14 +186,20 @@ class Runner:
         self._logit_inputs.clear()
         return self.model.kernels.capture(half)
 
-    def _run_forward(self, shape: ForwardShape, size: int) -> None:
-        slots, batches = self._inputs.read(shape)
+    def _run_forward(
+        self, shape: ForwardShape, size: int, images: StepImages | None = None
+    ) -> None:
+        slots, rope_positions, batches = self._inputs.read(shape)
+        if images:
+            last_seen = np.pad(images.last_seen, (0, shape.rows - len(images.last_seen)))
+            batches = [replace(each, last_seen=upload(last_seen, slots.device)) for each in batches]
         for pages, batch in zip(self._page_tables, batches, strict=True):
             self.model.kernels.look_up(slots, replace(self._tables, pages=pages), batch)
-        self.model.forward(batches, self._logit_inputs.read(size)[0])
+        logit_rows = self._logit_inputs.read(size)[0]
+        self.model.forward(batches, logit_rows, rope_positions, images and self._images)
 
-    def _run_sampling(self, size: int) -> Tensor:
+    def _run_sampling(self, size: int, images: ImageRows | None = None) -> Tensor:
         rows, sampling, tops = self._logit_inputs.read(size)
-        logits = self.model.logits(rows)
+        logits = self.model.logits(rows, images)
         self._sampler.sample(logits, sampling, tops)
         return logits

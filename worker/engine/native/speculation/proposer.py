@@ -88,7 +88,7 @@ class Proposer:
         tokens = sequence.tokens
         if not (history := self._histories.get(sequence)):
             prompt = sequence.request.prompt
-            salt = as_prefix(sequence.request.cache_salt)
+            salt = as_prefix(sequence.request.scope)
             history = History(len(prompt), as_string(prompt[-LONGEST_SEARCH:]), salt)
             self._histories[sequence] = history
         if gained := tokens[history.length :]:

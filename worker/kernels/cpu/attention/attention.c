@@ -16,8 +16,8 @@ typedef struct {
     Cache cache;
     const float *qkv;
     float *out;
-    const int32_t *positions, *starts, *page_starts, *pages;
-    int64_t sequences, heads, window;
+    const int32_t *positions, *horizons, *starts, *page_starts, *pages;
+    int64_t sequences, heads, qkv_size, window;
     double scale, soft_cap;
     const float *sinks;
 } Attend;
@@ -52,7 +52,7 @@ static Queries queries_of(const Plan *plan, int64_t task) {
     int64_t first = call->starts[sequence] * group + nth * TILE_QUERIES;
     int64_t count = MIN(TILE_QUERIES, call->starts[sequence + 1] * group - first);
     int64_t from = call->window ? MAX(0, call->positions[first / group] + 1 - call->window) : 0;
-    int64_t last = call->positions[(first + count - 1) / group];
+    int64_t last = call->horizons[(first + count - 1) / group];
     const int32_t *pages = call->pages + call->page_starts[sequence];
     return (Queries){first, count, {pages, head, from / PAGE, last / PAGE}};
 }
@@ -71,13 +71,13 @@ static void attend_tile(const void *args, int64_t task) {
     for (int64_t q = 0; q < queries; q++) {
         int64_t row = (own.first + q) / group;
         int64_t head = own.context.head * group + (own.first + q) % group;
-        heads[q] = call->qkv + (row * (call->heads + 2 * cache->kv_heads) + head) * size;
+        heads[q] = call->qkv + row * call->qkv_size + head * size;
         sinks[q] = call->sinks ? call->sinks + head : NULL;
         outs[q] = call->out + (row * call->heads + head) * size;
         for (int64_t i = 0; i < size; i += 16)  // Another core may have had these lines last.
             __builtin_prefetch(heads[q] + i), __builtin_prefetch(outs[q] + i, 1);
-        to[q] = call->positions[row] + 1;
-        from[q] = call->window ? MAX(0, to[q] - call->window) : 0;
+        to[q] = call->horizons[row] + 1;
+        from[q] = call->window ? MAX(0, call->positions[row] + 1 - call->window) : 0;
     }
     make_room(&tile);
     for (int64_t q = 0; q < queries; q++) copy_query(&tile, q, heads[q], call->scale);

@@ -11,18 +11,19 @@ typedef struct {
     stored *keys;    // [page][kv head][padded size / PER_WORD][PAGE][PER_WORD]
     stored *values;  // [page][kv head][PAGE][padded size]
     int64_t kv_heads, head_size, padded_size;
+    int64_t page_stride;  // From one page to the next, of the keys as of the values.
 } Cache;
 
 // From an even vector of a value to the next.
 #define NEXT_VALUES (PER_WORD == 2 ? 1 : LANES)
 
 INLINE stored *key_at(const Cache *cache, int64_t head, int64_t page, int64_t offset) {
-    int64_t first = (page * cache->kv_heads + head) * PAGE * cache->padded_size;
+    int64_t first = page * cache->page_stride + head * PAGE * cache->padded_size;
     return cache->keys + first + offset * PER_WORD;
 }
 
 INLINE stored *value_at(const Cache *cache, int64_t head, int64_t page, int64_t offset) {
-    return cache->values + ((page * cache->kv_heads + head) * PAGE + offset) * cache->padded_size;
+    return cache->values + page * cache->page_stride + (head * PAGE + offset) * cache->padded_size;
 }
 
 // `key` and `value` have the padded size.

@@ -9,8 +9,8 @@ INLINE float dot(const float *x, const float *y, int64_t size) {
     return sum_lanes(sums);
 }
 
-// `out` may be `x`.
+// `out` may be `x`, and `weight` may be NULL.
 INLINE void rms_norm(const float *x, const float *weight, float eps, int64_t size, float *out) {
     float scale = 1 / sqrtf(dot(x, x, size) / size + eps);
-    for (int64_t i = 0; i < size; i++) out[i] = x[i] * scale * weight[i];
+    for (int64_t i = 0; i < size; i++) out[i] = weight ? x[i] * scale * weight[i] : x[i] * scale;
 }

@@ -154,6 +154,7 @@ void grouped_linear(const GroupedLinear *call) {
         int64_t inputs = padded ? all.inputs : own.inputs;  // As stored.
         own.weight = skip_outputs(&own.quantisation, own.weight, expert * padded_outputs, inputs);
         own.out += first * own.outputs;
+        if (own.updated) own.updated += first, own.updates += 2 * first * own.outputs;
         plans[count] = plan_for(&own);
         plans[count++].tiles = tiles + first * all.row_size;
     }

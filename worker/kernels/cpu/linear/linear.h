@@ -29,6 +29,9 @@ typedef struct {
     int64_t rows, inputs, outputs, gated;
     double slope, cubic, limit, shift;  // The gate.
     double scale;
+    // What adapters add before the gate, [rows][gates and then ups], for the rows that are marked.
+    const float *updates;
+    const int32_t *updated;
     const int32_t *sources;  // Which row of x each row reads, if not its own.
 } Linear;
 
@@ -87,7 +90,9 @@ __attribute__((noinline)) static void finish(const Linear *call, const vec *sums
                                              int64_t panels, int64_t row, int64_t first_panel) {
     int64_t outputs = call->outputs, gated = call->gated;
     const float *bias = call->bias, scale = call->scale;
-    for (float *out = call->out + row * outputs; rows--; out += outputs)
+    for (float *out = call->out + row * outputs; rows--; out += outputs, row++) {
+        const float *updates = NULL;
+        if (call->updated && call->updated[row]) updates = call->updates + 2 * row * outputs;
         for (int64_t panel = first_panel; panel < first_panel + panels; panel++) {
             vec left = *sums++, right = *sums++;
             if (bias) {
@@ -95,6 +100,10 @@ __attribute__((noinline)) static void finish(const Linear *call, const vec *sums
                 right += load(bias + panel * PANEL + LANES);
             }
             int64_t at = panel * (gated ? LANES : PANEL);
+            if (updates) {
+                left += load_some(updates + at, outputs - at, 0);
+                right += load_some(updates + outputs + at, outputs - at, 0);
+            }
             if (gated) {
                 store_some(out + at, outputs - at, apply_gate(call, left, right));
             } else {
@@ -102,6 +111,7 @@ __attribute__((noinline)) static void finish(const Linear *call, const vec *sums
                 store_some(out + at + LANES, outputs - at - LANES, right * scale);
             }
         }
+    }
 }
 
 // Room for this many widened weights, in this thread's buffer.

@@ -59,6 +59,7 @@ def plan(
     lengths: Ints,
     exact: bool,
     processors: int,
+    sees_ahead: bool = False,
 ) -> Ints:
     """One list serves every layer, so an item has as many tokens as fit in the smallest tile."""
     fitting = (tile.queries // each.group for each, tile in shapes.items())
@@ -71,6 +72,7 @@ def plan(
         tile_tokens=max(min(fitting, default=1), 1),
         at_once=blocks(2 * processors, kv_heads),
         fixed_splits=work_list.exact_splits(all_kv_heads) if exact else None,
+        sees_ahead=sees_ahead,
     )
 
 
@@ -96,8 +98,9 @@ def attend(
     # A multiply and an add, fused in one kernel and not in another, would give other bits.
     options = {"enable_fp_fusion": not exact}
     _attend[programs, attention.kv_heads, blocks(attention.group, tile.queries)](
-        *(qkv, *cache, out, parts, batch.work, batch.positions, batch.page_starts, batch.pages),
-        *(attention.sinks, attention.scale, attention.soft_cap, attention.window),
+        *(qkv, *cache, out, parts, batch.work, batch.positions, batch.horizons),
+        *(batch.page_starts, batch.pages, attention.sinks, attention.scale, attention.soft_cap),
+        *(attention.window, attention.qkv_size, cache.keys.stride(0)),
         *(attention.kv_heads, attention.group, size, width, tile.queries, block, stretch, exact),
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -114,7 +117,7 @@ def _width(attention: Attention) -> int:
     return max(power_of_two(attention.head_size), 16)
 
 
-@jit("work", "positions", "page_starts", "pages")
+@jit("work", "positions", "horizons", "page_starts", "pages")
 def _attend(
     qkv: tl.tensor,
     keys: tl.tensor,  # [pages, KV_HEADS, PAGE, SIZE]
@@ -123,12 +126,15 @@ def _attend(
     parts: tl.tensor,
     work: tl.tensor,
     positions: tl.tensor,
+    horizons: tl.tensor,
     page_starts: tl.tensor,
     pages: tl.tensor,
     sinks: tl.tensor,
     scale: tl.float32,
     CAP: tl.constexpr,
     WINDOW: tl.constexpr,
+    QKV_SIZE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -151,11 +157,12 @@ def _attend(
 
         row, live = (start + token).to(tl.int64), token < tokens
         inside = live[:, None] & (column < SIZE)
-        q_at = (row * (KV_HEADS * (GROUP + 2)) + head) * SIZE
+        q_at = row * QKV_SIZE + head * SIZE
         q = tl.load(qkv + q_at[:, None] + column, inside, 0.0)  # [QUERIES, WIDTH]
 
         oldest = tl.load(positions + start)
-        position, newest = (oldest + token)[:, None], oldest + tokens - 1
+        position, newest = (oldest + token)[:, None], tl.load(horizons + start + tokens - 1)
+        horizon = tl.load(horizons + row, live, 0)[:, None]
         first_key = 0  # Pages before it may have been given back, and may hold anything.
         if WINDOW > 0:
             first_key = tl.maximum(oldest - WINDOW + 1, 0)
@@ -174,13 +181,13 @@ def _attend(
                 if WINDOW > 0:
                     held &= key >= first_key
                 page = tl.load(own_pages + key // PAGE, held, 0).to(tl.int64)
-                at = (((page * KV_HEADS + kv_head) * PAGE + key % PAGE) * SIZE)[:, None] + column
+                at = (page * PAGE_STRIDE + (kv_head * PAGE + key % PAGE) * SIZE)[:, None] + column
                 written = held[:, None] & (column < SIZE)
                 k, v = tl.load(keys + at, written, 0.0), tl.load(values + at, written, 0.0)
                 scores = scores_of(q, k, scale, CAP)
                 # Every query sees all of an inner block, so only those at the edges are masked.
                 if (block + 1) * BLOCK > oldest + 1:
-                    scores = tl.where(key[None, :] <= position, scores, -INFINITY)
+                    scores = tl.where(key[None, :] <= horizon, scores, -INFINITY)
                 if WINDOW > 0 and block * BLOCK <= newest - WINDOW:
                     scores = tl.where(key[None, :] > position - WINDOW, scores, -INFINITY)
                 best, total, mixed = add_block(best, total, mixed, scores, v)

@@ -40,18 +40,24 @@ def most_words(tokens: int) -> int:
 
 
 def work_list(
-    positions: Ints, lengths: Ints, tile_tokens: int, at_once: int, fixed_splits: int | None
+    positions: Ints,
+    lengths: Ints,
+    tile_tokens: int,
+    at_once: int,
+    fixed_splits: int | None,
+    sees_ahead: bool = False,
 ) -> Ints:
     """For spans that start at `positions`, on a device that runs `at_once` items at a time.
 
     With `fixed_splits`, every context is cut the same way, whether one item folds all its splits or
-    each has its own. Otherwise a context is cut only as far as this step needs.
+    each has its own. Otherwise a context is cut only as far as this step needs. With `sees_ahead`,
+    a token may see as far as the end of its span.
     """
     tiles = -(-lengths // tile_tokens)
     sequence = np.repeat(np.arange(len(lengths)), tiles)
     offset = places_within(tiles) * tile_tokens
     tokens = np.minimum(lengths[sequence] - offset, tile_tokens)
-    keys = positions[sequence] + offset + tokens
+    keys = positions[sequence] + (lengths[sequence] if sees_ahead else offset + tokens)
     row = first_of_each(lengths)[sequence] + offset
     # The longest start first, so that the step does not end by waiting for one of them.
     row, tokens, sequence, keys = np.stack([row, tokens, sequence, keys])[:, np.argsort(-keys)]

@@ -1,0 +1,1 @@
+"""Images in prompts: their embeddings, made beside the batch, and their places in a step."""

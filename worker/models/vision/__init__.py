@@ -1,0 +1,1 @@
+"""Images as embeddings for the decoder, by transformers' image processors and vision towers."""
