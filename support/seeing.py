@@ -82,6 +82,17 @@ _QWEN = Kind(
     vision={"depth": 2, "deepstack_visual_indexes": [0, 1], "initializer_range": 0.15},
 )
 KINDS = {
+    "smolvlm": Kind(
+        "idefics3",
+        "Idefics3Processor",
+        "Idefics3ImageProcessorPil",
+        {"size": {"longest_edge": 168}, "max_image_size": {"longest_edge": 56}},
+        {"image_token": "<image>", "fake": "<fake_token_around_image>", "whole": "<global-img>"},
+        {"image_token_id": "image_token"},
+        "<image>",
+        vision={"image_size": 56},
+        whole={"image_seq_len": 4},
+    ),
     "gemma3": Kind(
         "gemma3",
         "Gemma3Processor",
@@ -142,8 +153,8 @@ def seeing_model(folder, name):
     return Peer(model, WithoutVideo(chat_template=tokenizer.chat_template, **parts))
 
 
-def smolvlm_with_few_tiles(folder):
-    """The real weights. An image is cut into up to four tiles, where it would be sixteen."""
+def smolvlm_with_one_tile(folder):
+    """The real weights. An image is one tile and not up to 17, since each takes seconds."""
     from tokenspool.worker.models.files.checkpoint import open_checkpoint
 
     folder.mkdir(exist_ok=True)
@@ -151,7 +162,7 @@ def smolvlm_with_few_tiles(folder):
         (folder / file.name).symlink_to(file)
     settings = json.loads((path := folder / "preprocessor_config.json").read_bytes())
     path.unlink()
-    path.write_text(json.dumps(settings | {"size": {"longest_edge": 1024}}))
+    path.write_text(json.dumps(settings | {"size": {"longest_edge": 512}}))
     return folder
 
 

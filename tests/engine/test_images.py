@@ -16,7 +16,7 @@ from support.seeing import (
     pixel_bomb,
     saved,
     seeing_model,
-    smolvlm_with_few_tiles,
+    smolvlm_with_one_tile,
     user,
 )
 from tokenspool.schemas.chunk import fold
@@ -82,7 +82,7 @@ def test_a_family_matches_transformers_alone_in_a_crowd_and_after_a_takeover(see
 
 
 def test_smolvlm_matches_transformers_alone_in_a_crowd_and_after_a_takeover(tmp_path):
-    folder = smolvlm_with_few_tiles(tmp_path)
+    folder = smolvlm_with_one_tile(tmp_path)
     engine, peer = loaded_engine(folder), Peer.of(folder)
     jobs = [*map(job, chats(picture(1, (300, 100)), picture(2, (64, 200))))]
     alone = [result_of(engine, **each) for each in jobs]
