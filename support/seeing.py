@@ -1,5 +1,6 @@
 """Models that take images, pictures to show them, and what transformers makes of those."""
 
+import base64
 import copy
 import functools
 import io
@@ -26,6 +27,10 @@ def picture(seed, size=(96, 64)):
 def saved(image, format="PNG", **options):
     image.save(file := io.BytesIO(), format, **options)
     return file.getvalue()
+
+
+def data_url(image):
+    return "data:image/png;base64," + base64.b64encode(saved(image)).decode()
 
 
 def user(*items):
@@ -205,4 +210,9 @@ class Peer(NamedTuple):
             ids[:-count],
             ids[-count:],
             [float(each.log_softmax(1).max()) for each in said.logits],
+        )
+
+    def text(self, messages, count):
+        return self.processor.tokenizer.decode(
+            self.greedy(messages, count)[1], skip_special_tokens=True
         )

@@ -61,6 +61,29 @@ def smol_stack(tmp_path_factory):
         yield stack
 
 
+@pytest.fixture(scope="session")
+def seeing_stack(tmp_path_factory):
+    """Serves `seeing`, a random Qwen3-VL, with the adapters in `adapters`. Shared too.
+
+    `peer` is the model as transformers runs it, and `adapted` is that with the adapter `team:a`.
+    """
+    from transformers import AutoModelForImageTextToText
+
+    from support.adapters import adapt
+    from support.seeing import seeing_model
+    from support.stack import Stack
+
+    folder = tmp_path_factory.mktemp("seeing")
+    base, adapters = folder / "base", folder / "adapters"
+    peer = seeing_model(base, "qwen3_vl")
+    adapted = adapt(
+        base, adapters / "team:a", AutoModelForImageTextToText, target_modules=["v_proj"]
+    )
+    with Stack(folder, base, name="seeing", threads=1, lora_dir=adapters) as stack:
+        stack.peer, stack.adapted, stack.adapters = peer, peer._replace(model=adapted), adapters
+        yield stack
+
+
 @pytest.fixture(scope="module")
 def workerless(tmp_path_factory):
     """A gateway that expects the model `m`. Its `server` has no worker, so jobs stay queued."""

@@ -35,6 +35,7 @@ from tokenspool.worker.kernels.interface import KernelError, StateRows
 from tokenspool.worker.kernels.layers import Activation, Attention, Matmul, Routes, Routing
 from tokenspool.worker.kernels.quantised import Format, Quantised, expert_of
 from tokenspool.worker.kernels.synthetic import batch_of
+from tokenspool.worker.models.adapters import Adapters
 from tokenspool.worker.models.families import build_decoder
 from tokenspool.worker.models.pooling.bert import Bert
 from tokenspool.worker.models.pooling.embedder import Dense, Embedder
@@ -70,6 +71,10 @@ FAMILIES = {
     "gpt_oss": sizes(2880, 64, 8, 64, num_local_experts=32, intermediate_size=2880),
     "qwen3_5_moe_text": sizes(2048, 16, 2, 256, num_experts=256, moe_intermediate_size=512)
     | {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 32},
+    # Gemma 4 26B-A4B, with the embedding for each layer that E4B has.
+    "gemma4_text": sizes(2816, 16, 8, 256, intermediate_size=2112, num_global_key_value_heads=2)
+    | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8}
+    | {"moe_intermediate_size": 704, "attention_k_eq_v": True},
 }
 # With the inputs of Qwen3-30B-A3B, and for FP4 those of gpt-oss.
 QUANTISED = [(Format.FP8, 128, 2048), (Format.INT4, 128, 2048), (Format.FP4, 32, 2880)]
@@ -144,16 +149,16 @@ class Zeros:
         self.wait = lambda: [np.zeros(each.shape, kinds[each.dtype]) for each in tensors]
 
 
-def decoder_for(kernels, model_type, settings):
+def decoder_for(kernels, model_type, settings, adapters=None):
     config = AutoConfig.for_model(model_type, **QWEN3 | settings, tie_word_embeddings=False)
     with META:
         peer = AutoModelForCausalLM.from_config(config, dtype=kernels.dtype)
-    return build_decoder(config, peer.state_dict(), kernels)
+    return build_decoder(config, peer.state_dict(), kernels, adapters=adapters)
 
 
-def run_layers(kernels, model_type, settings):
+def run_layers(kernels, model_type, settings, adapters=None):
     """A long prompt, and then a token, which between them take each kernel's tiles."""
-    model = decoder_for(kernels, model_type, settings)
+    model = decoder_for(kernels, model_type, settings, adapters)
     model.reserve(pages=256, tokens=2048, logit_rows=1, states=2)
     for span in range(2048), range(2048, 2049):
         batch = batch_of(kernels, model.attentions, [span], [[*range(256)]])
@@ -261,6 +266,8 @@ def main(capability, thorough):
     for model_type, settings in FAMILIES.items():
         run_layers(usual, model_type, settings)
     report["families"] = gpu.take()
+    run_layers(usual, "qwen3_moe", FAMILIES["qwen3_moe"], Adapters(None, usual, 2))
+    report["adapters"] = gpu.take()
     run_encoder(usual)
     report["encoder"] = gpu.take()
 

@@ -58,12 +58,14 @@ def mixed_requests(vocabulary, seed=0, tokens=12):
     ]
 
 
-def decoder_of(peer, kernels):
-    return build_decoder(peer.config, peer.state_dict(), kernels)
+def decoder_of(peer, kernels, adapters=None):
+    return build_decoder(peer.config, peer.state_dict(), kernels, adapters=adapters)
 
 
-def outcomes(engine, requests):
+def outcomes(engine, requests, adapter_slots=()):
     sequences = [Sequence(request) for request in requests]
+    for sequence, slot in zip(sequences, adapter_slots, strict=False):
+        sequence.adapter_slot = slot
     for sequence in sequences:
         engine.add(sequence)
     while not engine.idle:

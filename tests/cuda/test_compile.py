@@ -60,6 +60,11 @@ def test_each_family_compiles_at_its_real_sizes(build):
         assert kernel["matrix_units"] == kernel["name"].endswith(("_matmul", "_attend"))
 
 
+def test_adapters_compile_for_dense_layers_and_experts(build):
+    assert {kernel["name"] for kernel in build["adapters"]} - KERNELS >= {"_shrink", "_expand"}
+    assert all(kernel["shared"] <= build["shared"] for kernel in build["adapters"])
+
+
 def test_an_encoder_compiles_at_its_real_sizes(build):
     own = {"_add_layer_norm", "_activate", "_attend_whole", "_pool"}
     assert {kernel["name"] for kernel in build["encoder"]} - KERNELS == own

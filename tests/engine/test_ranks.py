@@ -13,6 +13,7 @@ from pathlib import Path
 import msgpack
 import pytest
 
+from support.adapters import adapt
 from support.checkpoints import random_model
 from support.families import FAMILIES
 from support.plain import fold, result, stream, submit, wait_for_chunk
@@ -32,7 +33,22 @@ from tokenspool.worker.models.ranks import Ranks
 MODELS = FAMILIES | {"llama": {"tie_word_embeddings": True}, "qwen2": {}}
 MODELS |= {"llama+int8": MODELS["llama"], "qwen3_5_moe_text+int4": FAMILIES["qwen3_5_moe_text"]}
 SCHEMES = ["fp8-block", "ct-int4-zeros", "gptq-act-order", "awq", "mxfp4"]
-JOB = {"prompt": "Once", "seed": 5, "temperature": 1, "max_tokens": 2000, "ignore_eos": True}
+STACKED = ["experts.gate_up_proj", "experts.down_proj"]
+ADAPTERS = {
+    "lora+int8": ("qwen2", {"target_modules": r".*(_proj|lm_head|embed_tokens)"}),
+    "lora of experts": (
+        "qwen3_5_moe_text",
+        {"target_modules": r".*_proj\w*", "target_parameters": STACKED},
+    ),
+}
+JOB = {
+    "adapter": "a",
+    "prompt": "Once",
+    "seed": 5,
+    "temperature": 1,
+    "max_tokens": 2000,
+    "ignore_eos": True,
+}
 JOB |= {"include": ["token_ids"], "logprobs": True, "repetition_penalty": 1.1}
 
 
@@ -46,6 +62,8 @@ def reports(tmp_path_factory):
         )
     for name in SCHEMES:
         write_quantised(folder / name, name).rename(folder / name / "model")
+    for name, (base, settings) in ADAPTERS.items():
+        adapt(folder / base / "model", folder / name / "model", **settings)
     command = sys.executable, "-m", "tests.engine.ranks", folder
     environment = clean_environment(GLOO_SOCKET_IFNAME="lo")
     ranks = [subprocess.Popen([*command, str(i)], cwd=ROOT, env=environment) for i in range(4)]
@@ -59,7 +77,7 @@ def reports(tmp_path_factory):
     return [json.loads((folder / f"{index}.json").read_bytes()) for index in range(4)]
 
 
-@pytest.mark.parametrize("name", [*MODELS, *SCHEMES])
+@pytest.mark.parametrize("name", [*MODELS, *SCHEMES, *ADAPTERS])
 def test_one_two_and_four_ranks_give_the_same_bits(reports, name):
     keys = [f"{name} on {size}" for size in SIZES]
     runs = [report[key] for key in keys for report in reports if key in report]
@@ -136,7 +154,8 @@ def ranks_of(worker):
 
 
 def test_a_job_outlives_a_dead_rank_a_hung_one_and_the_move_to_one_rank(server, tiny_folder):
-    redis, quick = server.redis, {"step_timeout": 3, "lease": SHORT_LEASE}
+    adapt(tiny_folder, lora := server.folder / "lora", target_modules="all-linear")
+    redis, quick = server.redis, {"step_timeout": 3, "lease": SHORT_LEASE, "lora": f"a={lora}"}
     with Worker(server, tiny_folder, name="m", tensor_parallel=2, **quick) as split:
         id = submit(redis, "m", JOB)
         for fault in signal.SIGKILL, signal.SIGSTOP:

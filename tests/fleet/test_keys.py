@@ -172,6 +172,16 @@ def test_a_batch_keeps_to_its_key_s_models_and_leaves_room_for_its_other_request
     assert not job_ids(server.redis)
 
 
+def test_a_key_may_be_for_one_adapter_of_a_model_or_for_all(add_key, start_gateway):
+    gateway = start_gateway()
+    asked = [{"model": name} for name in ("m:a", "m:b", "m")]
+    asked += [{"model": "m", "adapter": "b"}, {"model": "m:a", "adapter": "b"}]
+    for allowed, statuses in ("m:a", [201, 404, 404, 404, 400]), ("m", [201, 201, 201, 201, 400]):
+        key = {"authorization": f"Bearer {add_key(allowed.replace(':', ''), '--model', allowed)}"}
+        answers = [gateway.http.post("/jobs", json=x | {"prompt": "a"}, headers=key) for x in asked]
+        assert [each.status_code for each in answers] == statuses
+
+
 def test_the_ledger_holds_a_tenant_to_its_limits_without_a_gateway(add_key, client):
     add_key("acme", "--model", "m", "--priority", "low", "--max-jobs", 1)
     for options in ({"model": "other"}, {"priority": "normal"}):

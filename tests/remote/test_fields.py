@@ -17,6 +17,7 @@ from support.driving import engine_for, result_of
 from support.judge import EOS, judge
 from support.plain import fcall, fold, follow, result, submit, wait_for_chunk
 from support.replies import tool
+from support.seeing import picture, user
 from support.servers.gguf_file import write_gguf
 from support.servers.real import HAS_VLLM, LlamaServer, VllmServer
 from support.stack import Stack, wait_until
@@ -270,8 +271,9 @@ def check(stack, model, name, chunks):
 
 
 def test_the_cases_use_every_field_and_every_extra():
+    """An adapter needs a server that has one, so that is in test_adapters.py."""
     jobs = [*map(job_of, CASES)]
-    assert {field for job in jobs for field in job} == Job.model_fields.keys()
+    assert {"adapter", *(field for job in jobs for field in job)} == Job.model_fields.keys()
     assert {extra for job in jobs for extra in job["include"]} == {*typing.get_args(Extra)}
 
 
@@ -286,6 +288,15 @@ def test_every_field_holds_across_a_takeover(stack, model, crowd, taken_over):
         check(stack, model, name, chunks)
         if not job_of(name)["temperature"] and name != "time limit":
             assert fold(chunks)["token_ids"] == fold(crowd[name])["token_ids"], name
+
+
+def test_an_image_or_an_adapter_that_the_engine_cannot_take_is_refused_by_name(stack):
+    jobs = {"image": {"messages": [user(picture(1))]}, "adapter": {"prompt": "a", "adapter": "x"}}
+    lacking = {"native": (), "vllm": ("image",), "llama.cpp": jobs}[stack.engine]
+    for name, job in jobs.items():
+        error = result(stack.redis, submit(stack.redis, SMOL, job))["error"]
+        assert error["code"] == ("unsupported" if name in lacking else "invalid_job")
+        assert name in error["message"]
 
 
 def test_greedy_tokens_equal_transformers(stack, model, crowd):

@@ -117,6 +117,24 @@ def test_granite_3_may_spell_out_another_marker_than_its_template_names():
     assert read_any_way("granite array", reply)[1:] == ("", [SAVE])
 
 
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ('{ path: <|"|>a"b\n}<|"|>, force: True }', {"path": 'a"b\n}', "force": True}),
+        (
+            '{<|"|>path<|"|>:"a",tags:[None,{my key:-1e-07}]}',
+            {"path": "a", "tags": [None, {"my key": -1e-07}]},
+        ),
+        ('{text:<|"|><tool_call|><|"|>}', {"text": "<tool_call|>"}),
+        ("{path:a.txt}", None),
+        ("{force:true}}", None),
+    ],
+)
+def test_gemma_may_mix_its_notation_with_json_and_python(written, meant):
+    reply = f"<|tool_call>call:save{written}<tool_call|>"
+    assert read_any_way("gemma", reply)[1:] == (("", [("save", meant)]) if meant else (reply, []))
+
+
 @pytest.mark.parametrize("name", ["hermes", "xml"])
 def test_a_call_is_parsed_once_however_often_its_argument_has_the_closing_tag(name, monkeypatch):
     parsed, calls_in = [], Scanner.calls_in

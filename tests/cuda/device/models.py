@@ -10,6 +10,11 @@ from tests.cuda.requests import outcomes
 from tokenspool.worker.engine.interface import Request
 from tokenspool.worker.engine.native.core import EngineCore
 from tokenspool.worker.engine.native.step import Limits
+from tokenspool.worker.models.adapters import Adapters
+from tokenspool.worker.models.families import build_decoder
+from tokenspool.worker.models.files.checkpoint import open_checkpoint
+from tokenspool.worker.models.files.lora import LoraFiles
+from tokenspool.worker.models.tensors import Tensors
 
 VOCABULARY = 128
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 32, "head_dim": 16}
@@ -28,6 +33,17 @@ def write_model(name, parent):
     family, settings, scheme = MODELS[name]
     peer = random_model(family, **FAMILIES[family] | SIZES | settings)
     return write_quantised(parent, scheme, peer)
+
+
+def decoder_in(folder, kernels, *adapters):
+    """With the adapters in these folders in its slots, from 1 on."""
+    checkpoint = open_checkpoint(str(folder))
+    places = Adapters(checkpoint, kernels, 1 + len(adapters), 32) if adapters else None
+    tensors = Tensors(checkpoint.shards, kernels.device)
+    model = build_decoder(checkpoint.config, tensors, kernels, adapters=places)
+    for slot, each in enumerate(adapters, 1):
+        places.table.put(slot, places.pack(LoraFiles(each)))
+    return model
 
 
 def assert_gives_transformers_numbers(model, folder):

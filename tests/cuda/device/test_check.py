@@ -6,8 +6,9 @@ from itertools import count
 import pytest
 import torch
 
+from support.adapters import adapt
 from tests.cuda.device.launches import Chooses
-from tests.cuda.device.models import MODELS, write_model
+from tests.cuda.device.models import MODELS, decoder_in, write_model
 from tests.cuda.requests import outcomes
 from tests.matrices import quantised
 from tokenspool.worker.engine.interface import Request
@@ -20,9 +21,6 @@ from tokenspool.worker.kernels.cuda.linear import tiles
 from tokenspool.worker.kernels.interface import KernelError
 from tokenspool.worker.kernels.layers import Matmul, Routing
 from tokenspool.worker.kernels.quantised import Format
-from tokenspool.worker.models.families import build_decoder
-from tokenspool.worker.models.files.checkpoint import open_checkpoint
-from tokenspool.worker.models.tensors import Tensors
 from tokenspool.worker.models.trials import trials_of
 
 
@@ -48,11 +46,11 @@ def test_any_binary_that_the_engine_can_launch_fails_the_check_if_it_is_broken(
     monkeypatch.setattr(tiles, "EXPERT_ROW_STEPS", (16, 32))
     monkeypatch.setattr(work_list, "EXACT_STRETCH", 64)
     monkeypatch.setattr(trial_steps, "CONTEXT", 16)
-    checkpoint, kernels = (
-        open_checkpoint(str(write_model(name, tmp_path))),
-        kernels_for(half, exact),
-    )
-    model = build_decoder(checkpoint.config, Tensors(checkpoint.shards, device), kernels)
+    folder, kernels = write_model(name, tmp_path), kernels_for(half, exact)
+    adapters = [tmp_path / "lora"] * (name == "gpt_oss")
+    for each in adapters:
+        adapt(tmp_path / "plain", each, target_modules=["q_proj"])
+    model = decoder_in(folder, kernels, *adapters)
     turns = count()
     kernels.tuner = Chooses(lambda options: options[next(turns) % len(options)])
     trials = trials_of(model, exact)

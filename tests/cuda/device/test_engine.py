@@ -3,9 +3,13 @@ import gc
 import pytest
 import torch
 
+from support.adapters import adapt
 from support.checkpoints import random_model
 from support.drafts import informed, key_of
+from support.driving import loaded_engine, result_of
 from support.families import FAMILIES
+from support.seeing import picture, seeing_model, user
+from tests.cuda.device.models import decoder_in, write_model
 from tests.cuda.requests import decoder_of, mixed_requests, outcomes
 from tokenspool.worker.engine.interface import Request, Sampling
 from tokenspool.worker.engine.native.core import EngineCore
@@ -62,9 +66,9 @@ def test_drafts_change_no_bit_of_exact_jobs_with_penalties_or_masks(kernels_for,
     assert 0 < engine.accepted_tokens < engine.drafted_tokens
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "gpt_oss", "qwen3_5_moe_text", "ministral3"])
+@pytest.mark.parametrize("family", ["gemma4_text", "gpt_oss", "qwen3_5_moe_text", "ministral3"])
 def test_each_kind_of_layer_matches_transformers(kernels_for, family):
-    """Qwen3-MoE, Mixtral and Granite have no kernel that these do not."""
+    """Qwen3-MoE, Mixtral, Gemma 3 and Granite have no kernel that these do not."""
     smaller = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
     smaller |= {"sliding_window": 3, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
     peer = random_model(family, vocab_size=VOCABULARY, **FAMILIES[family] | smaller)
@@ -76,6 +80,36 @@ def test_each_kind_of_layer_matches_transformers(kernels_for, family):
     expected = peer(torch.tensor([tokens[:-1]])).logits[0].log_softmax(1)[range(6), tokens[1:]]
     ours = [each.logprob for each in of_prompt + sampled]
     assert ours == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_rows_with_different_adapters_match_peft_and_keep_their_bits(kernels_for, tmp_path):
+    base = write_model("gpt_oss", tmp_path)
+    stacked = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    settings = {
+        "wide": {"r": 19, "target_modules": ["k_proj", "o_proj", "embed_tokens", "lm_head"]},
+        "experts": {"r": 2, "target_modules": ["q_proj"], **stacked},
+    }
+    peers = [adapt(tmp_path / "plain", tmp_path / name, **own) for name, own in settings.items()]
+    model = decoder_in(base, kernels_for(exact=True), *(tmp_path / name for name in settings))
+    requests, limits = [Request([5, 9, 2], 2, top=0, score_from=1)] * 3, Limits(4, 16, 16, 8)
+    *together, plain = outcomes(EngineCore(model, limits, buckets=[]), requests, [1, 2, 0])
+    assert outcomes(EngineCore(model, limits, buckets=[]), requests[:1], [2]) == together[1:]
+    assert plain not in together
+    for peer, (tokens, of_prompt, sampled, _) in zip(peers, together, strict=True):
+        table = peer(torch.tensor([tokens[:-1]])).logits[0].log_softmax(1)
+        ours = [each.logprob for each in of_prompt + sampled]
+        assert ours == pytest.approx(table[range(4), tokens[1:]].tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
+def test_an_image_matches_transformers(device, tmp_path, name):
+    """Gemma's tokens of an image see each other, and Qwen's have a row and a column."""
+    peer, messages = seeing_model(tmp_path, name), [user(picture(1), "So?")]
+    engine = loaded_engine(
+        tmp_path, device=str(device), backend="triton", eager=True, kv_tokens=256
+    )
+    result = result_of(engine, messages=messages, max_tokens=2, temperature=0, logprobs=True)
+    assert result.logprobs == pytest.approx(peer.greedy(messages, 2)[2], abs=2e-4)
 
 
 def test_a_transformers_class_with_windows_and_soft_caps_keeps_its_logprobs(device, tmp_path):

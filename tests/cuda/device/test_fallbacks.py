@@ -4,6 +4,7 @@ import pytest
 import torch
 import triton
 
+from support.adapters import adapt
 from tests.cuda.device.models import assert_gives_transformers_numbers, write_model
 from tokenspool.schemas.errors import SetupError
 from tokenspool.schemas.operations import OPERATIONS
@@ -65,7 +66,11 @@ def test_sound_kernels_give_transformers_numbers(load, folder, launches, caplog,
 
 @pytest.mark.parametrize(
     ("operation", "compiles"),
-    [*((each, True) for each in OPERATIONS), ("attention", False), ("experts", False)],
+    [
+        *((each, True) for each in OPERATIONS if each != "lora"),
+        ("attention", False),
+        ("experts", False),
+    ],
 )
 def test_a_broken_operation_alone_falls_back(load, folder, launches, caplog, operation, compiles):
     name = KERNEL_OF[operation]
@@ -79,6 +84,19 @@ def test_a_broken_operation_alone_falls_back(load, folder, launches, caplog, ope
     assert f"triton {triton.__version__}" in record.message
     assert "The cost: " in record.message
     assert compiles or (f"the kernel {name} cannot run" in record.message and record.exc_info)
+    assert_gives_transformers_numbers(model, folder)
+
+
+def test_so_do_adapters(device, launches, caplog, tmp_path):
+    write_model("gemma", tmp_path)
+    peer = adapt(
+        tmp_path / "plain", folder := tmp_path / "own" / "lora", target_modules="all-linear"
+    )
+    peer.merge_and_unload().save_pretrained(tmp_path / "own" / "plain")
+    launches.drop(lambda launch: launch.name == "_shrink")
+    options = KernelOptions(str(device), "float32", "triton", eager=True)
+    model = load_model(open_checkpoint(str(folder)), options)
+    assert (model.kernels.library, "lora falls back" in caplog.text) == ({"lora"}, True)
     assert_gives_transformers_numbers(model, folder)
 
 

@@ -11,15 +11,13 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from support.adapters import adapt
 from tests.cuda.device.launches import Launch
-from tests.cuda.device.models import VOCABULARY, write_model
+from tests.cuda.device.models import VOCABULARY, decoder_in, write_model
 from tests.cuda.requests import mixed_requests, outcomes
 from tokenspool.worker.engine.native.core import EngineCore
 from tokenspool.worker.engine.native.device.capture import capture_all
 from tokenspool.worker.engine.native.step import Limits
-from tokenspool.worker.models.families import build_decoder
-from tokenspool.worker.models.files.checkpoint import open_checkpoint
-from tokenspool.worker.models.tensors import Tensors
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU has real graphs")
 LIMITS = Limits(max_jobs=2, step_tokens=8, logit_rows=8, pages=4, states=6)
@@ -82,13 +80,13 @@ class RecordedGraphs:
 
 
 @pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    return open_checkpoint(str(write_model("hybrid", tmp_path_factory.mktemp("hybrid"))))
+def folder(tmp_path_factory):
+    return write_model("hybrid", tmp_path_factory.mktemp("hybrid"))
 
 
 @pytest.fixture
-def model(checkpoint, kernels_for, half, device):
-    return build_decoder(checkpoint.config, Tensors(checkpoint.shards, device), kernels_for(half))
+def model(folder, kernels_for, half):
+    return decoder_in(folder, kernels_for(half))
 
 
 def requests():
@@ -124,6 +122,23 @@ def test_replayed_launches_give_the_plain_steps_results(model, launches, monkeyp
     assert engine.runner.replayed_steps == engine.runner.steps > 3
     assert all(fault is None for *_, fault in expected)
     assert all(each.temporaries for each in graphs.recordings)
+
+
+def test_one_graph_serves_any_adapters_even_those_that_are_loaded_later(
+    kernels_for, half, launches, tmp_path
+):
+    base = write_model("gemma", tmp_path)
+    adapt(tmp_path / "plain", tmp_path / "lora", target_modules="all-linear")
+    model, some = decoder_in(base, kernels_for(half), tmp_path / "lora"), requests()[::2]
+    plain = EngineCore(model, LIMITS, overlap=True, buckets=[])
+    expected, table = outcomes(plain, some, [1, 0]), model.adapters.table
+    factors = table.factors[1]
+    table.put(1, {})
+    engine = started(model, RecordedGraphs(launches))
+    assert outcomes(engine, some[:1], [1]) != expected[:1]
+    table.put(1, factors)
+    assert outcomes(engine, some, [1, 0]) == expected
+    assert engine.runner.replayed_steps == engine.runner.steps
 
 
 def test_a_step_that_cannot_be_captured_runs_plainly(model, launches, monkeypatch, caplog):

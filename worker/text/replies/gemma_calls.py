@@ -21,7 +21,7 @@ _JSON_STRING = r'"(?:[^"\\\n]|\\.)*+"'
 # Only what follows shows where something bare ends, and whether it is a key.
 _PIECE = re.compile(
     rf"\s*+(?:(?P<quote>{re.escape(QUOTE)})|(?P<mark>[][{{}},:])|(?P<string>{_JSON_STRING})"
-    r'|(?P<key>[^][{},:"<]++)(?=:)|(?P<word>[-+.\w]++)(?=\s*+[]},]))'
+    r'|(?P<key>[^][{},:"<]{1,256}+)(?=:)|(?P<word>[-+.\w]{1,256}+)(?=\s*+[]},]))'
 )
 _SPACED = {",": ", ", ":": ": "}
 _PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}  # As templates print them.
