@@ -62,7 +62,7 @@ def harmony(calls):
 
 def gemma_value(value):
     if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{gemma_value(value[key])}" for key in sorted(value)) + "}"
+        return "{" + ",".join(f"{key}:{gemma_value(value[key])}" for key in value) + "}"
     if isinstance(value, list):
         return "[" + ",".join(map(gemma_value, value)) + "]"
     return f'<|"|>{value}<|"|>' if isinstance(value, str) else dumps(value)

@@ -6,11 +6,13 @@ output will end, so it counts them by a rule that a caller can follow too.
 
 from collections.abc import Iterable
 
+from tokenspool.schemas.content import parts_of
 from tokenspool.schemas.errors import ApiError
 from tokenspool.schemas.job import Job
 
 MAX_LOGPROBS = 1_000_000
 BYTES_PER_TOKEN = 4  # Of a prompt that is text.
+IMAGE_TOKENS = 1024
 OPEN_ENDED_TOKENS = 4096  # For an output with no `max_tokens`.
 
 
@@ -31,7 +33,9 @@ def _logprobs_asked(job: Job) -> int:
         tokens = OPEN_ENDED_TOKENS if job.max_tokens is None else job.max_tokens
         count += tokens * max(job.top_logprobs, 1)
     if job.prompt_logprobs:
-        text = job.prompt or "".join(each.get("content") or "" for each in job.messages or ())
+        parts = [part for each in job.messages or () for part in parts_of(each.get("content"))]
+        text = job.prompt or "".join(each.get("text", "") for each in parts)
         tokens = len(job.prompt_token_ids or ()) + len(text.encode()) // BYTES_PER_TOKEN
+        tokens += IMAGE_TOKENS * sum(each["type"] == "image" for each in parts)
         count += tokens * max(job.prompt_top_logprobs, 1)
     return count

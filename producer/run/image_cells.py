@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from tokenspool.producer.run.readers.record import column_key
-from tokenspool.schemas.content import Part, bytes_in, image_part, parts_of
+from tokenspool.schemas.content import Part, bytes_in, image_part, images_in, parts_of
 from tokenspool.schemas.errors import InvalidJob
-from tokenspool.schemas.job import MAX_JOB_BYTES
+from tokenspool.schemas.job import MAX_JOB_BYTES, Job
 
+MAX_ROW_BYTES = 256 * 2**20
 _URL = re.compile(r"data:|[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 
 
@@ -60,6 +61,13 @@ class ImageColumn:
         except (OSError, ValueError, RuntimeError) as error:
             cause = getattr(error, "strerror", None) or str(error)
         raise InvalidJob(f"cannot read the image {text!r:.200}: {cause}")
+
+
+def check_copies(job: Job, n: int) -> None:
+    """Each sample of a row is a job with a copy of the images, and all go to Redis at once."""
+    if (size := n * sum(len(data) for _, data in images_in(job.messages))) > MAX_ROW_BYTES:
+        sizes = f"{size:,} bytes, and the limit is {MAX_ROW_BYTES:,}"
+        raise InvalidJob(f"with --n {n} the row's images make {sizes}; lower --n, or shrink them")
 
 
 def with_images(fields: dict[str, Any], images: list[Part]) -> dict[str, Any]:

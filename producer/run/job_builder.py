@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from tokenspool.producer.client.affinity import with_affinity
 from tokenspool.producer.client.samples import samples
 from tokenspool.producer.run.fields import as_chat, parse_field
-from tokenspool.producer.run.image_cells import ImageColumn, with_images
+from tokenspool.producer.run.image_cells import ImageColumn, check_copies, with_images
 from tokenspool.producer.run.readers.cells import decoded, unpadded
 from tokenspool.producer.run.readers.record import Cells, Input, Record, column_key
 from tokenspool.producer.run.rows import NativeRow, OpenAIRow, Row, failure, payload
@@ -143,6 +143,8 @@ class JobBuilder:
                 )
             if self.n and not isinstance(job, Job):
                 raise InvalidJob(f"--n does not apply to a job of the kind {job.kind}")
+            if self.n and isinstance(job, Job):
+                check_copies(job, self.n)
             row.jobs = [*samples(job, self.n or 1)] if isinstance(job, Job) else [job]
             row.options = with_affinity({"priority": "low", **self.options}, job)
         row.payloads = [payload(job, self.format) for job in row.jobs]

@@ -53,7 +53,7 @@ def test_matmuls_and_attention_use_the_matrix_units(build):
 
 def test_each_family_compiles_at_its_real_sizes(build):
     own = {"_choose", "_sort", "_grouped_matmul", "_mix"}
-    own |= {"_convolve", "_delta_rule", "_sigmoid_gate"}
+    own |= {"_convolve", "_delta_rule", "_sigmoid_gate", "_activate"}
     assert {kernel["name"] for kernel in build["families"]} - KERNELS == own
     for kernel in build["families"]:
         assert kernel["shared"] <= build["shared"]

@@ -34,9 +34,9 @@ def test_a_job_with_an_image_goes_on_with_its_version_or_fails_if_no_worker_has_
     def save(name):
         shutil.copytree(tmp_path / name, folder / "a", dirs_exist_ok=True)
 
-    def start():
-        settings = {"name": "m", "threads": 1, "lease": SHORT_LEASE, "lora_dir": folder}
-        return Worker(server, base, **settings)
+    def start(adapters=folder):
+        settings = {"name": "m", "threads": 1, "lease": SHORT_LEASE, "drain_seconds": 60}
+        return Worker(server, base, lora_dir=adapters, **settings)
 
     def under_way_on(*workers):
         """Returns the job's id, and the worker that has it."""
@@ -61,10 +61,20 @@ def test_a_job_with_an_image_goes_on_with_its_version_or_fails_if_no_worker_has_
         id, _ = under_way_on(one, other)
 
     save("third")
-    with start():
+    with start() as last:
         changed = result(redis, id)["error"]
         assert (changed["code"], "'a'" in changed["message"]) == ("model_changed", True)
         assert result(redis, submit(redis, "m", BRIEF))["finish_reason"] == "length"
+
+        (empty := tmp_path / "empty").mkdir()
+        with start(empty):  # It passes jobs on, and is no successor for them.
+            with last.paused():
+                soon = [submit(redis, "m", BRIEF) for _ in range(3)]
+                wait_until(lambda: redis.hlen("tokenspool:parked:m") >= 1)
+            assert {result(redis, id)["finish_reason"] for id in soon} == {"length"}
+            id, _ = under_way_on(last)
+            last.process.terminate()
+            assert result(redis, id)["finish_reason"] == "length"
 
 
 def test_the_training_example_samples_from_each_version_that_it_saves(

@@ -281,6 +281,13 @@ def test_the_longest_unused_make_room_on_the_device_and_on_the_disk(
     assert len([*(tmp_path / "copies").iterdir()]) <= 4
 
 
+def test_an_adapter_that_is_too_large_fails_at_once(tiny_folder, eight):
+    engine = serving(tiny_folder, eight[0], lora_memory=1e-3)
+    large, small = results_of(engine, job("r130"), job("r3"))
+    assert (large.error.code, "--lora-memory" in large.error.message) == ("out_of_memory", True)
+    assert_matches(eight[1]["r3"], job("r3"), small)
+
+
 @pytest.mark.parametrize("scheme", ["awq", "fp8-block"])
 def test_a_quantised_checkpoint_takes_adapters(tmp_path, tiny_folder, scheme):
     base = write_quantised(tmp_path, scheme)

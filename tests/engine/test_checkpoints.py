@@ -76,7 +76,7 @@ TIED = {
 def test_a_checkpoint_that_says_it_is_tied_matches_transformers(tmp_path, case):
     change, shared = TIED[case]
     model = loaded_as_by_transformers(saved(tmp_path, change, tie_word_embeddings=True))
-    assert (model.head is model.embedding) == shared
+    assert (model.head.matrix is model.embedding.matrix) == shared
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,8 @@ from support.seeing import (
     user,
 )
 from tokenspool.schemas.chunk import fold
+from tokenspool.worker.engine.native.images import encoder
+from tokenspool.worker.models.vision.tower import Tower
 
 ASKED = {"max_tokens": 6, "temperature": 0, "ignore_eos": True, "logprobs": True}
 ASKED |= {"include": ["token_ids", "prompt_token_ids"]}
@@ -115,6 +117,33 @@ def test_the_same_image_shares_its_pages_and_another_behind_the_same_tokens_does
     assert shared <= image_begins
     assert again == first
     assert reused >= len(ids) - 16
+
+
+def test_only_images_past_the_cached_prefix_are_embedded_again_after_a_preemption(
+    seeing, engine, monkeypatch
+):
+    monkeypatch.setattr(encoder, "CACHE_BYTES", 0)
+    embed, embedded = Tower.embed, []
+    monkeypatch.setattr(Tower, "embed", lambda *given: embedded.append(1) or embed(*given))
+    forgetful = loaded_engine(seeing("qwen3_vl")[0], kv_tokens=128)
+    opening = [user(picture(1), "and so on " * 8)]
+    for messages in opening, [*opening, {"role": "assistant", "content": "a"}, user(picture(2))]:
+        assert result_of(forgetful, **job(messages)).error is None
+    assert len(embedded) == 2
+
+    jobs = [job([user(picture(seed))]) | {"max_tokens": 80} for seed in range(4)]
+    assert results_of(forgetful, *jobs) == results_of(engine, *jobs)
+    assert forgetful.core.scheduler.preemptions > 0
+
+
+def test_truncation_drops_whole_images_even_if_they_alone_are_too_many(seeing):
+    engine = loaded_engine(seeing("qwen3_vl")[0], context=64)
+    asked = job([user(*map(picture, range(4)), "So?")])
+    assert result_of(engine, **asked).error.code == "prompt_too_long"
+    assert "through an image" in result_of(engine, **asked, truncate_prompt_tokens=20).error.message
+    last = result_of(engine, **job([user(picture(3), "So?")]))
+    kept = result_of(engine, **asked, truncate_prompt_tokens=last.prompt_tokens - 3)
+    assert kept.prompt_token_ids == last.prompt_token_ids[3:]
 
 
 def test_an_adapter_reaches_the_tower_and_its_images_are_not_the_bases(seeing, tmp_path):

@@ -98,7 +98,8 @@ def test_modules_that_were_left_unquantised_are_read_as_they_are(tmp_path, schem
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_takes_quantised_weights(tmp_path, family):
     peer = random_model(family, vocab_size=211, **FAMILIES[family])
-    skip = [".experts."] if family == "gpt_oss" else []  # Those come only as MXFP4.
+    # Their experts are stored stacked, and gpt-oss's come only as MXFP4.
+    skip = [".experts."] if family in ("gpt_oss", "gemma4_text") else []
     assert_matches_dequantised(write_quantised(tmp_path, "ct-fp8-channel", peer, skip))
 
 

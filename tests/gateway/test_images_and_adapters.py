@@ -98,6 +98,23 @@ def test_a_url_is_refused_and_not_fetched(seeing, ask):
     assert "picture.png" not in seeing.log()
 
 
+def test_a_prompt_with_an_image_can_be_scored_counted_and_judged(seeing, seeing_stack):
+    body = chat_body(ADAPTED, URL)
+    tokens = len(seeing_stack.peer.greedy([user(picture(1), QUESTION)], 1)[0])
+    scored = seeing.http.post("/v1/chat/completions", json=body | {"prompt_logprobs": 0}).json()
+    assert len(scored["prompt_logprobs"]) == tokens
+    counted = seeing.http.post("/tokenize", json={"model": ADAPTED, "messages": body["messages"]})
+    assert counted.json()["count"] == tokens
+
+    def decision(url):
+        image = [{"role": "user", "content": [{"type": "input_image", "image_url": url}]}]
+        asked = {"input": image, "questions": [{"type": "predicate", "instructions": "Is it red?"}]}
+        answer = seeing.http.post("/v1/decisions", json={"model": ADAPTED, **asked})
+        return answer.raise_for_status().json()["answers"]
+
+    assert decision(URL) == decision(URL) != decision(data_url(picture(2)))
+
+
 def test_the_next_response_still_sees_the_image(seeing, seeing_stack):
     asked = {"model": "seeing", "temperature": 0, "max_output_tokens": TOKENS}
     image = [{"role": "user", "content": [{"type": "input_image", "image_url": URL}]}]

@@ -85,6 +85,8 @@ def test_so_is_a_choice_that_cannot_be_met(options, message):
 
 @pytest.mark.parametrize("eager", [False, True])
 def test_an_eager_engine_replays_nothing(tiny_folder, eager):
-    engine, *_ = load_native("tiny", tiny_folder, EngineSettings(device="cpu", eager=eager), None)
+    engine, *_ = load_native(
+        "tiny", tiny_folder, EngineSettings(device="cpu", eager=eager), None, None
+    )
     outcomes(engine.core, [Request([1, 2], 9)])
     assert (engine.core.runner.replayed_steps == 0) == eager

@@ -124,6 +124,9 @@ def test_strict_leaves_text_and_good_calls_alone_and_steers_bad_ones(name):
     assert (plain.reasoning, plain.text, plain.tool_calls) == (thought, "No <b>need</b> {}.", [])
 
     written = good | {"code": '"123"'} if name == "xml" else good
+    written = (
+        dict(sorted(good.items())) if name == "gemma" else written
+    )  # As its template has them.
     called = steered(name, family.write(thought, "", [("book", written)]), job)
     assert [json.loads(call.arguments) for call in called.tool_calls] == [good]
     for seed, bad in enumerate([good | {"nights": 99}, good | {"city": "Constantinople"}, {}]):

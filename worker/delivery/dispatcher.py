@@ -198,7 +198,7 @@ class Dispatcher:
             for call in (self._outbox.publish, self._outbox.publish_part):
                 self._tick_if_due()
                 self._drop(call())
-            self._outbox.hand_back()
+            self._outbox.hand_back(self._outages.others_may_return(time.monotonic()))
             self._outages.ended()
             self._tick_if_due()
             self._take_jobs()
@@ -289,6 +289,8 @@ class Dispatcher:
 
     def _review_drain(self, profile: Profile) -> None:
         has_successor, orphans = self._leases.look_for_successor(profile)
+        # Nobody can tell whether it has the same versions of adapters, short of handing jobs over.
+        has_successor &= not any(each.adapter for each in self._leases.held.values())
         self._drain.review(busy=self._busy, has_successor=has_successor, orphans=bool(orphans))
         self._offers.started = [] if has_successor else orphans
         if has_successor:

@@ -39,6 +39,7 @@ class Lease:
     tenant: str | None
     claimed: float
     last_chunk: float = 0  # When the engine made it. 0 before the first under this lease.
+    adapter: Sequence[str] = ()  # As in its chunks.
 
 
 @dataclass(slots=True)
@@ -175,36 +176,16 @@ class Leases:
         """Number the chunks and put them in the outbox. A job's last one frees its slot."""
         endings: Counter[tuple[str, int, str]] = Counter()
         put, metrics, now = self._outbox.entries.append, self._metrics, time.monotonic()
-        for (
-            lease_id,
-            payload,
-            ids,
-            reason,
-            prompt_tokens,
-            length,
-            generated,
-            fault,
-            adapter,
-        ) in chunks:
+        for chunk in chunks:
+            lease_id, payload, ids, reason, prompt_tokens, length, generated, fault, adapter = chunk
             if (lease := self.held.get(lease_id)) is None:
                 continue  # The engine made it before it heard that the job was dropped.
             lease.seq += 1
             tokens = struct.pack(f"<{len(ids)}I", *ids)
             ending = (reason, generated, *fault) if reason else False
-            adapter = adapter if lease.seq == 1 else ()
-            put(
-                (
-                    lease.id,
-                    lease_id,
-                    lease.seq,
-                    payload,
-                    tokens,
-                    ending,
-                    length,
-                    prompt_tokens,
-                    adapter,
-                )
-            )
+            lease.adapter, first = adapter, adapter if lease.seq == 1 else ()
+            seq = lease.seq
+            put((lease.id, lease_id, seq, payload, tokens, ending, length, prompt_tokens, first))
             if lease.seq == 1 and not fault:
                 metrics.first_token.observe(lease.priority, now - lease.submitted, 1)
             elif ids and lease.last_chunk:

@@ -48,6 +48,8 @@ class Outages:
     def reapable(self, now: float) -> dict[str, bool]:
         """If Redis was out of our reach it may have been out of everybody's, so the others get time
         to come back. A takeover loses nothing, so with a short lease it need not wait as long."""
-        steady = now - self._steady_since
-        leases = steady >= min(self._lease, RECONNECT_SECONDS)
-        return {"leases_too": leases, "only_leases": steady < RECONNECT_SECONDS}
+        leases = now - self._steady_since >= min(self._lease, RECONNECT_SECONDS)
+        return {"leases_too": leases, "only_leases": self.others_may_return(now)}
+
+    def others_may_return(self, now: float) -> bool:
+        return bool(self.retry_at) or now - self._steady_since < RECONNECT_SECONDS

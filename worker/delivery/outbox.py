@@ -94,10 +94,13 @@ class Outbox:
         self.entries.extendleft(reversed(later))
         return []
 
-    def hand_back(self) -> None:
-        """It waits for `publish` to catch up, or the next workers would make those chunks again."""
+    def hand_back(self, patient: bool = True) -> None:
+        """It waits for `publish` to catch up, or the next workers would make those chunks again.
+
+        Unless `patient`, a job that every listed worker has refused fails at once.
+        """
         if self.returns and not self.entries:
-            ask(self._redis, "hand_back", jobs=self.returns)
+            ask(self._redis, "hand_back", jobs=self.returns, patient=patient)
             self.returns = []
 
     def give_up_chunks(self) -> None:

@@ -76,8 +76,10 @@ class AdapterFiles(Protocol):
 class NoSuchAdapter(InvalidJob):
     """This worker lacks the adapter, or the job's version of it. Another may have that."""
 
-    def __init__(self, name: str, fingerprint: str | None) -> None:
-        if fingerprint is None:
+    def __init__(self, name: str, fingerprint: str | None, cause: str | None = None) -> None:
+        if cause:
+            super().__init__(f"the adapter {name!r} cannot be read: {cause}")
+        elif fingerprint is None:
             super().__init__(f'"adapter": no worker of this model has one named {name!r}')
         else:
             began = f"the job began with version {fingerprint} of the adapter {name!r}"

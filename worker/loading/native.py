@@ -8,11 +8,12 @@ from typing import Any
 from tokenspool.schemas.settings import EngineSettings
 from tokenspool.worker.engine.interface import Capabilities
 from tokenspool.worker.engine.native.adapters.pool import AdapterPool
+from tokenspool.worker.engine.native.adapters.staging import Staging
 from tokenspool.worker.engine.native.core import EngineCore
 from tokenspool.worker.engine.native.engine import NativeEngine
+from tokenspool.worker.engine.native.images.supply import ImageSupply
 from tokenspool.worker.engine.native.speculation.cost import RecentCost
 from tokenspool.worker.engine.native.speculation.speculator import Speculator
-from tokenspool.worker.engine.native.staging import Staging
 from tokenspool.worker.engine.native.step import Limits
 from tokenspool.worker.handoff import Profile
 from tokenspool.worker.kernels.paging import PAGE_TOKENS
@@ -74,10 +75,10 @@ def load_native(
         quantize=settings.quantize,
         images=bool(vision.encoder),
     )
-    pool = (
-        AdapterPool(core.runner, adapter_memory(settings, loaded.kernels.device)) if shelf else None
-    )
-    engine = NativeEngine(core, Staging(pool, vision.encoder), shelf)
+    images, staging = ImageSupply(core, vision.encoder) if vision.encoder else None, None
+    if shelf:
+        staging = Staging(AdapterPool(core.runner, adapter_memory(settings, loaded.kernels.device)))
+    engine = NativeEngine(core, images, shelf, staging)
     if vision.refusal:
         engine.capabilities = Capabilities("native", {"images": vision.refusal})
     if shelf:

@@ -57,6 +57,8 @@ class Adapters:
                     raise SetupError(f"{projection.name} has rank {rank}; the most is {limit}")
                 packed[column] = self._kernels.pack_factors(a, b.index_select(-2, rows))
                 unused -= names
-        if unused:
+        # Older versions of transformers built some layers that never ran, and PEFT adapted those
+        # too.
+        if unused := {each for each in unused if files.is_trained(each)}:
             raise SetupError(f"the adapter changes {min(unused)}, which its base does not have")
         return packed

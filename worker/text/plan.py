@@ -104,7 +104,10 @@ class Planner:
         Once `cancelled` is set, any long piece of work ends with a `CancelledError`.
         """
         encoders = self._encoders
-        texts = [_caught(encoders[each.format].render, job, each.submitted) for job, each in jobs]
+        texts = [
+            _caught(encoders[each.format].render, job, each.submitted, cancelled)
+            for job, each in jobs
+        ]
         groups: dict[tuple[int, bool], dict[int, str]] = {}
         for index, (job, assignment) in enumerate(jobs):
             if isinstance(own := texts[index], Rendered) and own.text is not None:

@@ -58,8 +58,8 @@ class TextEngine:
         self._planner = planner
         self._model = {"name": name, "fingerprint": profile.fingerprint, "dtype": profile.dtype}
         self._beside = background_threads(4, "planner")
-        # Adapters and images have threads of their own, since a slow disk may hold those up.
-        self._readers = ThreadPoolExecutor(4, "reader")
+        # A slow disk may hold an adapter up, and images may take seconds, so neither shares those.
+        self._readers = {"adapter": ThreadPoolExecutor(4), "images": ThreadPoolExecutor(4)}
         self._arrived: dict[str, Arrival] = {}  # To be planned at the next step,
         self._planning: dict[str, Planning] = {}  # or beside.
         self._generations: dict[str, Generation] = {}
@@ -94,9 +94,9 @@ class TextEngine:
         text_bytes = len(assignment.payload) * (1 + len(job.candidates or ()))
         # A reply with tools may need a grammar, and one that is taken over is read from its start.
         replying = job.tools or (assignment.token_ids and (job.wants_reasoning or job.messages))
-        reading = job.adapter or job.has_images
+        reading = "images" if job.has_images else job.adapter and "adapter"
         if reading or replying or job.constraint or job.bad_words or text_bytes > INLINE_BYTES:
-            cancelled, threads = Event(), self._readers if reading else self._beside
+            cancelled, threads = Event(), self._readers[reading] if reading else self._beside
             plan = threads.submit(self._plan_beside, job, assignment, cancelled)
             self._planning[assignment.lease_id] = Planning(arrival, plan, cancelled)
         else:

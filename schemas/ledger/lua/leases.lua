@@ -178,14 +178,22 @@ function Leases.isolate(request)
   return job and true or false
 end
 
--- Ends a parked job unless one of these workers may yet take it.
-function Leases.fail_if_unserved(job, weights, workers, now)
-  for _, worker in ipairs(workers) do
+-- A worker that may yet take a parked job. One that is loading may have the adapter that others lack.
+local function taker_of(job, weights)
+  if not known.loading then known.workers, known.loading = live_workers() end
+  for _, worker in ipairs(known.workers) do
     if worker.model == job.model and Weights.has_weights(worker, weights)
       and not Weights.has_refused(worker, job.id) then
-      return
+      return worker
     end
   end
+  for _, worker in ipairs(Adapters.refusal_of(job) and known.loading or {}) do
+    if worker.model == job.model then return worker end
+  end
+end
+
+function Leases.fail_if_unserved(job, weights, now)
+  if taker_of(job, weights) then return end
   local refusal = Adapters.refusal_of(job)
   if refusal then return Endings.fail(job, now, unpack(refusal)) end
   local who = job.seq > 0 and 'the job' or 'the request or batch of this job'
@@ -195,12 +203,22 @@ function Leases.fail_if_unserved(job, weights, workers, now)
   Endings.fail(job, now, 'model_changed', message)
 end
 
-local function pass_on(job, refusal, now)
+-- The sender lacks the job's adapter. It is `patient` if other workers may be about to reconnect.
+local function pass_on(job, refusal, patient, now)
   local weights = Weights.weights_needed(job, { weights = call('HGET', job.record, 'weights') })
+  weights = weights or Weights.ANY
   Adapters.note_refusal(job, refusal)
-  Queue.park(job, weights or Weights.ANY)
-  known.workers = known.workers or live_workers()
-  Leases.fail_if_unserved(find(job.id), weights or Weights.ANY, known.workers, now)
+  Queue.park(job, weights)
+  if job.seq == 0 then -- It has not started after all.
+    call('HSET', job.record, 'state', 'queued')
+    if job.deadline then call('ZADD', key('deadlines', job.model), job.deadline, job.id) end
+  end
+  local taker = taker_of(job, weights)
+  if taker then
+    redis.pcall('PUBLISH', key('offers', taker.name), (job.priority or 'low') .. ' ' .. job.id)
+  elseif not patient then
+    Leases.fail_if_unserved(find(job.id), weights, now)
+  end
 end
 
 -- Also takes jobs that the sender popped and never claimed.
@@ -210,7 +228,7 @@ function Leases.hand_back(request, now)
     local job = find(id)
     if job and job.lease_id == lease_id then
       if refusal and refusal[1] then
-        pass_on(job, refusal, now)
+        pass_on(job, refusal, request.patient, now)
       elseif crashed then
         lost[#lost + 1] = job
       else

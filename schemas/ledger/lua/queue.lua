@@ -7,7 +7,7 @@
 
 local Queue = {}
 
-local LONGEST_LIST = 256
+local LONGEST_LIST, PARKED_AT_ONCE = 256, 1024
 -- kombu's suffixes for priorities. keys.py has the same, for the workers.
 local SUFFIXES = { takeover = '', high = '\6\0223', normal = '\6\0226', low = '\6\0229' }
 
@@ -187,6 +187,11 @@ end
 function Queue.park(job, weights)
   end_lease(job)
   call('HSET', key('parked', job.model), job.id, weights)
+end
+
+-- Each id and then its weights. If there are very many, a random part, so that no call takes long.
+function Queue.some_parked(model)
+  return call('HRANDFIELD', key('parked', model), PARKED_AT_ONCE, 'WITHVALUES')
 end
 
 function Queue.hand_over(job)

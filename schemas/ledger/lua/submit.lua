@@ -110,6 +110,7 @@ local function admit(model, tenant, priority)
   local queued = known[tag] or Index.most_unfinished()
   if queued >= most then
     queued = Queue.count_waiting(model) - call('HLEN', key('resuming', model))
+      + call('HLEN', key('parked', model))
     if queued >= most then return 'FULL the queue is at its limit of ' .. queued .. ' jobs' end
   end
   if not known[tag] then call('SADD', MODELS, model) end

@@ -45,7 +45,7 @@ function Upkeep.renew(request, now)
       refused[#refused + 1] = entry[2]
     end
   end
-  local parked = call('HGETALL', key('parked', worker.model))
+  local parked = Queue.some_parked(worker.model)
   for index = 1, #parked, 2 do
     local id, weights = parked[index], parked[index + 1]
     if Weights.can_run(worker, id, weights) then offered[#offered + 1] = id end
@@ -79,15 +79,13 @@ function Upkeep.leave(request)
 end
 
 local function reap_parked(model, now)
-  local parked = call('HGETALL', key('parked', model))
-  if #parked == 0 then return end
-  local workers = live_workers()
+  local parked = Queue.some_parked(model)
   for index = 1, #parked, 2 do
     local job, weights = Endings.contained(parked[index], find, parked[index]), parked[index + 1]
     if not job then
       call('HDEL', key('parked', model), parked[index])
     else
-      Leases.fail_if_unserved(job, weights, workers, now)
+      Leases.fail_if_unserved(job, weights, now)
     end
   end
 end

@@ -71,7 +71,7 @@ def user(*parts):
     ("path", "body", "words"),
     [
         ("responses", {"input": None}, '"input" is required'),
-        ("responses", {"input": user({"type": "input_image"})}, "input_image; only text is read"),
+        ("responses", {"input": user({"type": "input_image"})}, "send it as a data: URL"),
         ("responses", {"input": [{"type": "web_search_call"}]}, '"input"[0] must be of the type'),
         (
             "responses",
@@ -90,7 +90,7 @@ def user(*parts):
         ("responses", {"background": True, "store": False}, 'needs "store"'),
         ("responses", {"text": {"format": {"type": "json_object"}}, "regex": "a"}, '"text" cannot'),
         ("messages", {"max_tokens": None}, '"max_tokens" is required'),
-        ("messages", {"messages": user({"type": "image"})}, "block of type image"),
+        ("messages", {"messages": user({"type": "image"})}, "is not of the type base64"),
         ("messages", {"messages": user({"type": "tool_use"})}, "the role assistant"),
         ("messages", {"system": 5}, '"system" needs text'),
         ("messages", {"tools": [{"name": "f"}]}, '"input_schema"'),

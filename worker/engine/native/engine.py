@@ -13,21 +13,28 @@ from tokenspool.worker.engine.interface import (
     RequestId,
 )
 from tokenspool.worker.engine.native.adapters.shelf import Shelf
+from tokenspool.worker.engine.native.adapters.staging import Staging
 from tokenspool.worker.engine.native.core import EngineCore
+from tokenspool.worker.engine.native.images.supply import ImageSupply
 from tokenspool.worker.engine.native.sequence import Sequence
-from tokenspool.worker.engine.native.staging import Staging
 from tokenspool.worker.handoff import LOW, Load
 
-STAGING_POLL_SECONDS = 0.005
+POLL_SECONDS = 0.005
 
 
 class NativeEngine:
     capabilities = Capabilities("native")
 
     def __init__(
-        self, core: EngineCore, staging: Staging | None = None, shelf: Shelf | None = None
+        self,
+        core: EngineCore,
+        images: ImageSupply | None = None,
+        shelf: Shelf | None = None,
+        staging: Staging | None = None,
     ) -> None:
-        self.core, self._staging, self._shelf = core, staging or Staging(None, None), shelf
+        """With a `shelf` of adapters, it needs a `staging` too."""
+        self.core, self._images, self._shelf, self._staging = core, images, shelf, staging
+        self._staged = staging.waiting if staging else {}
         self._sequences: dict[RequestId, Sequence] = {}
         self._ids: dict[Sequence, RequestId] = {}
 
@@ -42,7 +49,12 @@ class NativeEngine:
 
     @property
     def idle(self) -> bool:
-        return self.core.idle and not self._staging.waiting
+        return self.core.idle and not self._preparing
+
+    @property
+    def _preparing(self) -> bool:
+        """Whether any sequence waits for a thread beside the batch."""
+        return bool(self._staged or self.core.scheduler.lacking_images)
 
     @property
     def starved(self) -> bool:
@@ -55,7 +67,7 @@ class NativeEngine:
     def add(self, id: RequestId, request: Request) -> None:
         self._sequences[id] = sequence = Sequence(request)
         self._ids[sequence] = id
-        if request.adapter or request.images:
+        if self._staging and request.adapter:
             self._staging.add(sequence)
         else:
             self.core.add(sequence)
@@ -63,21 +75,22 @@ class NativeEngine:
     def abort(self, id: RequestId) -> None:
         sequence = self._sequences.pop(id)
         del self._ids[sequence]
-        if sequence not in self._staging.waiting:
+        if sequence not in self._staged:
             self.core.finish(sequence)
-        self._staging.release(sequence)
+        if self._staging:
+            self._staging.release(sequence)
 
     def wait(self, orders: socket, seconds: float | None) -> None:
         if seconds != 0 and self.core.idle:
-            select.select(
-                [orders], [], [], STAGING_POLL_SECONDS if self._staging.waiting else seconds
-            )
+            select.select([orders], [], [], POLL_SECONDS if self._preparing else seconds)
 
     def step(self) -> list[RequestId]:
-        for sequence, fault in self._staging.take_ready() if self._staging.waiting else ():
+        for sequence, fault in self._staging.take_ready() if self._staging and self._staged else ():
             self.core.add(sequence)
             if fault:
                 self.core.finish(sequence, fault)
+        if self._images:
+            self._images.poll()
         return [*filter(None, map(self._ids.get, self.core.step()))]
 
     def take(self, id: RequestId) -> Progress:
@@ -88,7 +101,9 @@ class NativeEngine:
 
     def load(self) -> Load:
         core, scheduler, waiting = self.core, self.core.scheduler, self.core.scheduler.waiting
-        wanted = sum(len(each.tokens) for each in (*waiting, *self._staging.waiting))
+        wanted = sum(
+            len(each.tokens) for each in (*waiting, *self._staged, *scheduler.lacking_images)
+        )
         return Load(
             kv_use=1 - scheduler.pool.free / scheduler.pool.size,
             starved=self.starved,

@@ -29,6 +29,7 @@ class Scheduler:
         self.pool = pool
         self.waiting: Waiting[Sequence] = Waiting()
         self.running: dict[Sequence, None] = {}  # Oldest first.
+        self.lacking_images: dict[Sequence, list[int]] = {}  # Set aside until they have these.
         self.starved = False  # The first waiting sequence lacks pages.
         self.preemptions = self.cache_queried_tokens = self.cached_tokens = 0  # For metrics.
         self._limits, self._vocabulary = limits, vocabulary
@@ -108,9 +109,15 @@ class Scheduler:
                 sequence.alone_until = self._computed(sequence)
                 self._preempt(sequence)
 
+    def take_back(self, sequence: Sequence) -> None:
+        """It has the images that it lacked."""
+        del self.lacking_images[sequence]
+        self.waiting.append(sequence)
+
     def remove(self, sequence: Sequence) -> None:
         if (slot := sequence.slot) == PADDING_SLOT:
-            self.waiting.remove(sequence)
+            if not self.lacking_images.pop(sequence, None):
+                self.waiting.remove(sequence)
             return
         sequence.computed = self._computed(sequence)
         self.pool.release(sequence)
@@ -173,6 +180,9 @@ class Scheduler:
                     return
             if not (admitting and sequence is self.waiting.first):
                 self._prefill(sequence, step)
+            elif sequence.layout and (lacking := self._images_lacked_by(sequence)):
+                self.waiting.remove(sequence)
+                self.lacking_images[sequence] = lacking
             elif admitting := self._admit(sequence, step):
                 alone = sequence.alone_until
                 self._prefill(sequence, step)
@@ -185,6 +195,14 @@ class Scheduler:
         if begun and not (new and new.priority > begun[0].priority):
             return begun.pop(0)
         return new
+
+    def _images_lacked_by(self, sequence: Sequence) -> list[int]:
+        """None while it has no room to run anyway."""
+        assert sequence.layout
+        pages, tokens = self.pool.demand(sequence)
+        if sequence in self._preempted or pages > self.pool.free:
+            return []
+        return sequence.layout.lacking_from(len(sequence.tokens) - tokens)
 
     def _admit(self, sequence: Sequence, step: StepBuilder) -> bool:
         # One that was preempted just now may have a token in flight, which it would sample again.

@@ -1,7 +1,7 @@
 // LoRA: each row goes through its adapter's A and then its B.
 //
-// Rows are sorted by adapter, so that those which share one read it once. Each sum is one chain of
-// multiply-adds, first to last, so a row has the same bits in any company.
+// Rows are sorted by adapter, so that those which share one read it once. The order of each sum
+// depends on the matrix alone, so a row has the same bits in any company.
 //
 // A matrix lies in panels of one vector of outputs: [panel][word of inputs][LANES][PER_WORD].
 #include <stdlib.h>
@@ -9,8 +9,8 @@
 #include "common/pool.h"
 #include "common/vector.h"
 
-#define HEIGHT 8    // The most rows of a tile.
-#define LEAD 2048   // How many bytes ahead of their use the weights are fetched.
+#define HEIGHT (LANES == 16 ? 8 : 6)  // The most rows of a tile. Each takes two registers.
+#define LEAD 1024  // How many bytes ahead of their use the weights are fetched.
 
 typedef struct {
     const stored *a, *b;
@@ -56,38 +56,47 @@ INLINE vec weights_in(const stored *word, int input) {
 #endif
 }
 
-// Each row of `x` times one panel.
-INLINE void multiply(int rows, const float *const *x, int64_t inputs, const stored *w, vec *sums) {
-    UNROLLED for (int r = 0; r < rows; r++) sums[r] = splat(0);
-    int64_t i = 0;
-    for (; i + PER_WORD <= inputs; i += PER_WORD, w += PER_WORD * LANES) {
-        prefetch((const char *)w + LEAD, 1);
-        UNROLLED for (int j = 0; j < PER_WORD; j++) {
-            vec weights = weights_in(w, j);
+// Two products at once, since one would wait for each multiply-add, and for memory. The second has
+// its weights at `other`, and its inputs `apart` further along each row of `x`.
+INLINE void multiply(int rows, const float *const *x, int64_t apart, int64_t inputs,
+                     const stored *one, const stored *other, vec sums[][2]) {
+    UNROLLED for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = splat(0);
+    for (int64_t i = 0; i < inputs; i += PER_WORD) {
+        const stored *words[] = {one + i * LANES, other + i * LANES};
+        UNROLLED for (int k = 0; k < 2; k++) prefetch((const char *)words[k] + LEAD, 1);
+        UNROLLED for (int j = 0; j < PER_WORD; j++)
             UNROLLED for (int r = 0; r < rows; r++)
-                sums[r] = multiply_add(splat(x[r][i + j]), weights, sums[r]);
-        }
+                UNROLLED for (int k = 0; k < 2; k++) {
+                    vec input = splat(x[r][i + j + k * apart]);
+                    sums[r][k] = multiply_add(input, weights_in(words[k], j), sums[r][k]);
+                }
     }
-    if (i < inputs)
-        UNROLLED for (int r = 0; r < rows; r++)
-            sums[r] = multiply_add(splat(x[r][i]), weights_in(w, 0), sums[r]);
 }
 
-// low [rows][rank] = x times A
+INLINE vec weights_of(const stored *panel, int64_t input) {
+    return weights_in(panel + input / PER_WORD * PER_WORD * LANES, input % PER_WORD);
+}
+
+// low [rows][rank] = x times A. Each sum is that of the inputs' two halves, and any left over.
 INLINE void shrink(const AddLora *call, int rows, const Row *tile, Factors own, float *low) {
-    const stored *a = own.a + tile->expert * own.rank / LANES * panel_size(call->inputs);
+    const int64_t inputs = call->inputs, half = inputs / (2 * PER_WORD) * PER_WORD;
+    const stored *a = own.a + tile->expert * own.rank / LANES * panel_size(inputs);
     const float *x[HEIGHT];
     for (int r = 0; call->x && r < rows; r++)
-        x[r] = call->x + (call->x_by_owner ? call->owners[tile[r].row] : tile[r].row) * call->inputs;
-    for (int64_t at = 0; at < own.rank; at += LANES, a += panel_size(call->inputs)) {
-        vec sums[HEIGHT];
-        if (call->x) multiply(rows, x, call->inputs, a, sums);
+        x[r] = call->x + (call->x_by_owner ? call->owners[tile[r].row] : tile[r].row) * inputs;
+    for (int64_t at = 0; at < own.rank; at += LANES, a += panel_size(inputs)) {
+        if (!call->x) {
+            for (int r = 0; r < rows; r++)
+                store(low + r * own.rank + at, weights_of(a, call->tokens[tile[r].row]));
+            continue;
+        }
+        vec sums[HEIGHT][2];
+        multiply(rows, x, half, half, a, a + half * LANES, sums);
         UNROLLED for (int r = 0; r < rows; r++) {
-            if (!call->x) {
-                int64_t token = call->tokens[tile[r].row];
-                sums[r] = weights_in(a + token / PER_WORD * PER_WORD * LANES, token % PER_WORD);
-            }
-            store(low + r * own.rank + at, sums[r]);
+            vec sum = sums[r][0] + sums[r][1];
+            for (int64_t i = 2 * half; i < inputs; i++)
+                sum = multiply_add(splat(x[r][i]), weights_of(a, i), sum);
+            store(low + r * own.rank + at, sum);
         }
     }
 }
@@ -98,19 +107,27 @@ INLINE void update_tile(const AddLora *call, int rows, const Row *tile, int64_t 
     const int64_t width = call->edges[call->projections], overwrite = call->written != NULL;
     if (!own.rank && !overwrite) return;
 
-    const stored *b = own.b + tile->expert * CEIL_DIV(outputs, LANES) * panel_size(own.rank);
-    prefetch(own.a, LEAD), prefetch(b, LEAD);
+    const int64_t panels = CEIL_DIV(outputs, LANES), pairs = CEIL_DIV(panels, 2);
+    const int64_t size = panel_size(own.rank);
+    const stored *b = own.b + tile->expert * panels * size;
+    prefetch(own.a, LEAD), prefetch(own.a + call->inputs / 2 * LANES, LEAD);
+    prefetch(b, LEAD), prefetch(b + pairs * size, LEAD);
     float *low = scratch(TASK_SCRATCH, 4 * rows * (own.rank + 1)), *outs[HEIGHT];
     shrink(call, rows, tile, own, low);
     const float *lows[HEIGHT], scale = call->scale;
     UNROLLED for (int r = 0; r < rows; r++)
         lows[r] = low + r * own.rank, outs[r] = call->out + tile[r].row * width + first;
-    for (int64_t at = 0; at < outputs; at += LANES, b += panel_size(own.rank)) {
-        vec sums[HEIGHT];
-        multiply(rows, lows, own.rank, b, sums);
-        UNROLLED for (int r = 0; r < rows; r++) {
-            vec before = overwrite ? splat(0) : load_some(outs[r] + at, outputs - at, 0);
-            store_some(outs[r] + at, outputs - at, before + sums[r] * scale);
+    for (int64_t pair = 0; pair < pairs; pair++) {
+        const int64_t both[] = {pair, pair + pairs < panels ? pair + pairs : pair};
+        vec sums[HEIGHT][2];
+        multiply(rows, lows, 0, own.rank, b + both[0] * size, b + both[1] * size, sums);
+        UNROLLED for (int k = 0; k < 2; k++) {
+            const int64_t at = both[k] * LANES;
+            if (k && both[1] == pair) break;
+            UNROLLED for (int r = 0; r < rows; r++) {
+                vec before = overwrite ? splat(0) : load_some(outs[r] + at, outputs - at, 0);
+                store_some(outs[r] + at, outputs - at, multiply_add(sums[r][k], splat(scale), before));
+            }
         }
     }
 }
@@ -122,7 +139,10 @@ static void update(const void *args, int64_t task) {
     switch (edges[1] - edges[0]) {
 #define WITH(height) \
     case height: return update_tile(&plan->call, height, plan->rows + *edges, task / plan->tiles);
-        WITH(1) WITH(2) WITH(3) WITH(4) WITH(5) WITH(6) WITH(7) WITH(8)
+        WITH(1) WITH(2) WITH(3) WITH(4) WITH(5) WITH(6)
+#if HEIGHT == 8
+        WITH(7) WITH(8)
+#endif
     }
 }
 

@@ -157,7 +157,7 @@ class ReferenceKernels(Kernels):
         cache: Cache,
         batch: Batch,
     ) -> None:
-        heads = qkv.float().unflatten(1, (-1, attention.head_size))
+        heads = qkv.to(torch.float32, copy=True).unflatten(1, (-1, attention.head_size))
         q, k, v = heads.tensor_split([attention.heads, attention.heads + attention.kv_heads], dim=1)
         if rotation is not None:
             cos, sin = rotation.table[batch.positions, None].chunk(2, dim=-1)  # [tokens, 1, half]

@@ -94,6 +94,9 @@ class LoraFiles:
         """The modules that are not in a vision tower or the like."""
         return {each for each in self.modules if not is_harmless(f"{each}.")}
 
+    def is_trained(self, module: str) -> bool:
+        return all(each.any() for each in self._read(module))
+
     def factors_for(self, projection: Projection) -> Found | None:
         place = place_of(projection.name)
         if projection.experts:

@@ -21,7 +21,11 @@ from tokenspool.worker.text.json_schemas import has_only_plain_references
 from tokenspool.worker.text.replies.gemma_calls import QUOTE
 
 _BARE_KEY = r"[A-Za-z_][A-Za-z0-9_.-]*"
-_OF_ONE_TYPE = {"string": {"minLength", "maxLength"}, "array": {"items", "minItems", "maxItems"}}
+_OF_ONE_TYPE = {
+    "string": {"minLength", "maxLength", "pattern"},
+    "array": {"items", "minItems", "maxItems", "uniqueItems"},  # No grammar enforces the last.
+}
+_ANCHORED = re.compile(r"\^([^/\n]*[^/\n\\])\$")  # A slash would end it in the grammar.
 
 
 def in_gemma_notation(lark: Lark, root: Schema) -> str | None:
@@ -60,10 +64,14 @@ class _GemmaRules(JsonRules):
         written = key if re.fullmatch(_BARE_KEY, key) else json.dumps(key, ensure_ascii=False)
         return f"{json.dumps(written + ':', ensure_ascii=False)} {self.value(schema, depth)}"
 
-    def _string(self, rules: Schema) -> str:
+    def _string(self, rules: Schema) -> str | None:
         least, most = int(rules.get("minLength", 0)), rules.get("maxLength")
         length = f"{least},{'' if most is None else int(most)}"
-        return self._quoted(f"/(?su:.{{{length}}})/ & {lacking(QUOTE)}", may_be_empty=not least)
+        text = f"/(?su:.{{{length}}})/ & {lacking(QUOTE)}"
+        if "pattern" not in rules:
+            return self._quoted(text, may_be_empty=not least)
+        whole = _ANCHORED.fullmatch(str(rules["pattern"]))
+        return self._quoted(f"{text} & /{whole[1]}/") if whole else None
 
     def _quoted(self, pattern: str, may_be_empty: bool = False) -> str:
         lark, quote = self._lark, self._lark.literal(QUOTE)

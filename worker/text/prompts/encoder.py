@@ -78,24 +78,23 @@ class PromptEncoder:
         )
         tokenizer("")  # This turns off any truncation or padding that its files ask for.
 
-    def render(self, job: Job, submitted: float) -> Rendered:
+    def render(self, job: Job, submitted: float, cancelled: Event) -> Rendered:
         if job.prompt_token_ids is not None:
             return Rendered(None)
         if job.has_images:
-            text, images = self._with_images(job, submitted)
+            text, images = self._with_images(job, submitted, cancelled)
         else:
-            text, images = (
-                self._chat.render(job, submitted) if job.prompt is None else job.prompt,
-                [],
-            )
+            text = self._chat.render(job, submitted) if job.prompt is None else job.prompt
+            images = []
         self._check_length(job, text)
         return Rendered(text, images)
 
-    def _with_images(self, job: Job, submitted: float) -> tuple[str, list[Image]]:
+    def _with_images(self, job: Job, submitted: float, cancelled: Event) -> tuple[str, list[Image]]:
         assert job.messages
         if not (prompts := self._images):
             raise InvalidJob.about("messages", "has an image, and this model reads only text")
-        images = prompts.read(job.messages)
+        must_fit = not (job.truncate_prompt_tokens or self._any_length_will_do(job))
+        images = prompts.read(job.messages, must_fit, cancelled)
         job = job.model_copy(update={"messages": prompts.for_template(job.messages)})
         text = self._chat.render(job, submitted, partial(prompts.check_kept, images=len(images)))
         return prompts.expanded(text, images), images

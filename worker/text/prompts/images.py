@@ -1,7 +1,9 @@
 """A chat's images in its prompt: first as its template's markers, then as runs of tokens."""
 
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from itertools import groupby
+from threading import Event
 from typing import Any
 
 from tokenspool.schemas.content import Message, Part, images_in, parts_of, text_part
@@ -17,14 +19,17 @@ class ImagePrompts:
         self._vision, self._context = vision, context
         self._token_id: int = tokenizer.convert_tokens_to_ids(vision.token)
 
-    def read(self, messages: list[Message]) -> list[Image]:
+    def read(self, messages: list[Message], must_fit: bool, cancelled: Event) -> list[Image]:
         images, tokens = list[Image](), 0
         for index, data in images_in(messages):
+            if cancelled.is_set():
+                raise CancelledError
             try:
                 images.append(self._vision.read(data))
             except ValueError as error:
                 raise InvalidJob.about("messages", f"has an image that {error}", index) from None
-            if (tokens := tokens + self._tokens_of(images[-1])) > self._context:
+            tokens += self._tokens_of(images[-1])
+            if must_fit and tokens > self._context:
                 counts = f"at least {tokens} tokens; the model's context holds {self._context}"
                 raise InvalidJob(f"the images take {counts}", "prompt_too_long")
         return images

@@ -37,6 +37,17 @@ class AdapterPool:
     def of(self, adapter: Adapter) -> Resident | None:
         return self._residents.get(adapter.fingerprint)
 
+    def refusal_of(self, adapter: Adapter) -> Fault | None:
+        """One whose files are too large is not even read, so that it displaces no other."""
+        assert adapter.files
+        return self._fault_of_size(adapter.files.size)
+
+    def _fault_of_size(self, size: int) -> Fault | None:
+        if size <= self._room:
+            return None
+        sizes = f"it takes {size:,} bytes, and --lora-memory allows {self._room:,}"
+        return Fault("out_of_memory", sizes)
+
     def load(self, adapter: Adapter) -> Resident | None:
         """Begin to, beside the batch. None if running jobs leave no room for it."""
         assert adapter.files
@@ -53,10 +64,8 @@ class AdapterPool:
         for resident in [each for each in self._loading if self._runner.has_read(each.slot)]:
             self._loading.remove(resident)
             size, fault = self._runner.finish_loading(resident.slot)
-            if size > self._room:
-                sizes = f"it takes {size:,} bytes, and --lora-memory allows {self._room:,}"
-                fault = Fault("out_of_memory", sizes)
-            resident.size, resident.fault, resident.loading = size, fault, False
+            resident.size, resident.loading = size, False
+            resident.fault = fault or self._fault_of_size(size)
             self._trim()
 
     def release(self, sequence: Sequence) -> None:
@@ -77,11 +86,10 @@ class AdapterPool:
         self._make_room(0)
 
     def _make_room(self, size: int) -> bool:
-        """Alone, any adapter may try, since the size of its files is only a guess."""
         unused = self._unused()
         excess = size + sum(each.size for each in self._residents.values()) - self._room
         others = len(self._residents) - len(unused)
-        if others == SLOTS or (others and excess > sum(each.size for each in unused)):
+        if others == SLOTS or excess > sum(each.size for each in unused):
             return False
         for resident in unused:
             if excess <= 0 and self._free:

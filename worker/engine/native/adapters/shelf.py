@@ -104,7 +104,7 @@ class Shelf:
                 if time.monotonic() > deadline:
                     break
                 time.sleep(SETTLING_SECONDS / 2)
-        raise InvalidJob(f"the adapter {name!r} cannot be read: {cause}")
+        raise NoSuchAdapter(name, None, cause)
 
     def _copy_if_settled(self, name: str, source: Path) -> tuple[str, Copy] | None:
         stamp = _stamp(source)

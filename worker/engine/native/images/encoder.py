@@ -27,7 +27,7 @@ class Recent(Generic[Value]):
 
     def __init__(self, room: int, size_of: Callable[[Value], int]) -> None:
         self._room, self._size_of, self._lock = room, size_of, threading.Lock()
-        self._values = OrderedDict[Hashable, Value]()
+        self._size, self._values = room, OrderedDict[Hashable, Value]()
 
     def get(self, key: Hashable) -> Value | None:
         with self._lock:
@@ -37,7 +37,7 @@ class Recent(Generic[Value]):
 
     def put(self, key: Hashable, value: Value) -> Value:
         with self._lock:
-            if key not in self._values:
+            if key not in self._values and self._size_of(value) <= self._size:
                 self._values[key], self._room = value, self._room - self._size_of(value)
             while self._room < 0:
                 self._room += self._size_of(self._values.popitem(last=False)[1])

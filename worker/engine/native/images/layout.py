@@ -15,7 +15,7 @@ class Layout:
 
     def __init__(self, images: Sequence[Image]) -> None:
         self.images, self.end = images, images[-1].positions[-1] + 1
-        self.embeddings: list[Floats | None] = [None] * len(images)
+        self.embeddings: dict[int, Floats] = {}  # Of the images that are about to be computed.
         self.digests = {image.positions[0]: image.digest for image in images}
         self.last_seen = np.arange(self.end, dtype=np.int32)
         # With M-RoPE an image takes only as many positions as its longer side has tokens, and all
@@ -35,6 +35,17 @@ class Layout:
         places = ((divmod(at, PAGE_TOKENS), digest) for at, digest in self.digests.items())
         return b"".join(bytes([offset]) + digest for (own, offset), digest in places if own == page)
 
+    def lacking_from(self, start: int) -> list[int]:
+        """Which images need their embeddings, if it is computed from this position on."""
+        reached = (at for at, image in enumerate(self.images) if image.positions[-1] >= start)
+        return [at for at in reached if at not in self.embeddings]
+
+    def take_embeddings(self, end: int) -> dict[int, Floats]:
+        """For a span that ends here. Only those of images that go on past it are kept."""
+        taken, images = self.embeddings, self.images
+        self.embeddings = {at: own for at, own in taken.items() if images[at].positions[-1] >= end}
+        return taken
+
     def end_of_span(self, end: int) -> int:
         """No span may end inside an image whose tokens see each other."""
         return int(self.last_seen[end - 1]) + 1 if 0 < end < self.end else end
@@ -52,16 +63,16 @@ def place_images(
         end = start + int(lengths[span])
         within = max(min(end, layout.end) - start, 0)  # So many of its rows are in the arrays.
         rope_positions[first_row + within : first_row + end - start] += layout.last_shift
+        at_hand = layout.take_embeddings(end)
         if not within:
             continue
         rope_positions[first_row : first_row + within] += layout.shifts[start : start + within]
         last_seen[first_row : first_row + within] = layout.last_seen[start : start + within]
-        for image, own in zip(layout.images, layout.embeddings, strict=True):
-            assert own is not None
+        for at, image in enumerate(layout.images):
             low, high = np.searchsorted(image.positions, (start, end)).tolist()
             if low < high:
                 rows.append(np.array(image.positions[low:high]) + (first_row - start))
-                embeddings.append(own[:, low:high])
+                embeddings.append(at_hand[at][:, low:high])
                 if image.grid:
                     offsets = np.stack(np.divmod(np.arange(low, high), image.grid[1]), axis=1)
                     grids.append(rope_positions[rows[-1], None] + offsets)
