@@ -1,6 +1,7 @@
 """Run jobs through an engine in this process, as delivery would."""
 
 import functools
+import socket
 
 import msgpack
 
@@ -17,6 +18,8 @@ from tokenspool.worker.models.load import load_model
 from tokenspool.worker.text.plan import Planner
 from tokenspool.worker.text.prompts.tokenizer import load_tokenizer
 from tokenspool.worker.text.text_engine import TextEngine
+
+_NO_ORDERS, _SILENT = socket.socketpair()
 
 
 @functools.lru_cache(maxsize=4)
@@ -100,6 +103,8 @@ def drain(engine):
     while not engine.idle:
         for each in engine.step():
             encoded.setdefault(each.lease_id, []).append(each)
+        if not engine.idle:
+            engine.wait(_NO_ORDERS)
     return encoded
 
 

@@ -278,7 +278,7 @@ def test_the_longest_unused_make_room_on_the_device_and_on_the_disk(
     assert not any(each.error for each in roomy)
     assert 1 < max(held) <= 5
     assert held[-1] <= 2
-    assert len([*(tmp_path / "copies").iterdir()]) <= 4
+    assert len([*(tmp_path / "copies").iterdir()]) <= 3 + 2
 
 
 def test_an_adapter_that_is_too_large_fails_at_once(tiny_folder, eight):

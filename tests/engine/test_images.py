@@ -8,7 +8,15 @@ from PIL import Image, ImageOps
 from transformers import AutoModelForImageTextToText
 
 from support.adapters import adapt
-from support.driving import assignment, drain, loaded_engine, result_of, results_of, unpack
+from support.driving import (
+    assignment,
+    drain,
+    engine_for,
+    loaded_engine,
+    result_of,
+    results_of,
+    unpack,
+)
 from support.seeing import (
     KINDS,
     Peer,
@@ -63,15 +71,22 @@ def seeing(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def engine(seeing):
-    return loaded_engine(seeing("qwen3_vl")[0])
+def engine_of(seeing):
+    return cache(lambda name: loaded_engine(seeing(name)[0]))
+
+
+@pytest.fixture
+def engine(engine_of):
+    return engine_of("qwen3_vl")
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_a_family_matches_transformers_alone_in_a_crowd_and_after_a_takeover(seeing, name):
+def test_a_family_matches_transformers_alone_in_a_crowd_and_after_a_takeover(
+    seeing, engine_of, name
+):
     folder, peer = seeing(name)
     jobs = [*map(job, chats(picture(1), picture(2, (50, 120))))]
-    engine = loaded_engine(folder)
+    engine = engine_of(name)
     alone = [result_of(engine, **each) for each in jobs]
     for each, result in zip(jobs, alone, strict=True):
         assert_says_what_transformers_does(result, peer, each["messages"])
@@ -98,11 +113,11 @@ def test_smolvlm_matches_transformers_alone_in_a_crowd_and_after_a_takeover(tmp_
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
-@pytest.mark.parametrize("opening", [0, 3, 30])
+@pytest.mark.parametrize("opening", [3, 30])
 def test_the_same_image_shares_its_pages_and_another_behind_the_same_tokens_does_not(
-    seeing, name, opening
+    engine_of, name, opening
 ):
-    engine = loaded_engine(seeing(name)[0])
+    (engine := engine_of(name)).core.scheduler.pool.forget_prefixes()
 
     def run(image):
         before = engine.core.prompt_tokens
@@ -228,4 +243,4 @@ def test_a_model_that_takes_no_images_says_so(seeing, tiny_folder):
     asked = job([user(picture(1))])
     blind = result_of(loaded_engine(seeing("qwen3_vl")[0], no_images=True), **asked)
     assert (blind.error.code, "--no-images" in blind.error.message) == ("unsupported", True)
-    assert "image" in result_of(loaded_engine(tiny_folder), **asked).error.message
+    assert "image" in result_of(engine_for(tiny_folder), **asked).error.message

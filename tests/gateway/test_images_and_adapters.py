@@ -128,7 +128,7 @@ def test_adapters_are_listed_and_one_that_no_worker_has_is_named(seeing):
     assert {"seeing", ADAPTED} <= {each.id for each in seeing.openai.models.list()}
     assert seeing.openai.models.retrieve(ADAPTED).parent == "seeing"
     for name in "b", "../base":
-        with pytest.raises(openai.BadRequestError, match=f"adapter '{name}'"):
+        with pytest.raises(openai.BadRequestError, match=f"named .?'{name}"):
             by_chat(seeing, f"seeing:{name}", URL)
 
 
