@@ -65,7 +65,8 @@ def main():
 
         (folder / "cut.jpg").write_bytes(saved(picture(0, (640, 480)), "JPEG")[:3000])
         (folder / "bomb.png").write_bytes(pixel_bomb())
-        seconds, results = by_run(stack, folder, ["cut.jpg", "bomb.png", "https://example.com/a"])
+        url = f"http://127.0.0.1:{stack.server.port}/a.png"
+        seconds, results = by_run(stack, folder, ["cut.jpg", "bomb.png", url])
         print(f"bad images, in {seconds:.1f} s:", *(each["error"] for each in results), sep="\n")
 
 

@@ -25,7 +25,9 @@ def expected(seeing_stack):
     return lambda *seeds: seeing_stack.peer.text([user(*map(picture, seeds), "What is this?")], 4)
 
 
-def test_paths_are_from_the_input_file_and_a_bad_image_fails_its_own_row(ask, expected):
+def test_paths_are_from_the_input_file_and_a_bad_image_fails_its_own_row(
+    ask, expected, seeing_stack
+):
     (folder := Path("data", "my photos")).mkdir(parents=True)
     files = {
         "é.png": saved(picture(1)),
@@ -38,7 +40,7 @@ def test_paths_are_from_the_input_file_and_a_bad_image_fails_its_own_row(ask, ex
         "my photos/é.png": None,
         "my photos/cut.png": "truncated",
         "my photos/bomb.png": "too large",
-        "http://127.0.0.1:9/a.png": "no URL is fetched",
+        f"http://127.0.0.1:{seeing_stack.server.port}/a.png": "no URL is fetched",
         "my photos/gone.png": "No such file",
         "my photos": "not a file",
         "": "is empty",

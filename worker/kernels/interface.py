@@ -179,6 +179,10 @@ class Kernels(Protocol):
         )
         return Factors(a, b, b.shape[-1])
 
+    def gather_factors(self, factors: dict[int, Factors]) -> dict[int, Factors]:
+        """All those of one adapter, moved to wherever they are quickest to read."""
+        return factors
+
     def quantise(self, matrix: Tensor, format: Format) -> Quantised:
         """For `pack`, so that the matmul is in integers. Only the C kernels do this."""
         raise SetupError(f"the {self.name} back end cannot quantise")

@@ -61,4 +61,4 @@ class Adapters:
         # too.
         if unused := {each for each in unused if files.is_trained(each)}:
             raise SetupError(f"the adapter changes {min(unused)}, which its base does not have")
-        return packed
+        return self._kernels.gather_factors(packed)

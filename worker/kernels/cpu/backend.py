@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tokenspool.worker.kernels.cpu.build import NATIVE, load_library
-from tokenspool.worker.kernels.cpu.packing import Arena, Packer
+from tokenspool.worker.kernels.cpu.packing import Arena, Packer, in_one_block
 from tokenspool.worker.kernels.cpu.quantising import quantised
 from tokenspool.worker.kernels.interface import (
     Batch,
@@ -82,6 +82,9 @@ class CKernels(Kernels):
 
     def pack_factors(self, a: Tensor, b: Tensor) -> Factors:
         return self._packer.pack_factors(a, b)
+
+    def gather_factors(self, factors: dict[int, Factors]) -> dict[int, Factors]:
+        return in_one_block(factors)
 
     def quantise(self, matrix: Tensor, format: Format) -> Quantised:
         return quantised(matrix, format, self._call)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -30,20 +30,31 @@ AMX_DEPTH = 32
 class Arena:
     """Memory on huge pages where there are any: a step reads far more than the TLB maps."""
 
-    def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
+    def __init__(self, block_bytes: int = ARENA_BYTES) -> None:
+        """A block goes back to the system once no tensor in it is left."""
+        self._block_bytes, self._rest = block_bytes, torch.empty(0, dtype=torch.uint8)
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._rest):
             # `load_stored` reads from just before its data. A whole line keeps the alignment.
-            length = max(size, ARENA_BYTES) + LINE_BYTES
+            length = max(size, self._block_bytes) + LINE_BYTES
             memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             with contextlib.suppress(AttributeError, OSError):
                 memory.madvise(mmap.MADV_HUGEPAGE)
             self._rest = torch.frombuffer(memory, dtype=torch.uint8, offset=LINE_BYTES)
         taken, self._rest = self._rest[:size], self._rest[size + -size % LINE_BYTES :]
         return taken.view(dtype).view(*shape)
+
+
+def in_one_block(factors: Mapping[int, Factors]) -> dict[int, Factors]:
+    """An adapter's matrices on huge pages of their own, which are freed when it is unloaded."""
+    arena = Arena(sum(each.a.nbytes + each.b.nbytes + 2 * LINE_BYTES for each in factors.values()))
+
+    def moved(matrix: Tensor) -> Tensor:
+        return arena.allocate(matrix.shape, matrix.dtype).copy_(matrix)
+
+    return {at: Factors(moved(a), moved(b), rank) for at, (a, b, rank) in factors.items()}
 
 
 class Packer:
@@ -77,7 +88,6 @@ class Packer:
         return Weight(matrix, bias, outputs, gate)
 
     def pack_factors(self, a: Tensor, b: Tensor) -> Factors:
-        """Not in the arena, which never gives memory back."""
         per_word = 4 // self._dtype.itemsize
 
         def panels(matrix: Tensor) -> Tensor:
