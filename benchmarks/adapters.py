@@ -1,6 +1,6 @@
 """What LoRA adapters cost: in a batch, as they load, and in memory.
 
-    python -m benchmarks.adapters [--jobs FOLDER] [--only race|stall|memory]
+    python -m benchmarks.adapters [--jobs FOLDER] [--only race|turns|stall|memory]
 
 Each has rank 16 on every linear layer, and random weights. The worker has its default settings.
 """
@@ -19,6 +19,7 @@ from pathlib import Path
 
 from benchmarks.speed.workloads import add_flags, read_jobs
 from support.adapters import adapt
+from support.driving import assignment, loaded_engine, results_of
 from support.stack import Stack
 from tokenspool import Client
 
@@ -43,10 +44,39 @@ def seconds_of(client, jobs):
     return time.perf_counter() - began
 
 
+def chats(options, names):
+    """The workload on the base, and shared out among these adapters."""
+    plain = [{k: v for k, v in job.items() if k != "id"} for job in read_jobs(options.jobs, "chat")]
+    return plain, [job | {"adapter": names[at % len(names)]} for at, job in enumerate(plain)]
+
+
+def turns(client, stack, add, options):
+    """The race with no queue. Two engines take steps in turn, so the machine's drift cancels."""
+    workloads, folder = chats(options, add([f"turn{at}" for at in range(8)])), stack.server.folder
+    settings = {
+        "lora_dir": str(folder / "adapters"),
+        "dtype": "auto",
+        "threads": None,
+        "kv_tokens": None,
+    }
+    engines = [loaded_engine(options.model, folder / f"copies{at}", **settings) for at in (0, 1)]
+    results_of(engines[1], *(job | {"max_tokens": 4} for job in workloads[1][:8]))
+    for round in range(options.rounds):
+        taken = [0, 0]
+        for engine, jobs in zip(engines, workloads, strict=True):
+            for key, job in enumerate(jobs):
+                engine.start(assignment(key, job | {"cache_salt": str(round)}))
+        while busy := [at for at, engine in enumerate(engines) if not engine.idle]:
+            for at in busy:
+                began = time.perf_counter()
+                engines[at].step()
+                taken[at] += time.perf_counter() - began
+        print(f"in turns: {taken[0]:.1f} s and {taken[1]:.1f} s, {taken[1] / taken[0]:.3f} times")
+
+
 def race(client, stack, add, options):
     names = add([f"team{index}" for index in range(8)])
-    plain = [{k: v for k, v in job.items() if k != "id"} for job in read_jobs(options.jobs, "chat")]
-    adapted = [job | {"adapter": names[index % 8]} for index, job in enumerate(plain)]
+    plain, adapted = chats(options, names)
     seconds_of(client, [job | {"max_tokens": 4} for job in adapted[:8]])
     ratios = []
     for _ in range(options.rounds):
@@ -98,7 +128,7 @@ def memory(client, stack, add, options):
 
 
 def main():
-    parts = {"race": race, "stall": stall, "memory": memory}
+    parts = {"race": race, "turns": turns, "stall": stall, "memory": memory}
     add_flags(parser := argparse.ArgumentParser(description=__doc__.splitlines()[0]))
     parser.add_argument("--only", choices=parts)
     options = parser.parse_args()

@@ -21,7 +21,7 @@ def test_vllm_runs_the_adapter_that_a_job_names(tmp_path):
     ):
         assert [*stack.worker.presence().adapters] == ["team"]
         ids = [submit(stack.redis, SMOL, job(name, max_tokens=20)) for name in ("team", None)]
-        adapted, plain = (Result(**result(stack.redis, id)) for id in ids)
+        adapted, plain = (Result(id=id, **result(stack.redis, id)) for id in ids)
 
     def error_of(result):
         expected = logprobs_by(peer, job(None), result)
