@@ -13,7 +13,7 @@ from tokenspool import Result
 
 @pytest.mark.skipif(not HAS_VLLM, reason="needs vLLM")
 def test_vllm_runs_the_adapter_that_a_job_names(tmp_path):
-    peer = adapt(SMOL, tmp_path / "lora", spread=0.03, r=8, target_modules=["q_proj", "v_proj"])
+    peer = adapt(SMOL, tmp_path / "lora", spread=0.15, r=8, target_modules=["q_proj", "v_proj"])
     flags = "--dtype", "bfloat16", "--enable-lora", "--lora-modules", f"team={tmp_path / 'lora'}"
     with (
         VllmServer(tmp_path, SMOL, *flags) as vllm,
