@@ -11,7 +11,7 @@ from tokenspool.worker.engine.native.adapters.pool import AdapterPool
 from tokenspool.worker.engine.native.adapters.staging import Staging
 from tokenspool.worker.engine.native.core import EngineCore
 from tokenspool.worker.engine.native.engine import NativeEngine
-from tokenspool.worker.engine.native.images.supply import ImageSupply
+from tokenspool.worker.engine.native.image_supply import ImageSupply
 from tokenspool.worker.engine.native.speculation.cost import RecentCost
 from tokenspool.worker.engine.native.speculation.speculator import Speculator
 from tokenspool.worker.engine.native.step import Limits

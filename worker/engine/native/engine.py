@@ -15,7 +15,7 @@ from tokenspool.worker.engine.interface import (
 from tokenspool.worker.engine.native.adapters.shelf import Shelf
 from tokenspool.worker.engine.native.adapters.staging import Staging
 from tokenspool.worker.engine.native.core import EngineCore
-from tokenspool.worker.engine.native.images.supply import ImageSupply
+from tokenspool.worker.engine.native.image_supply import ImageSupply
 from tokenspool.worker.engine.native.sequence import Sequence
 from tokenspool.worker.handoff import LOW, Load
 
